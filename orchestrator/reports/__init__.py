@@ -1,0 +1,1 @@
+"""A stored run, as text and files for people and CI."""

@@ -1,0 +1,1 @@
+"""Pure decisions: which tests share a process, on which GPU, and when."""

@@ -1,0 +1,1 @@
+"""What the user asked for, from flags and cudasan.toml."""

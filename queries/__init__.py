@@ -1,0 +1,1 @@
+"""The Parquet store, and the questions that DuckDB answers from it."""

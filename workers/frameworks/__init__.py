@@ -1,0 +1,1 @@
+"""Finding, listing and selecting the tests of each framework."""

@@ -1,0 +1,147 @@
+"""What a suite consists of, whatever its framework."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from ..parsing.model import Stack
+
+#: Changes to an environment. None removes a variable.
+Changes = Mapping[str, str | None]
+
+
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    SKIPPED = "skipped"
+    NOT_RUN = "not-run"
+    UNKNOWN = "unknown"
+
+
+class Unlistable(Exception):
+    """A suite whose tests cannot be listed. The message says why."""
+
+
+@dataclass(frozen=True, slots=True)
+class Test:
+    name: str
+    #: For pytest, the file to collect.
+    file: str = ""
+    #: Why it is not meant to run.
+    skip: str | None = None
+    #: Why it cannot run.
+    broken: str | None = None
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """How CTest judges a plain command."""
+
+    will_fail: bool = False
+    skip_code: int | None = None
+    skip_patterns: tuple[str, ...] = ()
+    pass_patterns: tuple[str, ...] = ()
+    fail_patterns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Program:
+    kind: str
+    argv: tuple[str, ...]
+    cwd: str
+    env: Changes = field(default_factory=dict)
+    expectation: Expectation = Expectation()
+    #: For pytest, the arguments that are files, directories or node ids.
+    targets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """CTest's rules on what may run beside what."""
+
+    serial: bool = False
+    locks: tuple[str, ...] = ()
+    sets_up: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()
+    cleans_up: tuple[str, ...] = ()
+    depends: tuple[str, ...] = ()
+
+    @property
+    def fixtures(self) -> tuple[str, ...]:
+        return self.sets_up + self.requires + self.cleans_up
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tests that may share a process. Only a CTest directory gives a suite several."""
+
+    suite: str
+    program: Program
+    tests: tuple[Test, ...]
+    timeout: float | None = None
+    constraints: Constraints = Constraints()
+    #: The CTest entry that runs each test.
+    entries: Mapping[str, str] = field(default_factory=dict)
+    #: Set where only CTest can recreate the tests' surroundings.
+    ctest_directory: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    test: str
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    #: None for whichever test is running.
+    test: str | None
+    outcome: Outcome
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Trouble:
+    """The framework failed outside any test."""
+
+    reason: str
+
+
+Mark = Started | Ended | Trouble
+MarkReader = Callable[[str], Mark | None]
+#: Runs a program without the sanitizer, and returns its exit status, output and errors.
+Capture = Callable[[Program], tuple[int, str, str]]
+
+
+class Framework:
+    """A new framework is one subclass, named in `registry`."""
+
+    def list_tests(self, program: Program, capture: Capture) -> list[Test]:
+        raise NotImplementedError
+
+    def select(self, program: Program, tests: Sequence[Test], scratch: Path) -> Program:
+        """The program, set to run these tests once each and to mark their starts and ends."""
+        raise NotImplementedError
+
+    def mark_reader(self, program: Program, tests: Sequence[Test]) -> MarkReader:
+        raise NotImplementedError
+
+    def repeat(self, program: Program, test: Test) -> list[str]:
+        """What a person would type to run one test."""
+        raise NotImplementedError
+
+    def body_of(self, test: Test) -> str | None:
+        """The name by which `body_in` would know this test."""
+        return None
+
+    def body_in(self, host_stack: Stack) -> str | None:
+        """The test body that a host stack passes through."""
+        return None
+
+
+def listing_failed(status: int, output: str) -> Unlistable:
+    ending = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+    last_words = " ".join(output.strip().splitlines()[-4:])[-500:]
+    return Unlistable(f"listing its tests {ending}" + (f": {last_words}" if last_words else ""))

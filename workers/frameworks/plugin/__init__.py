@@ -1,0 +1,1 @@
+"""Goes on a suite's PYTHONPATH, so it holds the pytest plugin and nothing else."""

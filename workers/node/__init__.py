@@ -1,0 +1,1 @@
+"""A GPU, its sanitizer, and the worker that owns them."""

@@ -1,0 +1,30 @@
+"""A planted defect for each tool, which must be reported before a GPU's results count."""
+
+import sys
+from pathlib import Path
+
+from ..frameworks.model import Program, Test
+from ..parsing.model import Kind
+from ..running.model import Checks, Launch, Report
+
+_PROBE = Path(__file__).parent.parent / "probe" / "program.py"
+PROBE_COMMAND = (sys.executable, "-I", "-S", str(_PROBE))
+_PLANTED = {
+    "memcheck": ("Demo.WritesPastTheEnd", Kind.INVALID_ACCESS),
+    "racecheck": ("Demo.ReversesWithoutABarrier", Kind.RACE),
+    "initcheck": ("Demo.ReadsWhatNobodyWrote", Kind.UNINITIALIZED_READ),
+    "synccheck": ("Demo.WaitsAtTwoBarriers", Kind.BARRIER),
+}
+
+
+def canary_launch(tool: str) -> Launch:
+    program = Program("gtest", PROBE_COMMAND, "/")
+    return Launch(-1, program, (Test(_PLANTED[tool][0]),), Checks(tool, timeout=120))
+
+
+def canary_failure(tool: str, report: Report) -> str | None:
+    if any(sighting.finding.record.kind is _PLANTED[tool][1] for sighting in report.sightings):
+        return None
+    causes = (seen.gap or seen.reason for seen in [*report.tests.values(), report.outside])
+    cause = "".join(f" ({cause})" for cause in causes if cause)
+    return f"the canary failed: {tool} did not report a planted defect{cause}"

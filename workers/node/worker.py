@@ -1,0 +1,193 @@
+"""Owns one GPU, and runs on it whatever the driver sends. It knows nothing of Ray."""
+
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..frameworks.discovery import Discovery, digests, discover
+from ..frameworks.model import Outcome
+from ..frameworks.search import Source
+from ..running.launch import run_launch
+from ..running.model import Checks, Ending, Launch, Report, Sighting
+from ..running.processes import Processes
+from ..running.watch import Watch
+from .canary import canary_failure, canary_launch
+from .gpus import Gpu, GpuError, check_health, visible_gpus
+from .sanitizer import describe, locate
+from .usage import Memory, Meter
+
+_METER_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Setup:
+    #: Every way in which the run will use the sanitizer.
+    checks: tuple[Checks, ...]
+    sanitizer: str | None = None
+    #: The submitter's. On a cluster, tests get their node's.
+    environment: Mapping[str, str] | None = None
+    #: Seconds without a poll after which the worker's processes are killed.
+    patience: float = 120
+    #: For the demo without a GPU: the command that replays recordings, and their GPU.
+    replay: tuple[tuple[str, ...], Gpu] | None = None
+
+
+@dataclass(frozen=True)
+class Station:
+    """Where results come from."""
+
+    host: str
+    cores: int
+    gpu: Gpu
+    sanitizer: str
+    sanitizer_version: str
+
+
+@dataclass
+class Pulse:
+    """What has happened since the last poll. Keys are launch ids."""
+
+    ended: dict[int, list[str]] = field(default_factory=dict)
+    sightings: list[tuple[int, Sighting]] = field(default_factory=list)
+    reports: list[Report] = field(default_factory=list)
+    held: dict[int, Memory] = field(default_factory=dict)
+    free: Memory | None = None
+    #: Why this GPU must get no more work. Its unreported launches do not count.
+    unfit: str | None = None
+
+
+def _casts_doubt_on_the_gpu(report: Report) -> bool:
+    """A GPU that has gone bad makes tests fail or skip, with no finding."""
+    outcomes = [seen.outcome for seen in report.tests.values()]
+    alone_and_bad = len(outcomes) == 1 and outcomes[0] is not Outcome.PASSED
+    all_skipped = all(outcome is Outcome.SKIPPED for outcome in outcomes)
+    return not report.sightings and (alone_and_bad or all_skipped or report.ending is Ending.BROKEN)
+
+
+class Worker:
+    def __init__(self, setup: Setup, gpu_id: str, environment: Mapping[str, str]) -> None:
+        """Raises GpuError, SanitizerError or OptionError if this GPU cannot serve."""
+        self._replaying = setup.replay is not None
+        command, self._gpu = setup.replay or (
+            (locate(setup.sanitizer, environment),),
+            visible_gpus(gpu_id)[0],
+        )
+        self._sanitizer = describe(command, environment)
+        for checks in setup.checks:
+            self._sanitizer.flags(checks)
+        self._check_health()
+        self._meter = Meter(None if self._replaying else self._gpu)
+        self._meter.read([])
+        self._metered = 0.0
+        self._processes = Processes(environment, setup.patience)
+        self._watches: dict[int, Watch] = {}
+        self._reports: queue.SimpleQueue[Report | None] = queue.SimpleQueue()
+        self._unfit: str | None = None
+        tools = {checks.tool for checks in setup.checks}
+        self._canary_locks = {tool: threading.Lock() for tool in tools}
+        #: When the last canary that passed was started.
+        self._vouched: dict[str, float] = {}
+        for tool in tools:
+            threading.Thread(target=self._vouch, args=(tool, 0.0), daemon=True).start()
+
+    def station(self) -> Station:
+        cores, sanitizer = len(os.sched_getaffinity(0)), self._sanitizer
+        return Station(socket.gethostname(), cores, self._gpu, sanitizer.command[-1], sanitizer.version)
+
+    def discover(self, sources: Sequence[Source]) -> Discovery:
+        return discover(sources, self._processes.environment, self._processes.capture)
+
+    def digests(self, paths: Sequence[str]) -> dict[str, str | None]:
+        return digests(paths)
+
+    def start(self, launch: Launch) -> None:
+        self._watches[launch.id] = watch = Watch(launch)
+        threading.Thread(target=self._serve, args=(launch, watch), daemon=True).start()
+
+    def recall(self, launch: int) -> None:
+        if watch := self._watches.get(launch):
+            watch.recalled = True
+
+    def poll(self, wait: float) -> Pulse:
+        """Returns when a launch ends, or after `wait` seconds."""
+        self._processes.heartbeat()
+        pulse = Pulse()
+        try:
+            while report := self._reports.get(timeout=0 if pulse.reports else wait):
+                pulse.reports.append(report)
+        except queue.Empty:
+            pass
+        watches = dict(self._watches)
+        for launch, watch in watches.items():
+            for news in [watch.news.popleft() for _ in range(len(watch.news))]:
+                if isinstance(news, str):
+                    pulse.ended.setdefault(launch, []).append(news)
+                else:
+                    pulse.sightings.append((launch, news))
+        for report in pulse.reports:
+            del self._watches[report.launch]
+        if time.monotonic() - self._metered > _METER_SECONDS:
+            self._measure(pulse, watches)
+        pulse.unfit = self._unfit
+        return pulse
+
+    def close(self) -> None:
+        self._processes.close()
+
+    def _measure(self, pulse: Pulse, watches: dict[int, Watch]) -> None:
+        self._metered = time.monotonic()
+        try:
+            usage = self._meter.read(self._processes.groups)
+        except GpuError as error:
+            self._retire(str(error))
+            return
+        pulse.free = usage.free
+        pulse.held = {id: usage.held[w.group] for id, w in watches.items() if w.group in usage.held}
+
+    def _check_health(self) -> None:
+        if not self._replaying:
+            check_health(self._gpu)
+
+    def _retire(self, reason: str) -> None:
+        self._unfit = self._unfit or reason
+        self._reports.put(None)
+
+    def _run(self, launch: Launch, watch: Watch) -> Report:
+        gpus = [self._gpu.uuid, *launch.more_gpus]
+        return run_launch(launch, watch, self._sanitizer, gpus, self._processes)
+
+    def _vouch(self, tool: str, since: float) -> None:
+        """Returns once a canary that began after `since` has passed, or the GPU is retired."""
+        with self._canary_locks[tool]:
+            if self._unfit or self._vouched.get(tool, -1) >= since:
+                return
+            launch = canary_launch(tool)
+            for _ in range(2):
+                began = time.monotonic()
+                report = self._run(launch, Watch(launch))
+                if not (failure := canary_failure(tool, report)):
+                    self._vouched[tool] = began
+                    return
+                starved = any(seen.out_of_memory for seen in [report.outside, *report.tests.values()])
+                while starved and self._processes.groups:
+                    time.sleep(_METER_SECONDS)
+            self._retire(str(failure))
+
+    def _serve(self, launch: Launch, watch: Watch) -> None:
+        began = time.monotonic()
+        try:
+            report = self._run(launch, watch)
+            self._check_health()
+            self._vouch(launch.checks.tool, began if _casts_doubt_on_the_gpu(report) else 0.0)
+        except GpuError as error:
+            self._retire(str(error))
+        except Exception as error:  # Otherwise the driver would wait for this launch for ever.
+            self._retire(f"internal error: {error!r}")
+            raise
+        else:
+            if not self._unfit:
+                self._reports.put(report)

@@ -1,0 +1,1 @@
+"""Sanitizer output, as findings."""

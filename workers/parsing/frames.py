@@ -1,0 +1,68 @@
+"""The spellings of a stack frame, from cuda-memcheck on."""
+
+import re
+from functools import lru_cache
+
+from .model import Frame, Stack
+
+_PC = r"0x[0-9a-fA-F]+"
+_LINE = r"(?P<line>\d{1,9})"
+_FILE_FIRST = re.compile(rf"(?P<file>.+?):{_LINE}:(?P<function>.*)")
+_FILE_LAST = re.compile(rf"(?P<function>.*?) in (?P<file>.+):{_LINE}")
+_PC_FIRST = re.compile(rf"{_PC}(?: in (?P<rest>.+))?")
+_PC_AFTER_NAME = re.compile(rf"[+:]{_PC}(?= in |$)")
+_PC_IN_BRACKETS = re.compile(rf" ?\[{_PC}\](?: in (?P<module>.*)| in)?$")
+_PC_IN_PARENTHESES = re.compile(rf" : {_PC}\)$")
+_MODULE_FIRST = re.compile(rf"(?P<module>.+?) \((?P<function>.+) \+ {_PC}\)")
+_PATH = re.compile(r"(?:\.{0,2}/|[A-Za-z]:[\\/]).*|\S+\.(?:so[.\d]*|dll|exe)")
+
+
+def _source_frame(text: str, module: str | None = None) -> Frame:
+    if match := _FILE_FIRST.fullmatch(text) or _FILE_LAST.fullmatch(text):
+        return Frame(match["function"].strip() or None, match["file"], int(match["line"]), module)
+    return Frame(text.strip() or None, module=module)
+
+
+def _without_repeated_name(text: str) -> str:
+    """`F (F` becomes `F`, where F has parentheses of its own."""
+    depth = 0
+    for index in range(len(text) - 1, -1, -1):
+        depth += (text[index] == ")") - (text[index] == "(")
+        if depth < 0:
+            return text[:index].rstrip()
+    return text
+
+
+@lru_cache(maxsize=1024)
+def device_frame(text: str) -> Frame:
+    """Read what follows `at ` or `Device Frame:`."""
+    text = text.strip()
+    if match := _PC_FIRST.fullmatch(text):
+        return _source_frame(match["rest"] or "")
+    if match := _PC_IN_PARENTHESES.search(text):
+        return _source_frame(_without_repeated_name(text[: match.start()]))
+    frame = _source_frame(_PC_AFTER_NAME.sub("", _PC_IN_BRACKETS.sub("", text), count=1))
+    return Frame() if frame.function == "NVIDIA Internal" else frame
+
+
+@lru_cache(maxsize=1024)
+def host_frame(text: str) -> Frame:
+    """Read what follows `Host Frame:`, with any second line joined on."""
+    module = None
+    if match := _PC_IN_BRACKETS.search(text):
+        text, module = text[: match.start()], match["module"]
+    if module is None and not text.startswith(" "):
+        if match := _MODULE_FIRST.fullmatch(text):
+            return Frame(match["function"], module=match["module"])
+        if _PATH.fullmatch(text) and not _FILE_FIRST.fullmatch(text):
+            return Frame(module=text)
+    return _source_frame(text, module or None)
+
+
+def device_stack(frames: list[Frame]) -> Stack:
+    """Drop cuda-memcheck's repeat of the first frame, and add a kernel that only a clone names."""
+    if len(frames) > 1 and frames[0] == frames[1]:
+        frames = frames[1:]
+    if frames and (clone := re.match(r"\[clone (.+)\] \S", frames[-1].function or "")):
+        frames = [*frames, Frame(clone[1])]
+    return tuple(frames)

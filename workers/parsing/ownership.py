@@ -1,0 +1,72 @@
+"""Whose code a frame is in.
+
+Only base names are consulted: releases differ in whether they print directories, and a
+fingerprint must not.
+"""
+
+import re
+from collections.abc import Iterator
+
+from .model import Frame, Stack
+from .symbols import bare_name, base_name, library_name
+
+_CUDA_HEADER = re.compile(
+    r"(?:sm_\d+_\w+|device_(?:atomic_|double_)?functions|math_functions|common_functions"
+    r"|(?:texture|surface)_\w*functions|cuda_(?:runtime|device_runtime|fp\d+|bf16|pipeline"
+    r"|awbarrier)\w*|mma|cooperative_groups)\.(?:h|hpp)|.*\.cudafe1\.stub\.c"
+)
+_CUDA_FUNCTION = re.compile(
+    r"(?:cuda|nvcuda|cooperative_groups)::.*|(?:__cuda|__nv_|\$?__internal|libcudart_static"
+    r"|__device_stub_|__wrapper__device_stub_).*|__sync\w+|__shfl\w*|__ld[gc]\w*"
+    r"|(?:__[a-z]+A|a)tomic(?:Add|Sub|Exch|Min|Max|Inc|Dec|CAS|And|Or|Xor)\w*"
+)
+_CUDA_API = re.compile(r"cu(?:da|blas|blasLt|dnn|fft|rand|solver|sparse)?[A-Z]\w*")
+_CUDA_LIBRARY = re.compile(
+    r"(?:lib)?(?:cuda|cudart|cublas|cublasLt|cudnn\w*|cufft|curand|cusolver|cusparse|nvcuda"
+    r"|sanitizer-\w+)(?:64\w*)?"
+)
+_ALLOCATOR = re.compile(
+    r"rmm::(?:mr::|device_(?:buffer|uvector|scalar)\b).*|c10::.*Alloc.*"
+    r"|at::(?:detail::|native::|_ops::)?empty\w*(?:::.*)?"
+    r"|thrust::.*(?:alloc|memory_resource|contiguous_storage|vector_base|device_vector).*"
+    r"|cub::CachingDeviceAllocator::.*|std::.*|__gnu_cxx::.*"
+)
+_RUNTIME_LIBRARY = re.compile(r"libc|libpthread|libffi|_ctypes|(?:lib)?python[\d.]*|ld-linux.*")
+_RUNTIME_FUNCTION = re.compile(r"_?Py[A-Z_]\w*|_start|__libc_start\w*|start_thread|clone3?")
+_TEST_RUNNER = re.compile(r"(?:testing|Catch)::.*|pytest_pyfunc_call|call_fixture_func")
+
+
+def _matches(pattern: re.Pattern[str], text: str | None) -> bool:
+    return text is not None and pattern.fullmatch(text) is not None
+
+
+def name_of(frame: Frame) -> str | None:
+    return bare_name(frame.function) if frame.function else None
+
+
+def _is_cudas(frame: Frame) -> bool:
+    file = frame.file and base_name(frame.file)
+    return _matches(_CUDA_HEADER, file) or _matches(_CUDA_FUNCTION, name_of(frame))
+
+
+def own_device_frames(stack: Stack) -> list[Frame]:
+    return [frame for frame in stack if frame.function and not _is_cudas(frame)]
+
+
+def own_host_frames(stack: Stack) -> Iterator[Frame]:
+    """The frames outside CUDA, allocators and language runtimes, up to the test runner."""
+    for frame in stack:
+        name, library = name_of(frame), frame.module and library_name(frame.module)
+        if _matches(_TEST_RUNNER, name):
+            return
+        foreign = (
+            _is_cudas(frame)
+            # A user's own cudaCheck() has a source line; CUDA's entry points have none.
+            or (frame.line is None and _matches(_CUDA_API, name))
+            or _matches(_CUDA_LIBRARY, library)
+            or _matches(_ALLOCATOR, name)
+            or _matches(_RUNTIME_LIBRARY, library)
+            or _matches(_RUNTIME_FUNCTION, name)
+        )
+        if not foreign and (name or library):
+            yield frame

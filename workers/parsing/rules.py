@@ -1,0 +1,80 @@
+"""Patterns that pick out findings, for suppressions and for silencing API errors."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from .model import Finding
+from .symbols import base_name
+
+
+def _any_match(pattern: str | None, values: Iterable[str | None]) -> bool:
+    return pattern is None or any(
+        value is not None and (value == pattern or fnmatchcase(value, pattern)) for value in values
+    )
+
+
+def _path_endings(path: str | None) -> list[str]:
+    parts = path.replace("\\", "/").split("/") if path else []
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pattern:
+    """Globs, all of which must match. `library` matches any frame of the host stack."""
+
+    fingerprint: str | None = None
+    kind: str | None = None
+    function: str | None = None
+    file: str | None = None
+    library: str | None = None
+    call: str | None = None
+    error: str | None = None
+
+    def matches(self, finding: Finding) -> bool:
+        record = finding.record
+        api = record.api
+        modules = (frame.module for frame in record.host_stack if frame.module)
+        return (
+            _any_match(self.call, [api and api.name])
+            and _any_match(self.error, [api.error, str(api.code)] if api else [])
+            and _any_match(self.fingerprint, [finding.fingerprint])
+            and _any_match(self.kind, [record.kind])
+            and _any_match(self.function, [finding.function, finding.kernel])
+            and _any_match(self.file, _path_endings(finding.file))
+            and _any_match(self.library, map(base_name, modules))
+        )
+
+
+def _probes(libraries: list[str], calls: list[str], errors: list[str]) -> tuple[Pattern, ...]:
+    return tuple(
+        Pattern(library=library, call=call, error=error)
+        for library in libraries
+        for call in calls
+        for error in errors
+    )
+
+
+_POINTER_PROBES = [
+    "cuPointerGetAttribute*",
+    "cudaPointerGetAttributes",
+    "cuMemRetainAllocationHandle",
+    "cuMemGetAddressRange",
+]
+_CONTEXT_PROBES = ["cuCtxGetDevice", "cuCtxGetApiVersion", "cuCtxGetFlags"]
+_MPI = ["libmpi*", "libuc[pst]*", "libopen-pal*", "mca_*", "libfabric*"]
+
+#: API errors that libraries cause on purpose. Codes: 1 invalid value, 3 not initialised,
+#: 201 invalid context, 209 no kernel image, 500 not found, 704 peer access already enabled.
+PRESETS = {
+    "cuda-python": (
+        *(Pattern(call="cuGetProcAddress", error=code) for code in ("1", "500")),
+        *_probes(["*.cpython-*"], _CONTEXT_PROBES, ["3", "201"]),
+    ),
+    "nccl": (
+        *_probes(["libnccl*"], _POINTER_PROBES, ["1"]),
+        *_probes(["libnccl*"], ["cudaFuncGetAttributes", "cudaGetLastError"], ["209"]),
+        *_probes(["libnccl*"], ["cudaDeviceEnablePeerAccess"], ["704"]),
+    ),
+    "mpi": _probes(_MPI, _POINTER_PROBES + _CONTEXT_PROBES, ["1", "3", "201"]),
+}

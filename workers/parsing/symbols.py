@@ -1,0 +1,65 @@
+"""Function names without the parts that change from build to build."""
+
+import re
+from functools import lru_cache
+
+_OPERATOR = re.compile(r"\boperator\s*(\(\)|\[\]|->\*?|[-+*/%^&|~!=<>,]{1,3}(?= ?[(<]))")
+_ANONYMOUS = re.compile(r"<unnamed>::|\(anonymous namespace\)::")
+_LAMBDA = re.compile(r"[\[{]lambda(?=[(<])")
+_BRACKET = re.compile(r"->|[<>()\[\]{}]")
+_CLOSER = {"<": ">", "(": ")", "[": "]", "{": "}"}
+_QUALIFIER = re.compile(r"(?:\s+(?:const|volatile|noexcept|&&?))+(?=::|$)")
+_COMPILER_SUFFIX = re.compile(r"\.(?:isra|part|constprop|cold|lto_priv|llvm)\b.*|\$\d+$")
+_UNSTABLE_SCOPE = re.compile(
+    r"_GLOBAL__N_\w*|_INTERNAL_?\w*|(?:CUB|THRUST)_\d\w*|_V_\d\w*|__v?\d+|__cxx11"
+)
+_BUILD_HASH = re.compile(
+    r"_?tmpxft_\w+"
+    r"|_(?=[0-9]*[a-f])(?=[a-f]*[0-9])[0-9a-f]{8,}(?![0-9A-Za-z])"
+    r"|_0[dec]+1[0-9dec]*$"  # Triton appends how each argument was specialised.
+)
+
+
+def _drop_brackets(name: str) -> str:
+    """Remove every bracketed part. One that is never closed runs to the end."""
+    kept: list[str] = []
+    expected: list[str] = []
+    start = 0
+    for match in _BRACKET.finditer(name):
+        bracket = match.group()
+        if expected and bracket == expected[-1]:
+            expected.pop()
+            start = match.end()
+        # Between parentheses, "<" may be a comparison.
+        elif bracket in _CLOSER and (bracket != "<" or expected[-1:] != [")"]):
+            if not expected:
+                kept.append(name[start : match.start()])
+            expected.append(_CLOSER[bracket])
+    return "".join(kept) + ("" if expected else name[start:])
+
+
+@lru_cache(maxsize=4096)
+def bare_name(signature: str) -> str:
+    """`void zoo::f<int>(T1 *) [clone .isra.0]` becomes `zoo::f`."""
+    operators = _OPERATOR.findall(signature)
+    numbers = iter(range(len(operators)))
+    name = _OPERATOR.sub(lambda _: f"operator\0{next(numbers)}\0", signature.replace("\0", ""))
+    name = _LAMBDA.sub(lambda match: "lambda" + match.group()[0], _ANONYMOUS.sub("", name))
+    name = _QUALIFIER.sub("", _drop_brackets(name).strip())
+    name = re.sub(r"\boperator ", "operator\1", name).rpartition(" ")[2].lstrip("*&")
+    scopes = _COMPILER_SUFFIX.sub("", name).split("::")
+    name = "::".join(
+        _BUILD_HASH.sub("", scope) for scope in scopes if not _UNSTABLE_SCOPE.fullmatch(scope)
+    )
+    name = re.sub(r"\0(\d+)\0", lambda match: operators[int(match[1])], name)
+    return name.replace("\1", " ") or signature
+
+
+def base_name(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
+def library_name(module: str) -> str:
+    """`/usr/lib/libfoo.so.12` becomes `libfoo`, and every temporary module becomes `tmp`."""
+    name = re.sub(r"\.(?:cpython-|abi3|so\b|dll$|exe$).*", "", base_name(module))
+    return "tmp" if re.fullmatch(r"tmp\w{6,}", name) else re.sub(r"-[0-9a-f]{8,}$", "", name)

@@ -1,0 +1,1 @@
+"""A CUDA test program that needs no compiler."""

@@ -1,0 +1,1 @@
+"""One sanitized process, from its start to its report."""

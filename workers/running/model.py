@@ -1,0 +1,83 @@
+"""What the driver asks of a worker, and what it hears back."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from ..frameworks.model import Outcome, Program, Test
+from ..parsing.model import Finding
+from ..parsing.rules import Pattern
+
+#: A sanitizer option's name without its dashes, and its value.
+Option = tuple[str, str | None]
+
+
+@dataclass(frozen=True)
+class Checks:
+    """How one suite is run under one tool."""
+
+    tool: str
+    timeout: float = 900
+    options: tuple[Option, ...] = ()
+    silenced: tuple[Pattern, ...] = ()
+    #: Device records that one test may print before it is stopped.
+    max_records: int = 2_000
+
+
+@dataclass(frozen=True)
+class Launch:
+    id: int
+    program: Program
+    tests: tuple[Test, ...]
+    checks: Checks
+    #: GPUs that the driver has reserved for it beside the worker's own.
+    more_gpus: tuple[str, ...] = ()
+
+
+class Ending(Enum):
+    #: The program and the sanitizer both ran to their ends.
+    NORMAL = auto()
+    #: It ended with, or in, the last test that it started.
+    STOPPED = auto()
+    #: It died, hung or failed outside any test.
+    BROKEN = auto()
+    #: The worker went away, and took what it had seen.
+    LOST = auto()
+
+
+@dataclass(slots=True)
+class Seen:
+    """What happened during one test, or outside all of them."""
+
+    outcome: Outcome = Outcome.CRASHED
+    seconds: float = 0.0
+    reason: str | None = None
+    #: Why the sanitizer may have missed a defect.
+    gap: str | None = None
+    faulted: bool = False
+    out_of_memory: bool = False
+
+
+@dataclass(slots=True)
+class Sighting:
+    finding: Finding
+    #: The test that was running.
+    test: str | None
+    #: The tests whose body is on the finding's host stack.
+    suspects: tuple[str, ...] = ()
+    count: int = 1
+
+
+@dataclass
+class Report:
+    launch: int
+    ending: Ending
+    #: In the order in which they ran.
+    tests: dict[str, Seen] = field(default_factory=dict)
+    outside: Seen = field(default_factory=Seen)
+    sightings: list[Sighting] = field(default_factory=list)
+    used_cuda: bool = True
+    #: Whether these flags report anything only at exit.
+    reports_at_exit: bool = False
+    flags: tuple[str, ...] = ()
+    seconds: float = 0.0
+    log: bytes = b""
