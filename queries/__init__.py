@@ -1,1 +1,6 @@
 """The Parquet store, and the questions that DuckDB answers from it."""
+
+from .errors import StoreError
+from .notebook import connect
+
+__all__ = ["StoreError", "connect"]

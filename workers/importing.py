@@ -7,13 +7,14 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from .errors import Unreadable
 from .frameworks import catch2, gtest, pytests
 from .frameworks.model import Ended, Mark, Outcome, Started
 from .node.sanitizer import TOOLS
 from .parsing.demangle import demangler
 from .parsing.model import Finding, Kind, Notice
 from .parsing.text import COLOUR, DEFAULT_PREFIX, MAX_LINE_CHARS, TextParser
-from .parsing.xml_report import Unreadable, read_xml
+from .parsing.xml_report import read_xml
 from .running.logs import CappedLog
 from .running.model import Seen, Sighting
 
@@ -24,7 +25,9 @@ _LABEL = re.compile(r"(?:^|\s)(\d+: |\[\d+,\d+\]<std\w+>:|\[\d+\] |\[rank\d+\]:)
 _TOOL = re.compile("|".join(TOOLS))
 _TOOL_FLAG = re.compile(rf"--tool[= ]({_TOOL.pattern})")
 _PYTEST_START = re.compile(r"(\S+\.py::\w[\w:]*(?:\[.*\])?) ")
-_PYTEST_END = re.compile(r"\b(PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)(?: \(.*\))? *(?:\[ *\d+%\])?\s*$")
+_PYTEST_END = re.compile(
+    r"\b(PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)(?: \(.*\))? *(?:\[ *\d+%\])?\s*$"
+)
 _PYTEST_SUMMARY = re.compile(r"(?:PASSED|FAILED|ERROR|XFAIL|XPASS|\ds \w+) +$")
 _TOOL_OF_KIND = {
     Kind.RACE: "racecheck",
@@ -73,7 +76,9 @@ class _Reader:
         marks: list[Mark | None] = []
         if "::" in line and (start := _PYTEST_START.search(line[:2000])) and not self.parser.place:
             # pytest's closing summary names tests too, after the word for how they ended.
-            marks.append(None if _PYTEST_SUMMARY.search(line[: start.start()]) else Started(start[1]))
+            marks.append(
+                None if _PYTEST_SUMMARY.search(line[: start.start()]) else Started(start[1])
+            )
         if " ] " in line or "<" in line or "##" in line:
             marks.append(gtest.read_mark(line) or pytests.read_mark(line) or catch2.read_mark(line))
         for mark in marks:
@@ -175,7 +180,7 @@ def read_log(name: str, file: io.BufferedReader) -> Log:
         if file.peek(2).startswith(b"\x1f\x8b"):
             stream = gzip.GzipFile(fileobj=file)
         start = stream.peek(64).removeprefix(b"\xef\xbb\xbf").lstrip()
-        if start.startswith((b"<?xml", b"<!DOCTYPE", b"<ComputeSanitizerOutput")):
+        if is_xml := start.startswith((b"<?xml", b"<!DOCTYPE", b"<ComputeSanitizerOutput")):
             readers = [_Reader()]
             read_xml(stream, readers[0])
         else:
@@ -191,6 +196,12 @@ def read_log(name: str, file: io.BufferedReader) -> Log:
     for session in sessions:
         kinds = (each.finding.record.kind for each in session.sightings.values())
         # The tools with kinds of their own go first: any of them may also print an API error.
-        tools = sorted(filter(None, (_TOOL_OF_KIND.get(k, "memcheck") for k in kinds)), key="memcheck".__eq__)
+        tools = sorted(
+            filter(None, (_TOOL_OF_KIND.get(k, "memcheck") for k in kinds)), key="memcheck".__eq__
+        )
         session.tool = session.tool or next(iter(tools), None) or (named and named[0])
-    return Log(sessions, log.gzipped(), sum(reader.parser.lines_cut for reader in readers))
+    return Log(
+        sessions,
+        b"" if is_xml else log.gzipped(),
+        sum(reader.parser.lines_cut for reader in readers),
+    )

@@ -30,8 +30,19 @@ _HIDING = {
     **dict.fromkeys(["--shard-count", "--shard-index"], True),
 }
 _SWITCHES = frozenset(
-    "-s --success -e --nothrow -i --invisibles -# --filenames-as-tags --skip-benchmarks"
-    " --benchmark-no-analysis --allow-running-no-tests".split()
+    [
+        "-s",
+        "--success",
+        "-e",
+        "--nothrow",
+        "-i",
+        "--invisibles",
+        "-#",
+        "--filenames-as-tags",
+        "--skip-benchmarks",
+        "--benchmark-no-analysis",
+        "--allow-running-no-tests",
+    ]
 )
 
 
@@ -77,7 +88,9 @@ class Catch2(Framework):
         options, specifications = split_arguments(program.argv[1:])
         how = ["--list-test-names-only"] if self._major == 2 else ["--list-tests", "-r", "xml"]
         argv = (program.argv[0], *specifications, *options, "--order", "decl", *how)
-        status, output, errors = capture(replace(program, argv=argv, env={**program.env, **_SHARDING}))
+        status, output, errors = capture(
+            replace(program, argv=argv, env={**program.env, **_SHARDING})
+        )
         if self._major == 2:
             # A name that starts with "#" is quoted, and the exit status is the number of tests.
             names = [re.sub(r'^"(#.*)"$', r"\1", line) for line in output.splitlines() if line]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..errors import Unlistable
 from . import catch2, gtest
 from .model import (
     Capture,
@@ -16,8 +17,8 @@ from .model import (
     Group,
     Program,
     Test,
-    Unlistable,
     listing_failed,
+    with_fixtures,
 )
 from .registry import FRAMEWORKS, detect
 
@@ -95,17 +96,19 @@ def _entry(test: dict[str, Any], suite: Program, base: Mapping[str, str]) -> _En
     return _Entry(test["name"], program, listed("LABELS"), disabled, timeout, constraints)
 
 
-def _by_label(entries: list[_Entry], wanted: Sequence[str], unwanted: Sequence[str]) -> list[_Entry]:
+def _by_label(
+    entries: list[_Entry], wanted: Sequence[str], unwanted: Sequence[str]
+) -> list[_Entry]:
     def labelled(entry: _Entry, patterns: Sequence[str]) -> bool:
         return any(re.search(pattern, label) for pattern in patterns for label in entry.labels)
 
+    chosen = {
+        index
+        for index, entry in enumerate(entries)
+        if (not wanted or labelled(entry, wanted)) and not labelled(entry, unwanted)
+    }
     return [
-        entry
-        for entry in entries
-        # Whether a fixture is needed is decided once the tests are known.
-        if entry.constraints.sets_up
-        or entry.constraints.cleans_up
-        or ((not wanted or labelled(entry, wanted)) and not labelled(entry, unwanted))
+        entries[i] for i in sorted(with_fixtures([each.constraints for each in entries], chosen))
     ]
 
 
@@ -140,7 +143,9 @@ class _Binaries:
             return program, list(self._list(program).values())
         options, specifications = catch2.split_arguments(program.argv[1:])
         whole = replace(program, argv=(program.argv[0], *options))
-        case = len(specifications) == 1 and self._list(whole).get(catch2.unescape(specifications[0]))
+        case = len(specifications) == 1 and self._list(whole).get(
+            catch2.unescape(specifications[0])
+        )
         return whole, [case] if case else list(self._list(program).values())
 
 

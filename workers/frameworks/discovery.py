@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+from ..errors import Unlistable
 from . import ctest
-from .model import Capture, Group, Test, Unlistable
+from .model import Capture, Group, Test
 from .registry import FRAMEWORKS
 from .search import Candidate, Source, find
 
@@ -41,7 +42,9 @@ def digests(paths: Iterable[str]) -> dict[str, str | None]:
         return dict(zip(ordered, pool.map(digest, ordered), strict=True))
 
 
-def _list(found: Candidate, source: Source, base: Mapping[str, str], capture: Capture) -> list[Group]:
+def _list(
+    found: Candidate, source: Source, base: Mapping[str, str], capture: Capture
+) -> list[Group]:
     program = found.program
     try:
         if not program.argv:
@@ -69,7 +72,9 @@ def _files(group: Group) -> set[str]:
     return {
         path
         for path in named
-        if not path.startswith(("/bin/", "/usr/bin/")) and os.path.isfile(path) and os.access(path, os.X_OK)
+        if not path.startswith(("/bin/", "/usr/bin/"))
+        and os.path.isfile(path)
+        and os.access(path, os.X_OK)
     }
 
 

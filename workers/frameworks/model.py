@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
+from ..errors import Unlistable
 from ..parsing.model import Stack
 
 #: Changes to an environment. None removes a variable.
@@ -19,10 +20,6 @@ class Outcome(StrEnum):
     SKIPPED = "skipped"
     NOT_RUN = "not-run"
     UNKNOWN = "unknown"
-
-
-class Unlistable(Exception):
-    """A suite whose tests cannot be listed. The message says why."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +69,18 @@ class Constraints:
     @property
     def fixtures(self) -> tuple[str, ...]:
         return self.sets_up + self.requires + self.cleans_up
+
+
+def with_fixtures(constraints: Sequence[Constraints], chosen: set[int]) -> set[int]:
+    """Add to these indices the setups and cleanups that they need, as CTest does."""
+    while True:
+        required = {name for index in chosen for name in constraints[index].requires}
+        helpers = {
+            i for i, each in enumerate(constraints) if required & {*each.sets_up, *each.cleans_up}
+        }
+        if helpers <= chosen:
+            return chosen
+        chosen = chosen | helpers
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """pytest, in the suite's own interpreter. The other half is plugin/cudasan_pytest.py."""
 
+import itertools
 import json
 import re
 import tempfile
@@ -21,7 +22,6 @@ from .model import (
     listing_failed,
 )
 
-PLUGIN_DIRECTORY = str(Path(__file__).with_name("plugin"))
 _MARK = re.compile(r'##cudasan## (started|passed|failed|skipped) ("(?:[^"\\]|\\.)*")\s*$')
 
 
@@ -34,11 +34,6 @@ def read_mark(line: str) -> Mark | None:
     except ValueError:
         return None
     return Started(name) if match[1] == "started" else Ended(name, Outcome(match[1]))
-
-
-def with_plugin_path(environment: dict[str, str]) -> dict[str, str]:
-    paths = filter(None, [environment.get("PYTHONPATH"), PLUGIN_DIRECTORY])
-    return {**environment, "PYTHONPATH": ":".join(paths)}
 
 
 def _with_plugin(program: Program, *options: str) -> Program:
@@ -75,7 +70,7 @@ class Pytest(Framework):
         return f"{Path(test.file).name}:{test.name.partition('[')[0].rpartition('::')[2]}"
 
     def body_in(self, host_stack: Stack) -> str | None:
-        for frame, caller in zip(host_stack, host_stack[1:], strict=False):
+        for frame, caller in itertools.pairwise(host_stack):
             if caller.function == "pytest_pyfunc_call" and frame.file:
                 return f"{Path(frame.file).name}:{frame.function}"
         return None

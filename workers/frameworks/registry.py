@@ -10,8 +10,9 @@ from .catch2 import Catch2
 from .command import Command
 from .gtest import GoogleTest
 from .model import Framework, Program
-from .pytests import Pytest, with_plugin_path
+from .pytests import Pytest
 
+PLUGIN_DIRECTORY = str(Path(__file__).with_name("plugin"))
 FRAMEWORKS: dict[str, Framework] = {
     "gtest": GoogleTest(),
     "catch2-v2": Catch2(2),
@@ -45,7 +46,9 @@ def is_python(argv: Sequence[str]) -> bool:
 def detect(argv: Sequence[str]) -> str:
     """Tell by reading, never by running."""
     program = Path(argv[0])
-    if program.name in ("pytest", "py.test") or (is_python(argv) and [*argv[1:3]] == ["-m", "pytest"]):
+    if program.name in ("pytest", "py.test") or (
+        is_python(argv) and [*argv[1:3]] == ["-m", "pytest"]
+    ):
         return "pytest"
     try:
         return _kind_of_binary(argv[0], program.stat().st_mtime_ns)
@@ -55,4 +58,6 @@ def detect(argv: Sequence[str]) -> str:
 
 def environment_of(program: Program, base: Mapping[str, str]) -> dict[str, str]:
     merged = {name: value for name, value in {**base, **program.env}.items() if value is not None}
-    return with_plugin_path(merged) if program.kind == "pytest" else merged
+    # Any program may start Python: a wrapper script does.
+    merged["PYTHONPATH"] = ":".join(filter(None, [PLUGIN_DIRECTORY, merged.get("PYTHONPATH")]))
+    return merged

@@ -1,6 +1,7 @@
 """From what the user named to the programs that it stands for. Nothing is run."""
 
 import glob
+import itertools
 import os
 import shlex
 import shutil
@@ -9,14 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..errors import NotFound
 from .model import Changes, Program
 from .registry import detect
-
-KINDS = ("gtest", "catch2", "pytest", "ctest", "command")
-
-
-class NotFound(Exception):
-    """The user named something that does not exist."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,10 +51,14 @@ class _Finder:
     def __init__(self, index: int, source: Source, base: Mapping[str, str]) -> None:
         self._index, self._source = index, source
         self._search_path = source.env.get("PATH") or base.get("PATH")
+        self._home = base.get("HOME", "~")
         self._cwd = self._absolute(source.cwd or ".")
 
+    def _expanded(self, path: str) -> str:
+        return self._home + path[1:] if path.startswith("~/") else path
+
     def _absolute(self, path: str) -> str:
-        return os.path.abspath(os.path.join(self._source.root, os.path.expanduser(path)))
+        return os.path.abspath(os.path.join(self._source.root, self._expanded(path)))
 
     def _executable(self, name: str) -> str:
         found = shutil.which(self._absolute(name) if "/" in name else name, path=self._search_path)
@@ -69,7 +69,9 @@ class _Finder:
     def _candidate(self, origin: str, kind: str | None, *argv: str) -> Candidate:
         if kind == "catch2":
             kind = "catch2-v2" if detect(argv) == "catch2-v2" else "catch2-v3"
-        program = Program(kind or detect(argv), (*argv, *self._source.args), self._cwd, self._source.env)
+        program = Program(
+            kind or detect(argv), (*argv, *self._source.args), self._cwd, self._source.env
+        )
         return Candidate(self._index, Path(origin).name, program, origin)
 
     def _pytest(self, path: Path, node: str = "") -> Candidate:
@@ -88,7 +90,7 @@ class _Finder:
         # After an option, a path may be that option's value.
         targets = tuple(
             word
-            for before, word in zip(words, words[1:], strict=False)
+            for before, word in itertools.pairwise(words)
             if before not in ("-c", "-m", "--rootdir", "--ignore", "--deselect")
             and Path(self._cwd, word.partition("::")[0]).exists()
         )
@@ -105,7 +107,8 @@ class _Finder:
         found_here = [
             self._candidate(str(file), kind, str(file))
             for file in sorted(path.rglob("*"))
-            if _is_program(file) and (detect([str(file)]) != "command" or (kind and file.parent == path))
+            if _is_program(file)
+            and (detect([str(file)]) != "command" or (kind and file.parent == path))
         ]
         if not kind and any(any(path.rglob(name)) for name in ("test_*.py", "*_test.py")):
             found_here.append(self._pytest(path))
@@ -131,7 +134,7 @@ class _Finder:
             return self._path(Path(path))
         if node and os.path.isfile(self._absolute(file)):
             return [self._pytest(Path(self._absolute(file)), node)]
-        matches = glob.glob(os.path.expanduser(text), root_dir=self._source.root, recursive=True)
+        matches = glob.glob(self._expanded(text), root_dir=self._source.root, recursive=True)
         if matches:
             paths = [Path(self._absolute(match)) for match in sorted(matches)]
             usable = [p for p in paths if p.is_dir() or p.suffix == ".py" or _is_program(p)]
@@ -145,7 +148,9 @@ class _Finder:
         source = self._source
         if not os.path.isdir(self._cwd):
             raise NotFound(f"{self._cwd}: no such working directory")
-        found = [self._command(source.command)] if source.command else self._named(source.path or "")
+        found = (
+            [self._command(source.command)] if source.command else self._named(source.path or "")
+        )
         if not found:  # Listed as a suite with no tests, so that it cannot pass unnoticed.
             origin = self._absolute(source.path or "")
             found = [self._candidate(origin, "command")]
@@ -165,7 +170,9 @@ def _distinct(candidates: list[Candidate]) -> list[Candidate]:
         if more := tuple(t for t in program.targets if t not in first.program.targets):
             both = first.program.argv + more, first.program.targets + more
             program = replace(first.program, argv=both[0], targets=both[1])
-            joined[repr((each.name, each.origin, rest, program.env))] = replace(first, program=program)
+            joined[repr((each.name, each.origin, rest, program.env))] = replace(
+                first, program=program
+            )
     named = list(joined.values())
     for depth in range(max((len(Path(each.origin).parents) for each in named), default=0)):
         uses = Counter(each.name for each in named)
@@ -183,5 +190,3 @@ def _distinct(candidates: list[Candidate]) -> list[Candidate]:
 def find(sources: Sequence[Source], base: Mapping[str, str]) -> list[Candidate]:
     finders = (_Finder(index, source, base) for index, source in enumerate(sources))
     return _distinct([candidate for finder in finders for candidate in finder.find()])
-
-

@@ -7,11 +7,9 @@ from typing import Any, TypeVar
 
 import pynvml
 
+from ..errors import GpuError
+
 T = TypeVar("T")
-
-
-class GpuError(Exception):
-    """No usable GPU. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,9 @@ def visible_gpus(selection: str | None) -> list[Gpu]:
                 matches = [_describe(pynvml.nvmlDeviceGetHandleByUUID(word))]
         else:
             named = word.startswith("GPU-")
-            matches = [g for i, g in gpus.items() if i == word or (named and g.uuid.startswith(word))]
+            matches = [
+                g for i, g in gpus.items() if i == word or (named and g.uuid.startswith(word))
+            ]
         if len(matches) != 1 or matches[0] in chosen:
             break  # As CUDA does, ignore everything from the first bad entry on.
         chosen += matches

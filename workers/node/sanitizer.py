@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 
+from ..errors import OptionError, SanitizerError
 from ..running.model import Checks, Option
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
@@ -19,22 +20,30 @@ _DEFAULTS: dict[str, list[Option]] = {
 }
 #: With these changed, the stream could not be read or a defect could pass unseen.
 _RESERVED = frozenset(
-    "tool prefix print-limit print-level log-file quiet error-exitcode check-exit-code"
-    " require-cuda-init target-processes demangle strip-paths mode read help version".split()
+    [
+        "tool",
+        "prefix",
+        "print-limit",
+        "print-level",
+        "log-file",
+        "quiet",
+        "error-exitcode",
+        "check-exit-code",
+        "require-cuda-init",
+        "target-processes",
+        "demangle",
+        "strip-paths",
+        "mode",
+        "read",
+        "help",
+        "version",
+    ]
 )
 _SHORT = {"c": "launch-count", "s": "launch-skip", "q": "quiet", "h": "help", "v": "version"}
 _REPEATABLE = ("kernel-name", "kernel-regex", "nvtx-")
 #: Names before 2023.3.
 _FORMERLY = {"kernel-name": "kernel-regex", "kernel-name-exclude": "kernel-regex-exclude"}
 _HELP_OPTION = re.compile(r"^  (?:-\w \[ )?--([\w-]+)(?: \])?( arg)?", re.MULTILINE)
-
-
-class SanitizerError(Exception):
-    """The sanitizer is missing or is not one."""
-
-
-class OptionError(Exception):
-    """The user gave the sanitizer an option that it cannot have."""
 
 
 def parse_options(arguments: Iterable[str]) -> tuple[Option, ...]:
@@ -56,12 +65,10 @@ def parse_options(arguments: Iterable[str]) -> tuple[Option, ...]:
                 raise OptionError(f"sanitizer argument {word!r} is neither an option nor a value")
     for name, _ in options:
         if name in _RESERVED:
-            raise OptionError(f"the sanitizer's --{name} is set by cudasan-batch and cannot be changed")
+            raise OptionError(
+                f"the sanitizer's --{name} is set by cudasan-batch and cannot be changed"
+            )
     return tuple(options)
-
-
-def reports_at_exit(flags: Sequence[str]) -> bool:
-    return any(flag == "--leak-check=full" or "track-unused-memory" in flag for flag in flags)
 
 
 @dataclass(frozen=True)
@@ -85,7 +92,9 @@ class Sanitizer:
             return name
         if _FORMERLY.get(name) in self.options:
             return _FORMERLY[name]
-        nearest = "".join(f"; did you mean --{n}?" for n in get_close_matches(name, self.options, 1))
+        nearest = "".join(
+            f"; did you mean --{n}?" for n in get_close_matches(name, self.options, 1)
+        )
         raise OptionError(f"compute-sanitizer {self.version} has no option --{name}{nearest}")
 
     def flags(self, checks: Checks) -> list[str]:
@@ -133,7 +142,11 @@ def locate(stated: str | None, environment: Mapping[str, str]) -> str:
 def describe(command: Sequence[str], environment: Mapping[str, str]) -> Sanitizer:
     try:
         answer = subprocess.run(
-            [*command, "--help"], env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+            [*command, "--help"],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=60,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SanitizerError(f"the sanitizer {command[-1]} cannot be run: {error}") from None
@@ -141,7 +154,7 @@ def describe(command: Sequence[str], environment: Mapping[str, str]) -> Sanitize
     options = {name: bool(value) for name, value in _HELP_OPTION.findall(text)}
     if not {"tool", "prefix"} <= options.keys():
         raise SanitizerError(
-            f"{command[-1]} is not a working compute-sanitizer: its --help lists no --tool and --prefix"
+            f"{command[-1]} is not a working compute-sanitizer: its --help lists no --tool"
         )
     version = re.search(r"Version (\d+\.\d+(?:\.\d+)?)", text)
     return Sanitizer(tuple(command), version[1] if version else "unknown", options)

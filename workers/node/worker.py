@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..errors import GpuError, NotFound
 from ..frameworks.discovery import Discovery, digests, discover
 from ..frameworks.model import Outcome
 from ..frameworks.search import Source
@@ -16,7 +17,7 @@ from ..running.model import Checks, Ending, Launch, Report, Sighting
 from ..running.processes import Processes
 from ..running.watch import Watch
 from .canary import canary_failure, canary_launch
-from .gpus import Gpu, GpuError, check_health, visible_gpus
+from .gpus import Gpu, check_health, visible_gpus
 from .sanitizer import describe, locate
 from .usage import Memory, Meter
 
@@ -45,6 +46,7 @@ class Station:
     gpu: Gpu
     sanitizer: str
     sanitizer_version: str
+    gpus_on_host: int = 1
 
 
 @dataclass
@@ -96,10 +98,14 @@ class Worker:
 
     def station(self) -> Station:
         cores, sanitizer = len(os.sched_getaffinity(0)), self._sanitizer
-        return Station(socket.gethostname(), cores, self._gpu, sanitizer.command[-1], sanitizer.version)
+        path = "compute-sanitizer" if self._replaying else sanitizer.command[0]
+        return Station(socket.gethostname(), cores, self._gpu, path, sanitizer.version)
 
-    def discover(self, sources: Sequence[Source]) -> Discovery:
-        return discover(sources, self._processes.environment, self._processes.capture)
+    def discover(self, sources: Sequence[Source]) -> Discovery | NotFound:
+        try:
+            return discover(sources, self._processes.environment, self._processes.capture)
+        except NotFound as error:
+            return error
 
     def digests(self, paths: Sequence[str]) -> dict[str, str | None]:
         return digests(paths)
@@ -172,7 +178,9 @@ class Worker:
                 if not (failure := canary_failure(tool, report)):
                     self._vouched[tool] = began
                     return
-                starved = any(seen.out_of_memory for seen in [report.outside, *report.tests.values()])
+                starved = any(
+                    seen.out_of_memory for seen in [report.outside, *report.tests.values()]
+                )
                 while starved and self._processes.groups:
                     time.sleep(_METER_SECONDS)
             self._retire(str(failure))

@@ -27,7 +27,9 @@ def _site_order(stack: Stack) -> tuple[str, int]:
 
 
 def identify(record: Record) -> Finding:
-    if record.trait == "write write" and _site_order(record.rival) < _site_order(record.device_stack):
+    if record.trait == "write write" and _site_order(record.rival) < _site_order(
+        record.device_stack
+    ):
         record = replace(record, device_stack=record.rival, rival=record.device_stack)
     stack = record.device_stack
     host = list(own_host_frames(record.host_stack))

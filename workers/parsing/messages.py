@@ -22,7 +22,10 @@ _KINDS = _table(
         (r"Potential invalid __(\w+)__ (\S+) of size(?:.*(entered|exited))?", Kind.RACE),
         (r"Race reported|Potential \w+ hazard", Kind.RACE),
         (r"(Use-before-alloc|Use-after-free|Free-before-alloc)", Kind.STREAM_ORDER),
-        (r"Malloc/Free (?:error|warning) encountered ?: (?:Device-side )?([^:]*)", Kind.MALLOC_FREE),
+        (
+            r"Malloc/Free (?:error|warning) encountered ?: (?:Device-side )?([^:]*)",
+            Kind.MALLOC_FREE,
+        ),
         (r"Leaked an? (\w+)", Kind.LEAK),
         (r"Leaked (?:.*(device heap))?", Kind.LEAK),
         (r"Program hit ", Kind.API_ERROR),

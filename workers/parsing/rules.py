@@ -36,7 +36,7 @@ class Pattern:
         api = record.api
         modules = (frame.module for frame in record.host_stack if frame.module)
         return (
-            _any_match(self.call, [api and api.name])
+            _any_match(self.call, [api.name] if api else [])
             and _any_match(self.error, [api.error, str(api.code)] if api else [])
             and _any_match(self.fingerprint, [finding.fingerprint])
             and _any_match(self.kind, [record.kind])

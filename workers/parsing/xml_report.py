@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element, ParseError, tostring
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
+from ..errors import Unreadable
 from .echoes import EchoFilter, Sink
 from .identity import identify
 from .messages import make_race, make_record, notice_of, split_level
@@ -13,10 +14,7 @@ from .model import Frame, Notice, Record, Severity, Stack
 from .records import MAX_RAW_CHARS
 
 MAX_RECORD_BYTES = 16 * 2**20
-
-
-class Unreadable(Exception):
-    """A file that cannot be imported. The message says why."""
+_DEFAULT_PRINT_LIMIT = 100
 
 
 def _frame(element: Element) -> Frame:
@@ -65,7 +63,7 @@ class _Bounded:
         self._stream = stream
         self.since_record = 0
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int = 0) -> bytes:
         if self.since_record > MAX_RECORD_BYTES:
             raise Unreadable(f"an XML record is larger than {MAX_RECORD_BYTES >> 20} MiB")
         data = self._stream.read(max(size, self.since_record))
@@ -76,6 +74,7 @@ class _Bounded:
 def read_xml(stream: BufferedIOBase, sink: Sink) -> None:
     """Report each record, then a summary if the document was whole."""
     echoes, source, root = EchoFilter(sink), _Bounded(stream), None
+    count = 0
     try:
         for event, element in iterparse(source, ("start", "end"), forbid_dtd=True):
             if root is None:
@@ -89,6 +88,7 @@ def read_xml(stream: BufferedIOBase, sink: Sink) -> None:
                     else:
                         echoes.push(identify(record), None)
                 root.clear()
+                count += 1
                 source.since_record = 0
     except DefusedXmlException:
         raise Unreadable("XML with a DTD or entities is not a sanitizer's report") from None
@@ -99,5 +99,7 @@ def read_xml(stream: BufferedIOBase, sink: Sink) -> None:
             raise Unreadable(f"not well-formed XML: {error}") from None
         sink.notice(Notice.DROPPED, f"the report breaks off: {error}", None)
     else:
+        if count == _DEFAULT_PRINT_LIMIT:  # The report does not say when it has reached the limit.
+            sink.notice(Notice.DROPPED, "the report ends at the default print limit", None)
         sink.notice(Notice.SUMMARY, "", None)
     echoes.flush()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..frameworks.model import Outcome
 from ..frameworks.registry import FRAMEWORKS
-from ..node.sanitizer import Sanitizer, reports_at_exit
+from ..node.sanitizer import Sanitizer
 from ..parsing.demangle import demangler
 from ..parsing.text import DEFAULT_PREFIX
 from .logs import CappedLog
@@ -77,6 +77,6 @@ def run_launch(
     demangle = demangler(sighting.finding for sighting in report.sightings)
     for sighting in report.sightings:
         sighting.finding = demangle(sighting.finding)
-    report.flags, report.reports_at_exit = tuple(flags), reports_at_exit(flags)
+    report.flags, report.reports_at_exit = tuple(flags), launch.checks.reports_at_exit
     report.seconds, report.log = time.monotonic() - started, log.gzipped()
     return report

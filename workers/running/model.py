@@ -22,6 +22,14 @@ class Checks:
     #: Device records that one test may print before it is stopped.
     max_records: int = 2_000
 
+    @property
+    def reports_at_exit(self) -> bool:
+        """Whether a process must end normally for its tests to be fully checked."""
+        options = dict(self.options)
+        if self.tool == "memcheck":
+            return options.get("leak-check") != "no"
+        return self.tool == "initcheck" and options.get("track-unused-memory", "no") != "no"
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -76,7 +84,6 @@ class Report:
     outside: Seen = field(default_factory=Seen)
     sightings: list[Sighting] = field(default_factory=list)
     used_cuda: bool = True
-    #: Whether these flags report anything only at exit.
     reports_at_exit: bool = False
     flags: tuple[str, ...] = ()
     seconds: float = 0.0

@@ -14,7 +14,8 @@ from typing import IO
 
 import psutil
 
-from ..frameworks.model import Program, Unlistable
+from ..errors import Unlistable
+from ..frameworks.model import Program
 from ..frameworks.registry import environment_of
 
 LISTING_TIMEOUT = 600
@@ -51,7 +52,11 @@ class Processes:
 
     @contextlib.contextmanager
     def started(
-        self, argv: Sequence[str], program: Program, output: int | IO[bytes], errors: int | IO[bytes]
+        self,
+        argv: Sequence[str],
+        program: Program,
+        output: int | IO[bytes],
+        errors: int | IO[bytes],
     ) -> Iterator["subprocess.Popen[bytes]"]:
         """Run `argv` in the program's directory and environment, until the block ends."""
         # Ray blocks SIGINT in its workers, and a child would inherit that.
@@ -92,7 +97,11 @@ class Processes:
                 raise Unlistable(f"it cannot be started: {error.strerror}") from None
             output.seek(0)
             errors.seek(0)
-            return status, output.read().decode(errors="replace"), errors.read().decode(errors="replace")
+            return (
+                status,
+                output.read().decode(errors="replace"),
+                errors.read().decode(errors="replace"),
+            )
 
     def close(self) -> None:
         """Returns once the guard has killed everything."""

@@ -163,7 +163,9 @@ class Watch:
         elif self.parser.place:
             self.abort(Outcome.CRASHED, f"the process exited with status {status} in mid-test")
         elif not report.tests:
-            self.abort(Outcome.NOT_RUN, outside.gap or f"no test started (exit status {status}){said}")
+            self.abort(
+                Outcome.NOT_RUN, outside.gap or f"no test started (exit status {status}){said}"
+            )
         elif not self._notices & {Notice.SUMMARY, Notice.NO_CUDA}:
             self.abort(Outcome.CRASHED, "the sanitizer printed no summary")
         elif status and not any(seen.outcome is Outcome.FAILED for seen in report.tests.values()):

@@ -1,1 +1,1 @@
-"""Goes on a suite's PYTHONPATH, so it holds the pytest plugin and nothing else."""
+"""Goes on a suite's PYTHONPATH, so it holds only what runs in the suite's interpreter."""

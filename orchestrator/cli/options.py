@@ -1,0 +1,65 @@
+"""The options that several commands share."""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
+    MARKDOWN = "markdown"
+
+
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def seconds(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd]?)", text.strip())
+    if not match or not float(match[1]):
+        raise typer.BadParameter(f"{text!r} is not a duration above 0, such as 90, 15m or 6h")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+DEFAULT_STORE = Path(".cudasan")
+StorePath = Annotated[
+    Path,
+    typer.Option("--store", envvar="CUDASAN_STORE", metavar="DIR", help="Where runs are kept."),
+]
+OutputFormat = Annotated[Format, typer.Option("--format", help="How rows are printed.")]
+Run = Annotated[
+    str, typer.Argument(metavar="[RUN]", help="An id, a unique prefix of one, or latest.")
+]
+Config = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="Settings. By default, the nearest cudasan.toml or pyproject.toml."
+    ),
+]
+Label = Annotated[
+    str | None, typer.Option(help="Names the series of runs that this one is compared with.")
+]
+SanitizerPath = Annotated[
+    str | None, typer.Option(metavar="PATH", help="The compute-sanitizer to use.")
+]
+Parameters = Annotated[
+    list[str] | None,
+    typer.Option("--param", "-p", metavar="NAME=VALUE", help="A value for $NAME. Repeatable."),
+]
+
+
+def _report(what: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(
+        metavar="FILE", help=f"Write {what}.", rich_help_panel="Reports"
+    )
+    return option
+
+
+HtmlFile = Annotated[Path | None, _report("one self-contained page")]
+JunitFile = Annotated[Path | None, _report("JUnit XML")]
+SarifFile = Annotated[Path | None, _report("SARIF 2.1.0")]
+MarkdownFile = Annotated[Path | None, _report("Markdown for a CI job's summary")]

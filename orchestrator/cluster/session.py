@@ -1,0 +1,101 @@
+"""Starts a private Ray on this machine, or joins a cluster."""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would upload the directory and build a new environment.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+#: Despite its name, this is what keeps Ray on 127.0.0.1 on Linux.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+#: Ray's sockets lie some 70 bytes below its directory, and their paths are limited to 107.
+_MAX_TEMPORARY_PATH = 20
+
+
+class ClusterError(Exception):
+    """Ray could not be started or reached."""
+
+
+@contextlib.contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _connected(failure: str, **options: Any) -> Iterator[None]:
+    import ray  # Only now: it reads its variables when it is imported.
+
+    try:
+        try:
+            ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+        except Exception as error:  # Ray raises many kinds, Exception itself among them.
+            raise ClusterError(f"{failure}: {error}") from None
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def private_variables() -> Iterator[dict[str, str]]:
+    """For a Ray that speaks to nothing beyond this machine, with its files under $RAY_TMPDIR."""
+    short = len(tempfile.gettempdir()) <= _MAX_TEMPORARY_PATH
+    home = tempfile.mkdtemp(prefix="cs", dir=None if short else "/tmp")
+    try:
+        # Without this file in HOME, Ray asks the clouds' metadata addresses where it is.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield {
+            **_QUIET,
+            **_LOOPBACK,
+            "HOME": home,
+            "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local")),
+            "RAY_TMPDIR": home,
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_worker_niceness": "0",
+            # The scheduler watches memory. Ray would kill a worker for its tests' use.
+            "RAY_memory_monitor_refresh_ms": "0",
+        }
+    finally:
+        shutil.rmtree(home, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def local_ray(gpus: Sequence[str]) -> Iterator[None]:
+    with (
+        private_variables() as variables,
+        _environment({**variables, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}),
+        _connected(
+            "Ray did not start",
+            address="local",
+            num_gpus=len(gpus),
+            num_cpus=len(gpus),  # Ray starts a worker ahead of time for each.
+            include_dashboard=False,
+            object_store_memory=256 * 2**20,
+        ),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def cluster_ray(address: str) -> Iterator[None]:
+    here = address.startswith(("127.", "localhost:"))
+    with (
+        _environment({**_QUIET, **(_LOOPBACK if here else {})}),
+        _connected(f"cannot join the Ray cluster at {address}", address=address),
+    ):
+        yield

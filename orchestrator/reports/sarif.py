@@ -1,0 +1,85 @@
+"""A run as SARIF 2.1.0, for code scanning."""
+
+import json
+import re
+from urllib.parse import quote
+
+from ... import __version__
+from ...queries.layout import Row
+from .overview import Overview
+from .summary import tests_hit
+from .words import printable, within
+
+_BASELINE_STATES = {"new": "new", "reopened": "new", "persisting": "unchanged"}
+
+
+def _message(text: str) -> Row:
+    """In a SARIF message, square brackets would make links."""
+    return {"text": re.sub(r"[\\\[\]]", r"\\\g<0>", printable(text))}
+
+
+def _location(frame: Row, root: str | None) -> Row:
+    location: Row = {}
+    if frame["file"] and frame["line"]:
+        path = within(root, frame["file"].replace("\\", "/"))
+        artifact = {"uri": quote(path), "uriBaseId": "%SRCROOT%"}
+        if re.match(r"/|[A-Za-z]:/", path):
+            artifact = {"uri": "file:///" + quote(path.lstrip("/"), safe="/:")}
+        location["physicalLocation"] = {
+            "artifactLocation": artifact,
+            "region": {"startLine": frame["line"]},
+        }
+    if frame["function"]:
+        location["logicalLocations"] = [
+            {"fullyQualifiedName": frame["function"], "kind": "function"}
+        ]
+    return location
+
+
+def _result(defect: Row, root: str | None) -> Row:
+    result = {
+        "ruleId": defect["kind"],
+        "level": defect["severity"],
+        "message": _message(
+            f"{defect['message']}. Found by {defect['tool']} in {tests_hit(defect)}."
+        ),
+        "locations": [location] if (location := _location(defect, root)) else [],
+        "partialFingerprints": {f"cudasan/v{defect['fingerprint_version']}": defect["fingerprint"]},
+        "baselineState": _BASELINE_STATES[defect["status"]],
+        "occurrenceCount": defect["occurrences"],
+        "stacks": [
+            {
+                "message": {"text": f"{side} stack"},
+                "frames": [{"location": _location(f, root)} for f in frames],
+            }
+            for side in ("device", "host")
+            if (frames := defect[f"{side}_stack"])
+        ],
+    }
+    if defect["suppressed_by"]:
+        result["suppressions"] = [{"kind": "external", "justification": defect["suppressed_by"]}]
+    return result
+
+
+def render(overview: Overview) -> str:
+    run, unchecked = overview.run, overview.counts["unchecked"]
+    problems = overview.problems + [f"{unchecked} results are unchecked"] * bool(unchecked)
+    kinds = sorted({defect["kind"] for defect in overview.defects})
+    rules = [
+        {"id": kind, "shortDescription": {"text": f"CUDA {kind.replace('-', ' ')}"}}
+        for kind in kinds
+    ]
+    invocation = {
+        "executionSuccessful": not problems and run["status"] == "finished",
+        "toolExecutionNotifications": [
+            {"level": "error", "message": _message(each)} for each in problems
+        ],
+    }
+    sarif_run = {
+        "tool": {"driver": {"name": "cudasan-batch", "version": __version__, "rules": rules}},
+        "automationDetails": {"id": f"{run['label'] or 'cudasan-batch'}/{run['run_id']}"},
+        "invocations": [invocation],
+        "results": [_result(defect, run["root"]) for defect in overview.defects],
+    }
+    schema = "https://json.schemastore.org/sarif-2.1.0.json"
+    return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [sarif_run]}, indent=1) + "\n"

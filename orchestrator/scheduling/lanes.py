@@ -1,0 +1,107 @@
+"""Tests that may share a process under one tool, waiting their turn."""
+
+import statistics
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from ...workers.frameworks.model import Constraints, Group, Program, Test
+from ...workers.running.model import Checks
+
+MAX_BATCH = 20_000
+#: A test this many times the mean goes to the front. The rest keep their order, and with it
+#: their fixtures and files.
+_HEAVY = 4
+_MIN_WEIGHT = 1e-5
+
+
+@dataclass(frozen=True)
+class Past:
+    """What history says about one suite's tests under one tool."""
+
+    solo: Mapping[str, float] = field(default_factory=dict)
+    had_findings: frozenset[str] = frozenset()
+    #: These ended their process, which costs the tests before them another run.
+    cut_short: frozenset[str] = frozenset()
+
+
+@dataclass
+class Site:
+    """The host that the lanes of one CTest fixture share."""
+
+    host: str | None = None
+
+
+@dataclass(eq=False)
+class Lane:
+    group: Group
+    program: Program
+    checks: Checks
+    tests: dict[str, Test]
+    isolate: bool = False
+    gpus: int = 1
+    #: Lanes that must end first, and those of them that must pass.
+    after: list[Self] = field(default_factory=list)
+    needs: list[Self] = field(default_factory=list)
+    site: Site | None = None
+    #: A fixture that runs again on `resume`, and already has its result.
+    unrecorded: bool = False
+
+    def __post_init__(self) -> None:
+        self.key = self.group.suite, self.checks.tool
+        self.open_inquiries = 0
+        self.passed = True
+        self.arrange(Past())
+
+    @property
+    def constraints(self) -> Constraints:
+        return self.group.constraints
+
+    @property
+    def finished(self) -> bool:
+        return not self.pending and not self.open_inquiries
+
+    def arrange(self, past: Past, usual: float = 1.0) -> None:
+        """Last time's findings go first, then the longest tests. New tests weigh `usual`."""
+        self._weights = {test: max(past.solo.get(test, usual), _MIN_WEIGHT) for test in self.tests}
+        heavy = _HEAVY * statistics.fmean(self._weights.values() or [0])
+        self._alone = past.cut_short
+
+        def rank(test: str) -> tuple[bool, bool, float]:
+            weight = self._weights[test]
+            return (
+                test not in past.cut_short,
+                test not in past.had_findings,
+                -weight * (weight > heavy),
+            )
+
+        self.pending = deque(sorted(self.tests, key=rank))
+        self.pending_weight = self.weigh(self.pending)
+        self.urgent = not past.had_findings.isdisjoint(self.tests)
+        self.longest = max(self._weights.values(), default=0)
+
+    def weigh(self, tests: Iterable[str]) -> float:
+        return sum(map(self._weights.__getitem__, tests))
+
+    @property
+    def next_runs_alone(self) -> bool:
+        return self.isolate or len(self.pending) == 1 or self.pending[0] in self._alone
+
+    def take(self, weight: float) -> list[str]:
+        """At least one test, and up to the first that reaches `weight`."""
+        alone = self.next_runs_alone
+        batch = [self.pending.popleft()]
+        taken = self._weights[batch[0]]
+        while not alone and self.pending and taken < weight and len(batch) < MAX_BATCH:
+            # One long test after another would make the tail, so a large overshoot waits.
+            if taken + self._weights[self.pending[0]] > 1.5 * weight:
+                break
+            batch.append(self.pending.popleft())
+            taken += self._weights[batch[-1]]
+        self.pending_weight = self.pending_weight - taken if self.pending else 0
+        return batch
+
+    def give_back(self, tests: Sequence[str]) -> None:
+        self.pending.extendleft(reversed(tests))
+        self.pending_weight += self.weigh(tests)

@@ -1,0 +1,99 @@
+"""Measures the work as it goes: feeds the tuners, and says how long the rest will take."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from ...workers.node.worker import Pulse
+from ...workers.running.model import Report
+from .lanes import Lane
+from .slots import Flight, Slot
+from .tuner import Tuner, Tuning
+
+#: A suite, a tool and a GPU model.
+TunerKey = tuple[str, str, str]
+
+
+class Pace:
+    def __init__(
+        self, fixed: int | None, priors: Mapping[TunerKey, Tuning], timed: Iterable[tuple[str, str]]
+    ) -> None:
+        """`timed` are the suites and tools whose weights are seconds."""
+        self._fixed, self._priors, self._timed = fixed, priors, set(timed)
+        self.tuners: dict[TunerKey, Tuner] = {}
+        #: Process-seconds, by what they went on.
+        self.spent: dict[str, float] = defaultdict(float)
+        self._busy_seconds, self._tests_ended = 0.0, 0
+
+    def tuner(self, lane: Lane, slot: Slot) -> Tuner:
+        key = (*lane.key, slot.station.gpu.name)
+        if key not in self.tuners:
+            limit = max(1, slot.station.cores // slot.station.gpus_on_host)
+            self.tuners[key] = Tuner(
+                limit, self._fixed, self._priors.get(key), lane.key in self._timed
+            )
+        return self.tuners[key]
+
+    def horizon(self, lanes: Iterable[Lane], slots: Sequence[Slot]) -> float:
+        """Seconds for the work whose speed is known, if every GPU were kept busy."""
+        seconds = 0.0
+        for lane in lanes:
+            tuner = self.tuner(lane, slots[0])
+            seconds += lane.pending_weight / tuner.speed if tuner.speed else 0
+        for slot in slots:
+            for flight in slot.flights.values():
+                seconds += flight.weight_left / speed if (speed := flight.tuner.speed) else 0
+        return seconds / len(slots)
+
+    def unmeasured(self, lanes: Iterable[Lane]) -> float:
+        """A guess at the GPU-seconds that `horizon` leaves out, from the tests seen so far."""
+        measured = {key[:2] for key, tuner in self.tuners.items() if tuner.speed}
+        tests = sum(len(lane.pending) for lane in lanes if lane.key not in measured)
+        return tests * self._busy_seconds / max(1, self._tests_ended)
+
+    def observe(self, slot: Slot, pulse: Pulse, now: float, horizon: float) -> None:
+        seconds, slot.pulsed = now - slot.pulsed, now
+        self._busy_seconds += seconds * bool(slot.flights)
+        self._tests_ended += sum(map(len, pulse.ended.values()))
+        slot.free = pulse.free or slot.free
+        active = [flight for flight in slot.flights.values() if flight.active]
+        weight, tests = 0.0, 0
+        for flight in slot.flights.values():
+            tuner, ended = flight.tuner, pulse.ended.get(flight.id, [])
+            if held := pulse.held.get(flight.id):
+                flight.held = held
+                tuner.gpu_bytes = max(tuner.gpu_bytes, held.gpu)
+                tuner.host_bytes = max(tuner.host_bytes, held.host)
+            ended_weight = flight.job.lane.weigh(ended)
+            if flight.active:
+                weight, tests = weight + ended_weight, tests + len(ended)
+                flight.company += len(active) * seconds
+                flight.active_seconds += seconds
+            elif ended and len(flight.job.ask.tests) > 1:
+                first = ended_weight * tuner.best / tuner.speed if tuner.speed else 0
+                tuner.started(now - flight.began - first)
+            if ended:
+                flight.ended, flight.heard = flight.ended + len(ended), now
+                flight.ended_weight += ended_weight
+        if len({id(flight.tuner) for flight in active}) == 1:
+            active[0].tuner.observe(len(active), seconds, weight, tests, horizon)
+
+    def solo_seconds(self, flight: Flight, report: Report) -> dict[str, float]:
+        """What each test would take with the GPU to itself, so that contention misleads no plan."""
+        seconds = {test: seen.seconds for test, seen in report.tests.items()}
+        if len(seconds) > 1:
+            # The first test also pays for CUDA's start.
+            first, *others = seconds
+            usual = statistics.fmean(seconds[test] for test in others)
+            seconds[first] = max(
+                seconds[first] - 2 * flight.tuner.startup, min(seconds[first], usual)
+            )
+        in_tests = sum(seconds.values())
+        if flight.job.follow_up or (flight.recalled and report.reports_at_exit):
+            self.spent["reruns"] += report.seconds
+        else:
+            self.spent["tests"] += in_tests
+            self.spent["process starts and exits"] += max(0, report.seconds - in_tests)
+        company = flight.company / flight.active_seconds if flight.active_seconds else 1
+        slowdown = company / flight.tuner.speedup(company)
+        return {test: each / slowdown for test, each in seconds.items()}

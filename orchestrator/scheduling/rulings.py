@@ -1,0 +1,120 @@
+"""What a launch's report proves about one test."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from ...workers.frameworks.model import Outcome
+from ...workers.node.worker import Station
+from ...workers.parsing.model import Finding
+from ...workers.running.model import Ending, Report, Seen, Sighting
+
+
+class Verdict(StrEnum):
+    CLEAN = "clean"
+    FINDINGS = "findings"
+    NO_CUDA = "no-cuda"
+    SKIPPED = "skipped"
+    UNCHECKED = "unchecked"
+
+
+class Attribution(StrEnum):
+    CONFIRMED = "confirmed"
+    STREAM = "stream"
+    BATCH = "batch"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A report, with what only the driver knows about its launch."""
+
+    report: Report
+    station: Station | None = None
+    log: str | None = None
+    #: Whether other processes shared the GPU or its host.
+    crowded: bool = False
+    #: Whether the scheduler cut it short to share out the rest.
+    recalled: bool = False
+    #: Each test's duration, less contention and the process's start.
+    solo: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Blamed:
+    finding: Finding
+    count: int
+    attribution: Attribution
+    evidence: Evidence
+    #: A leak that belongs to a process rather than to any test in it.
+    ambient: bool = False
+
+
+@dataclass(slots=True)
+class Result:
+    test: str
+    outcome: Outcome
+    reason: str | None = None
+    #: Why a defect may have gone unseen.
+    gap: str | None = None
+    seconds: float | None = None
+    evidence: Evidence | None = None
+    findings: tuple[Blamed, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.findings:
+            return Verdict.FINDINGS
+        if self.gap:
+            return Verdict.UNCHECKED
+        if self.outcome is Outcome.SKIPPED:
+            return Verdict.SKIPPED
+        return (
+            Verdict.CLEAN if self.evidence and self.evidence.report.used_cuda else Verdict.NO_CUDA
+        )
+
+
+@dataclass
+class Ruling:
+    """Stored whole or not at all."""
+
+    results: dict[str, Result] = field(default_factory=dict)
+    #: Findings that are pinned on no test.
+    batch: list[Blamed] = field(default_factory=list)
+
+    def update(self, other: "Ruling") -> None:
+        self.results.update(other.results)
+        self.batch += other.batch
+
+    def fingerprints(self) -> set[str]:
+        pinned = (blamed for result in self.results.values() for blamed in result.findings)
+        return {blamed.finding.fingerprint for blamed in (*pinned, *self.batch)}
+
+
+def not_run(test: str, reason: str, evidence: Evidence | None = None) -> Result:
+    return Result(test, Outcome.NOT_RUN, gap=reason, evidence=evidence)
+
+
+def blame(sighting: Sighting, attribution: Attribution, evidence: Evidence) -> Blamed:
+    return Blamed(sighting.finding, sighting.count, attribution, evidence)
+
+
+def result_of(test: str, seen: Seen, evidence: Evidence) -> Result:
+    gap = seen.gap or (seen.reason if seen.outcome is Outcome.CRASHED else None)
+    return Result(test, seen.outcome, seen.reason, gap, seen.seconds, evidence)
+
+
+def result_alone(test: str, evidence: Evidence) -> Result:
+    """With a process to itself, a test answers for everything that happened in it."""
+    report, outside = evidence.report, evidence.report.outside
+    trouble = outside.gap or outside.reason
+    if test in report.tests:
+        result = result_of(test, report.tests[test], evidence)
+    else:
+        result = not_run(test, trouble or "it never started", evidence)
+    if report.ending is Ending.BROKEN:
+        result.gap = result.gap or trouble
+        if outside.outcome is not Outcome.PASSED:
+            result.outcome = outside.outcome
+    result.findings = tuple(
+        blame(each, Attribution.CONFIRMED, evidence) for each in report.sightings
+    )
+    return result

@@ -1,0 +1,251 @@
+"""Places work on GPUs. It is told the time and the news, and touches no clock, process or file."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ...workers.frameworks.model import Outcome
+from ...workers.node.worker import Pulse, Station
+from ...workers.running.model import Ending, Launch, Report, Seen
+from .docket import Docket
+from .lanes import Lane
+from .pace import Pace
+from .rulings import Evidence
+from .sizing import batch_weight, overlong
+from .slots import Flight, Job, Slot, share_of
+
+#: For each lane and GPU. A recall can undo work, so there must be an end to them.
+_MAX_RECALLS = 60
+_FULL = 1 + 1e-9
+
+
+@dataclass
+class Orders:
+    """Each with the id of the GPU that it is for."""
+
+    starts: list[tuple[int, Launch]] = field(default_factory=list)
+    recalls: list[tuple[int, int]] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, docket: Docket, pace: Pace) -> None:
+        self.docket, self.pace = docket, pace
+        self.slots: dict[int, Slot] = {}
+        #: Seconds left, as last estimated.
+        self.horizon = 0.0
+        self._nodes: dict[str, list[Slot]] = defaultdict(list)
+        self._waiting: dict[Job, list[Slot]] = {}
+        self._locks: set[str] = set()
+        self._recalls: Counter[Lane] = Counter()
+        self._ids = itertools.count(1)
+
+    @property
+    def done(self) -> bool:
+        return not self.docket.lanes
+
+    @property
+    def time_left(self) -> float:
+        return self.horizon + self.pace.unmeasured(self.docket.lanes) / max(1, len(self.slots))
+
+    @property
+    def idle(self) -> bool:
+        return not any(slot.flights for slot in self.slots.values())
+
+    def add_gpu(self, id: int, station: Station, node: str, now: float) -> None:
+        self.slots[id] = Slot(id, station, node, now)
+        self._nodes[node].append(self.slots[id])
+
+    def remove_gpu(self, id: int, death: str | None) -> None:
+        """`death` is how its worker died, which a test may have caused. None is a retired GPU."""
+        slot = self.slots.pop(id)
+        self._nodes[slot.node].remove(slot)
+        if slot.reserved in self._waiting and slot.reserved:
+            job = slot.reserved
+            del self._waiting[job]
+            self._release(job)
+            self.docket.jobs.appendleft(job)
+        for flight in slot.flights.values():
+            self._release(flight.job)
+            if death is None:
+                self.docket.jobs.append(flight.job)
+            else:
+                lost = Report(flight.id, Ending.LOST, outside=Seen(Outcome.CRASHED, reason=death))
+                flight.job.resume(Evidence(lost, slot.station))
+
+    def hear(self, id: int, pulse: Pulse, now: float, logs: Mapping[int, str]) -> None:
+        slot = self.slots[id]
+        self.pace.observe(slot, pulse, now, self.horizon)
+        for report in pulse.reports:
+            flight = slot.flights.pop(report.launch)
+            self._release(flight.job)
+            solo = self.pace.solo_seconds(flight, report)
+            crowded = flight.crowded and not flight.job.wide
+            log = logs.get(report.launch)
+            flight.job.resume(
+                Evidence(
+                    replace(report, log=b""), slot.station, log, crowded, flight.recalled, solo
+                )
+            )
+
+    def _release(self, job: Job) -> None:
+        self._locks -= set(job.lane.constraints.locks)
+        for slot in self.slots.values() if job.wide else ():
+            if slot.reserved is job:
+                slot.reserved = None
+
+    def assign(self, now: float) -> Orders:
+        orders = Orders()
+        if not self.slots:
+            return orders
+        self.horizon = self.pace.horizon(self.docket.lanes, list(self.slots.values()))
+        loads = {slot: slot.load(now) for slot in self.slots.values() if not slot.reserved}
+        for job in list(self.docket.jobs):
+            if self._place(job, loads, now, orders):
+                self.docket.jobs.remove(job)
+        for lane in self.docket.lanes:
+            if all(load >= 1 - 1e-9 for load in loads.values()):
+                break
+            while self.docket.is_ready(lane) and self._place_batch(lane, loads, now, orders):
+                pass
+        for job, slots in list(self._waiting.items()):
+            if not any(slot.flights for slot in slots):
+                del self._waiting[job]
+                self._start(job, slots, now, orders)
+        self._recall(loads, now, orders)
+        return orders
+
+    def _may_use(self, lane: Lane, slot: Slot) -> bool:
+        site = lane.site
+        elsewhere = site and site.host not in (None, slot.node) and self._nodes[str(site.host)]
+        return not elsewhere and self._locks.isdisjoint(lane.constraints.locks)
+
+    def _fits(self, lane: Lane, slot: Slot, load: float, weight: float, alone: bool) -> bool:
+        tuner = self.pace.tuner(lane, slot)
+        if load + share_of(weight, alone, tuner) > _FULL or not self._may_use(lane, slot):
+            return False
+        on_host = [flight for other in self._nodes[slot.node] for flight in other.flights.values()]
+        if slot.flights and not tuner.fixed and len(on_host) >= slot.station.cores:
+            return False
+        return not on_host or slot.has_memory_for(tuner, on_host)
+
+    def _whole_gpus(self, lane: Lane, loads: dict[Slot, float]) -> list[Slot]:
+        """The GPUs of one node that will be empty soonest, if any node has enough unreserved."""
+        choices = []
+        for slots in self._nodes.values():
+            free = sorted(
+                (s for s in slots if s in loads and self._may_use(lane, s)), key=loads.__getitem__
+            )
+            wanted = max(lane.gpus, len(slots) if lane.constraints.serial else 0)
+            if len(free) >= wanted:
+                choices.append(free[:wanted])
+        return min(choices, key=lambda slots: sum(loads[slot] for slot in slots), default=[])
+
+    def _place(self, job: Job, loads: dict[Slot, float], now: float, orders: Orders) -> bool:
+        if job.wide:
+            slots = self._whole_gpus(job.lane, loads)
+        else:
+            alone = len(job.ask.tests) == 1
+            by_load = sorted(
+                (slot for slot, load in loads.items() if load < 1), key=loads.__getitem__
+            )
+            slots = [
+                *itertools.islice(
+                    (s for s in by_load if self._fits(job.lane, s, loads[s], job.weight, alone)), 1
+                )
+            ]
+        if slots:
+            self._claim(job, slots, loads, now, orders)
+        return bool(slots)
+
+    def _place_batch(
+        self, lane: Lane, loads: dict[Slot, float], now: float, orders: Orders
+    ) -> bool:
+        wide = lane.gpus > 1 or lane.constraints.serial
+        open_slots = sorted(
+            (slot for slot, load in loads.items() if load < 1), key=loads.__getitem__
+        )
+        for slot in self._whole_gpus(lane, loads)[:1] if wide else open_slots:
+            tuner = self.pace.tuner(lane, slot)
+            alone, first = lane.next_runs_alone, lane.weigh([lane.pending[0]])
+            weight = (
+                first
+                if alone
+                else max(first, batch_weight(lane, tuner, len(self.slots), self.horizon))
+            )
+            # Until its speed is known, more of the same lane could only spoil the measurement.
+            own = sum(
+                flight.job.lane is lane and len(flight.job.ask.tests) > 1
+                for flight in slot.flights.values()
+            )
+            if not wide and not alone and tuner.speed is None and own >= tuner.level:
+                continue
+            # Beside others, a very long test would outlast the sweep, or its time-out.
+            slowed = first * tuner.best / tuner.speed if tuner.timed and tuner.speed else 0
+            critical = slowed > 1.5 * first + 20 * tuner.startup and slowed > min(
+                self.horizon, lane.checks.timeout / 2
+            )
+            if wide or (critical and not tuner.fixed and self._may_use(lane, slot)):
+                job = self.docket.open(lane, lane.take(weight if wide else 0), exclusive=True)
+                self._claim(job, self._whole_gpus(lane, loads), loads, now, orders)
+                return True
+            if self._fits(lane, slot, loads[slot], min(weight, lane.pending_weight), alone):
+                self._claim(self.docket.open(lane, lane.take(weight)), [slot], loads, now, orders)
+                return True
+        return False
+
+    def _claim(
+        self, job: Job, slots: list[Slot], loads: dict[Slot, float], now: float, orders: Orders
+    ) -> None:
+        self._locks.update(job.lane.constraints.locks)
+        if job.lane.site:
+            job.lane.site.host = slots[0].node
+        if job.wide:
+            self._waiting[job] = slots
+            for slot in slots:
+                slot.reserved = job
+                del loads[slot]
+        else:
+            loads[slots[0]] += self._start(job, slots, now, orders).share(now)
+
+    def _start(self, job: Job, slots: list[Slot], now: float, orders: Orders) -> Flight:
+        slot, lane = slots[0], job.lane
+        flight = Flight(next(self._ids), job, self.pace.tuner(lane, slot), now, now)
+        slot.flights[flight.id] = flight
+        on_host = [each for other in self._nodes[slot.node] for each in other.flights.values()]
+        for each in on_host:
+            each.crowded |= len(on_host) > 1
+        tests = tuple(lane.tests[name] for name in job.ask.tests)
+        more = tuple(other.station.gpu.uuid for other in slots[1 : lane.gpus])
+        orders.starts.append((slot.id, Launch(flight.id, lane.program, tests, lane.checks, more)))
+        return flight
+
+    def _recall(self, loads: dict[Slot, float], now: float, orders: Orders) -> None:
+        queued = self.docket.jobs or any(lane.pending for lane in self.docket.lanes)
+        idle = not queued and any(load < 1 - 1e-9 for load in loads.values())
+        for slot in loads:
+            staying = [flight for flight in slot.flights.values() if not flight.recalled]
+            alike = Counter(id(flight.tuner) for flight in staying if flight.active)
+            for flight in reversed(staying):  # The youngest has the least to lose.
+                lane, tuner = flight.job.lane, flight.tuner
+                if (
+                    flight.job.follow_up
+                    or not flight.active
+                    or lane.constraints.locks
+                    or not tuner.speed
+                ):
+                    continue
+                redone = lane.checks.reports_at_exit
+                # A trial of more processes has failed, and this one would slow the rest for long.
+                surplus = alike[id(tuner)] > tuner.level and (
+                    flight.weight_left
+                    > 2 * redone * flight.ended_weight + tuner.startup * tuner.speed / tuner.best
+                )
+                processes = tuner.best * len(self.slots)
+                if not (surplus or overlong(flight, self.horizon, processes, idle, redone)):
+                    continue
+                if self._recalls[lane] < _MAX_RECALLS * len(self.slots):
+                    self._recalls[lane] += 1
+                    flight.recalled, idle = True, False
+                    alike[id(tuner)] -= 1
+                    orders.recalls.append((slot.id, flight.id))

@@ -1,0 +1,103 @@
+"""What is running on each GPU, and whether more fits."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ...workers.node.usage import Memory
+from ...workers.node.worker import Station
+from .blame import Ask
+from .casework import Resume
+from .lanes import Lane
+from .tuner import Tuner
+
+#: A GPU admits 4 to 5 process starts a second, and each takes most of a second.
+STARTS_AT_ONCE = 4
+_MEMORY_MARGIN = 1.15
+
+
+@dataclass(eq=False)
+class Job:
+    """A launch that is wanted, or running."""
+
+    lane: Lane
+    ask: Ask
+    resume: Resume
+    #: Whether these tests have run before, to blame or to retry.
+    follow_up: bool
+
+    def __post_init__(self) -> None:
+        self.weight = self.lane.weigh(self.ask.tests)
+
+    @property
+    def wide(self) -> bool:
+        """Whether it needs whole GPUs."""
+        return self.ask.exclusive or self.lane.gpus > 1 or self.lane.constraints.serial
+
+
+@dataclass(eq=False)
+class Flight:
+    id: int
+    job: Job
+    tuner: Tuner
+    began: float
+    #: When it last ended a test.
+    heard: float
+    ended: int = 0
+    ended_weight: float = 0
+    crowded: bool = False
+    recalled: bool = False
+    held: Memory = field(default_factory=Memory)
+    #: The processes that were in their tests, summed over the seconds that this one was.
+    company: float = 0
+    active_seconds: float = 0
+
+    @property
+    def active(self) -> bool:
+        return 0 < self.ended < len(self.job.ask.tests)
+
+    @property
+    def weight_left(self) -> float:
+        return max(0.0, self.job.weight - self.ended_weight)
+
+    def share(self, now: float) -> float:
+        tests, speed = len(self.job.ask.tests), self.tuner.speed
+        if speed and self.tuner.informed:
+            usual = self.weight_left / max(1, tests - self.ended) * self.tuner.best / speed
+            if now - self.heard > max(10 + 10 * self.tuner.startup, 20 * usual):
+                return 0  # It has probably hung, and must not hold the GPU until its time-out.
+        return share_of(self.job.weight, tests == 1, self.tuner)
+
+
+def share_of(weight: float, alone: bool, tuner: Tuner) -> float:
+    """How much of a GPU a launch takes. One that is mostly its own start takes little."""
+    if tuner.fixed:
+        return 1 / tuner.fixed
+    speed = tuner.speed
+    brief = not speed or (alone and not tuner.informed) or weight / speed < tuner.startup
+    return 1 / (max(tuner.level, STARTS_AT_ONCE) if brief else tuner.level)
+
+
+@dataclass(eq=False)
+class Slot:
+    """One GPU."""
+
+    id: int
+    station: Station
+    #: Tells nodes apart, which a host name may not.
+    node: str
+    pulsed: float
+    flights: dict[int, Flight] = field(default_factory=dict)
+    #: A wide job that is running here, or waiting for this GPU to empty.
+    reserved: Job | None = None
+    free: Memory = field(default_factory=lambda: Memory(float("inf"), float("inf")))
+
+    def load(self, now: float) -> float:
+        return sum(flight.share(now) for flight in self.flights.values())
+
+    def has_memory_for(self, tuner: Tuner, on_host: Iterable[Flight]) -> bool:
+        """Processes that have not yet grown to their usual size are counted at that size."""
+        gpu = sum(max(0, f.tuner.gpu_bytes - f.held.gpu) for f in self.flights.values())
+        host = sum(max(0, f.tuner.host_bytes - f.held.host) for f in on_host)
+        return (not self.flights or (gpu + tuner.gpu_bytes) * _MEMORY_MARGIN <= self.free.gpu) and (
+            host + tuner.host_bytes
+        ) * _MEMORY_MARGIN <= self.free.host

@@ -1,0 +1,217 @@
+"""One `submit`: its flags and its settings, and each value that they resolve to."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any, Self
+
+from ...workers.frameworks.model import Group
+from ...workers.frameworks.registry import is_python
+from ...workers.frameworks.search import Source
+from ...workers.node.sanitizer import TOOLS, parse_options
+from ...workers.parsing.rules import PRESETS
+from ...workers.running.model import Checks, Option
+from ..errors import UsageError
+from .loading import SettingsFile
+from .model import Override, Settings, Suite, Tunables
+
+#: A pool hands out parts of one large allocation, inside which an overrun is not an error.
+POOLS_OFF = {
+    "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+    "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "GTEST_CUDF_RMM_MODE": "cuda",
+    # CuPy has no variable of its own. Our start-up hook for Python reads this one.
+    "CUDASAN_NO_CUPY_POOL": "1",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """The flags that decide what runs and how it is judged. None leaves it to the settings."""
+
+    cwd: str
+    suites: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    kind: str | None = None
+    python: str | None = None
+    filter: str | None = None
+    timeout: float | None = None
+    isolate: bool = False
+    sanitizer: str | None = None
+    sanitizer_args: tuple[str, ...] = ()
+    label: str | None = None
+    fail_on: str | None = None
+    baseline: str | None = None
+    procs_per_gpu: int | str | None = None
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """How one test is run under one tool."""
+
+    skip: str | None
+    isolate: bool
+    timeout: float
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def _from(root: str, path: str | None) -> str | None:
+    """A bare name is left for PATH."""
+    return os.path.join(root, os.path.expanduser(path)) if path and "/" in path else path
+
+
+class Request:
+    def __init__(self, flags: Flags, file: SettingsFile) -> None:
+        self.flags, self.file = flags, file
+        self.settings: Settings = file.parse()
+        stated = TOOLS if "all" in flags.tools else flags.tools
+        self.tools: tuple[str, ...] = tuple(dict.fromkeys(stated or self.settings.tools))
+        self.label: str | None = _first(flags.label, self.settings.label)
+        self.fail_on: str = flags.fail_on or ("new" if flags.baseline else self.settings.fail_on)
+        self.sanitizer = _from(flags.cwd, flags.sanitizer) or _from(
+            file.root, self.settings.sanitizer
+        )
+        procs = flags.procs_per_gpu or self.settings.procs_per_gpu
+        self.procs_per_gpu = None if procs == "auto" else int(procs)
+        if not self.tools:
+            raise UsageError(f"{file.path}: tools is empty")
+        if not self.suites:
+            raise UsageError("no suites: name one, or add a [[suite]] to cudasan.toml")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"flags": asdict(self.flags), "file": asdict(self.file)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        flags = {k: tuple(v) if isinstance(v, list) else v for k, v in stored["flags"].items()}
+        return cls(Flags(**flags), SettingsFile(**stored["file"]))  # type: ignore[arg-type]
+
+    @cached_property
+    def suites(self) -> list[tuple[str, Suite]]:
+        """Each with the directory that its paths start from.
+
+        An argument that is a configured suite's name or path gets that suite's settings.
+        """
+        root, configured = self.file.root, self.settings.suite
+
+        def named(argument: str) -> Iterator[tuple[str, Suite]]:
+            path = os.path.abspath(os.path.join(self.flags.cwd, argument))
+            for suite in configured:
+                if argument == suite.name or (
+                    suite.path and os.path.abspath(f"{root}/{suite.path}") == path
+                ):
+                    yield root, suite
+
+        if "" in self.flags.suites:
+            raise UsageError("a SUITE argument is empty")
+        return [
+            each
+            for argument in self.flags.suites
+            for each in [*named(argument)] or [(self.flags.cwd, Suite(path=argument))]
+        ] or [(root, suite) for suite in configured]
+
+    def setting(self, suite: Suite, name: str) -> Any:
+        return _first(getattr(suite, name), getattr(self.settings, name))
+
+    def sources(self) -> list[Source]:
+        return [
+            Source(
+                root=root,
+                path=suite.path,
+                command=suite.command,
+                name=suite.name,
+                kind=self.flags.kind or suite.kind,
+                args=suite.args,
+                cwd=suite.cwd,
+                env={
+                    **({} if self.setting(suite, "keep_pools") else POOLS_OFF),
+                    **self.settings.env,
+                    **suite.env,
+                },
+                python=_from(self.flags.cwd, self.flags.python)
+                or _from(self.file.root, self.setting(suite, "python"))
+                or "python3",
+                labels=suite.labels,
+                exclude_labels=suite.exclude_labels,
+            )
+            for root, suite in self.suites
+        ]
+
+    def _layers(self, suite: Suite, tool: str) -> list[Tunables]:
+        """The most general first."""
+        return [self.settings, getattr(self.settings, tool), suite, getattr(suite, tool)]
+
+    def _tunable(self, suite: Suite, tool: str, name: str) -> Any:
+        return _first(*(getattr(layer, name) for layer in reversed(self._layers(suite, tool))))
+
+    def tools_of(self, suite: Suite) -> list[str]:
+        return [tool for tool in self.tools if suite.tools is None or tool in suite.tools]
+
+    def env(self, suite: Suite, tool: str) -> dict[str, str]:
+        """What this tool changes in the environment that the suite was listed in."""
+        general = {k: v for k, v in getattr(self.settings, tool).env.items() if k not in suite.env}
+        return {**general, **getattr(suite, tool).env}
+
+    def checks(self, suite: Suite, tool: str, python: bool = False) -> Checks:
+        options: list[Option] = []
+        # An interpreter frees next to nothing when it exits, so every live array would be a leak.
+        if tool == "memcheck" and not _first(self._tunable(suite, tool, "leak_check"), not python):
+            options.append(("leak-check", "no"))
+        if path := self._tunable(suite, tool, "nvidia_suppressions"):
+            if not os.path.isfile(path := os.path.join(self.file.root, path)):
+                raise UsageError(f"{self.file.path}: nvidia_suppressions: {path} does not exist")
+            options.append(("suppressions", path))
+        for layer in self._layers(suite, tool):
+            options += [("kernel-name", f"kns={part}") for part in layer.kernels]
+            options += [("kernel-name-exclude", f"kns={part}") for part in layer.exclude_kernels]
+            options += parse_options(layer.sanitizer_args)
+        options += parse_options(self.flags.sanitizer_args)
+        presets = _first(self.setting(suite, "silence_presets"), PRESETS)
+        silenced = [pattern for name in presets for pattern in PRESETS[name]]
+        silenced += [rule.pattern for rule in self.settings.silence]
+        checks = Checks(tool, options=tuple(options), silenced=tuple(silenced))
+        return replace(
+            checks, max_records=self._tunable(suite, tool, "max_records") or checks.max_records
+        )
+
+    def checks_of(self, suite: Suite, group: Group, tool: str) -> Checks:
+        return self.checks(suite, tool, bool(group.program.argv) and is_python(group.program.argv))
+
+    def every_checks(self) -> tuple[Checks, ...]:
+        return tuple(
+            {self.checks(s, tool): None for _, s in self.suites for tool in self.tools_of(s)}
+        )
+
+    def treatments(self, suite: Suite, group: Group, tool: str) -> Iterator[Treatment]:
+        """For each test. A flag wins, then the first override that has the key, then the rest."""
+        overrides = [
+            each
+            for each in self.settings.override
+            if each.tool in (None, tool) and matches(group.suite, each.suite)
+        ]
+        own = _first(getattr(suite, tool).timeout, suite.timeout, group.timeout)
+        timeout = _first(own, self._tunable(suite, tool, "timeout"), Checks.timeout)
+
+        def treatment(found: list[Override]) -> Treatment:
+            isolate = _first(*(o.isolate for o in found), self._tunable(suite, tool, "isolate"))
+            return Treatment(
+                _first(*(o.skip for o in found)),
+                self.flags.isolate or bool(isolate),
+                _first(self.flags.timeout, *(o.timeout for o in found), timeout),
+            )
+
+        usual = treatment([])
+        for test in group.tests:
+            found = [each for each in overrides if matches(test.name, each.test)]
+            yield treatment(found) if found else usual
+
+
+def matches(name: str, glob: str) -> bool:
+    """A name matches itself, even if it has brackets in it."""
+    return name == glob or fnmatchcase(name, glob)

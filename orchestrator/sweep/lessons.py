@@ -1,0 +1,100 @@
+"""What earlier runs teach the scheduler, and what this one leaves for the next."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ...queries.layout import Row
+from ...queries.store import Store
+from ..scheduling.lanes import Lane, Past
+from ..scheduling.pace import TunerKey
+from ..scheduling.tuner import Tuner, Tuning
+
+#: For each tool, so that a filtered or broken run in between does not wipe the slate.
+_RUNS_CONSULTED = 5
+
+
+@dataclass(frozen=True)
+class Lessons:
+    #: By suite and tool.
+    pasts: dict[tuple[str, str], Past]
+    tunings: dict[TunerKey, Tuning]
+
+    def arrange(self, lanes: Sequence[Lane]) -> None:
+        usual = {key: statistics.fmean(past.solo.values()) for key, past in self.pasts.items()}
+        for lane in lanes:
+            if lane.key in self.pasts:
+                lane.arrange(self.pasts[lane.key], usual[lane.key])
+
+
+def _past(rows: list[Row]) -> Past:
+    return Past(
+        {row["test"]: row["solo_s"] for row in rows},
+        frozenset(row["test"] for row in rows if row["found"]),
+        frozenset(row["test"] for row in rows if not row["complete"]),
+    )
+
+
+def learn(store: Store, lanes: Sequence[Lane]) -> Lessons:
+    by_suite: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in store.rows(
+        """WITH recent AS (
+               SELECT run_id, tool FROM runs, unnest(tools) AS used(tool)
+               WHERE source = 'sweep' AND list_contains($tools::VARCHAR[], tool)
+               QUALIFY row_number() OVER (PARTITION BY tool ORDER BY run_id DESC) <= $runs
+           )
+           SELECT suite, tool, test, arg_max(solo_s, run_id) AS solo_s,
+                  arg_max(verdict = 'findings', run_id) AS found,
+                  arg_max(complete, run_id) AS complete
+           FROM results SEMI JOIN recent USING (run_id, tool)
+           WHERE solo_s IS NOT NULL AND suite IN (SELECT unnest($suites::VARCHAR[]))
+           GROUP BY ALL""",
+        tools=sorted({lane.checks.tool for lane in lanes}),
+        suites=sorted({lane.group.suite for lane in lanes}),
+        runs=_RUNS_CONSULTED,
+    ):
+        by_suite[row["suite"], row["tool"]].append(row)
+    latest = store.rows(
+        """SELECT unnest(arg_max(learnt, run_id))
+           FROM (SELECT run_id, unnest(tuning) AS learnt FROM runs)
+           GROUP BY learnt.suite, learnt.tool, learnt.gpu_name"""
+    )
+    tunings = {
+        (row["suite"], row["tool"], row["gpu_name"]): Tuning(
+            dict(zip(row["procs"], row["speedup"], strict=True)),
+            row["startup_s"],
+            row["gpu_bytes"],
+            row["host_bytes"],
+        )
+        for row in latest
+    }
+    return Lessons({key: _past(rows) for key, rows in by_suite.items()}, tunings)
+
+
+def tuning_rows(tuners: Mapping[TunerKey, Tuner]) -> list[Row]:
+    return [
+        {
+            "suite": suite,
+            "tool": tool,
+            "gpu_name": gpu_name,
+            "procs": list(tuning.speedup),
+            "speedup": list(tuning.speedup.values()),
+            "startup_s": tuning.startup,
+            "gpu_bytes": tuning.gpu_bytes,
+            "host_bytes": tuning.host_bytes,
+        }
+        for (suite, tool, gpu_name), tuner in tuners.items()
+        if (tuning := tuner.tuning())
+    ]
+
+
+def estimate(lessons: Lessons, lane: Lane) -> float | None:
+    """Seconds on one GPU, once the lanes have been arranged."""
+    if lane.key not in lessons.pasts:
+        return None
+    tuning = next(
+        (each for key, each in lessons.tunings.items() if key[:2] == lane.key), Tuning({1: 1.0})
+    )
+    starts = len(lane.tests) / 4 if lane.isolate else 1
+    return lane.pending_weight / next(iter(tuning.speedup.values())) + starts * tuning.startup

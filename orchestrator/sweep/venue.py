@@ -1,0 +1,56 @@
+"""Where a sweep runs, checked as far as it can be before anything starts."""
+
+import os
+from dataclasses import dataclass, replace
+
+from ...workers.errors import GpuError, SanitizerError
+from ...workers.frameworks.search import find
+from ...workers.node.gpus import Gpu, visible_gpus
+from ...workers.node.sanitizer import describe, locate
+from ...workers.node.worker import Setup
+from ..errors import UsageError
+from ..settings.request import Request
+
+
+@dataclass(frozen=True)
+class Venue:
+    setup: Setup
+    #: A Ray cluster's. Without one, Ray is started here on `gpus`.
+    address: str | None = None
+    gpus: tuple[str, ...] = ()
+    limit: int | None = None
+    #: Why nothing can be checked here.
+    obstacles: tuple[str, ...] = ()
+
+
+def choose_venue(
+    request: Request,
+    address: str | None,
+    limit: int | None,
+    replay: tuple[tuple[str, ...], Gpu] | None = None,
+) -> Venue:
+    patience = 2 * request.settings.node_timeout
+    setup = Setup(request.every_checks(), request.sanitizer, patience=patience)
+    if address and address != "local":
+        return Venue(setup, address, limit=limit)
+    setup = replace(setup, environment=dict(os.environ), replay=replay)
+    find(request.sources(), os.environ)
+    if replay:
+        return Venue(setup, gpus=(replay[1].uuid,))
+    obstacles, gpus = [], []
+    try:
+        gpus = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))[:limit]
+    except GpuError as error:
+        obstacles.append(str(error))
+    path = None
+    try:
+        path = locate(request.sanitizer, os.environ)
+        sanitizer = describe([path], os.environ)
+        for checks in setup.checks:
+            sanitizer.flags(checks)
+    except SanitizerError as error:
+        if request.sanitizer and not path:
+            raise UsageError(str(error)) from None
+        obstacles.append(str(error))
+    uuids = tuple(gpu.uuid for gpu in gpus)
+    return Venue(replace(setup, sanitizer=path), gpus=uuids, obstacles=tuple(obstacles))

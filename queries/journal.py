@@ -1,0 +1,28 @@
+"""A run's rows as they arrive. An entry is a length and compressed JSON: whole, or ignored."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from .layout import Row
+
+#: Rows by table. A `runs` row replaces the one before it.
+Entry = dict[str, list[Row]]
+
+
+def encode(entry: Entry) -> bytes:
+    body = zlib.compress(json.dumps(entry, ensure_ascii=False).encode(errors="replace"), 1)
+    return len(body).to_bytes(4) + body
+
+
+def entries(file: BinaryIO) -> Iterator[Entry]:
+    """Stops at a torn entry, and leaves the file positioned before it."""
+    while True:
+        start = file.tell()
+        try:
+            entry = json.loads(zlib.decompress(file.read(int.from_bytes(file.read(4)))))
+        except zlib.error:
+            file.seek(start)
+            return
+        yield entry

@@ -1,0 +1,94 @@
+"""The files of a store.
+
+format                       the format's number
+runs/ID/journal              every row so far, until the run has finished
+runs/ID/plan.json            what was asked for, until the run has finished
+runs/ID/{runs,results,findings}.parquet
+runs/ID/manifest.json        their sizes and checksums; its arrival publishes them
+runs/ID/logs/*.log.gz
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import secrets
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .errors import StoreError
+
+FORMAT = 1
+TABLES = ("runs", "results", "findings")
+JOURNAL, PLAN, MANIFEST, LOGS = "journal", "plan.json", "manifest.json", "logs"
+
+Row = dict[str, Any]
+
+
+def key_of(tool: str, suite: str, test: str | None) -> int:
+    """`test_key`. Questions of history join on it: a year of names is too slow to scan."""
+    name = "\0".join([tool, suite] if test is None else [tool, suite, test])
+    return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:8], signed=True)
+
+
+def check_format(store: Path) -> None:
+    try:
+        stated = (store / "format").read_text(errors="replace").strip()
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise StoreError(f"cannot open the store {store}: {error.strerror}") from None
+    if not stated.isdecimal():
+        raise StoreError(f"{store / 'format'} does not hold a store's format number")
+    if int(stated) > FORMAT:
+        raise StoreError(
+            f"the store {store} has format {stated}, which is newer than this release's {FORMAT}:"
+            " upgrade cudasan-batch"
+        )
+
+
+def run_directories(store: Path) -> list[Path]:
+    """Oldest first, since an id starts with its time."""
+    return sorted(path for path in (store / "runs").glob("[0-9]*") if path.is_dir())
+
+
+def is_live(run: Path) -> bool:
+    """Its writer holds a lock on the journal, which the kernel drops when the writer dies."""
+    try:
+        with open(run / JOURNAL, "rb") as journal:
+            fcntl.flock(journal, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def checksum(path: Path) -> int:
+    total = 0
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def written_aside(path: Path) -> Iterator[Path]:
+    """Yields a name to write to, which becomes `path` whole or not at all."""
+    aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        yield aside
+        sync(aside)
+        os.replace(aside, path)
+    finally:
+        aside.unlink(missing_ok=True)

@@ -1,0 +1,32 @@
+import contextlib
+import shutil
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from cudasan_batch.workers.errors import GpuError
+from cudasan_batch.workers.node.gpus import visible_gpus
+from standins.bench import Bench
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            visible_gpus(None)
+        except GpuError as error:
+            pytest.skip(str(error))
+        if missing := [name for name in ("nvcc", "cmake") if not shutil.which(name)]:
+            pytest.skip(f"needs {missing}")
+
+
+@pytest.fixture
+def bench(tmp_path):
+    bench = Bench(tmp_path / "café bench [1]")
+    yield bench
+    for process in bench.processes():
+        with contextlib.suppress(psutil.Error):
+            process.kill()

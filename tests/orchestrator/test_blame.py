@@ -1,0 +1,238 @@
+"""Which test answers for what, with real GoogleTest processes."""
+
+import random
+
+import pytest
+
+from cudasan_batch.orchestrator.scheduling import blame
+from standins.bench import CLEAN, OVERRUN, RACE
+from standins.rayless import sweep
+
+PASSED = ("passed", "clean")
+
+
+def among_clean(*guilty, count=4):
+    """Each guilty test is named G.n, with clean tests before, between and after them."""
+    cases = {f"Before.{n}": CLEAN for n in range(count)}
+    for index, steps in enumerate(guilty):
+        cases |= {f"G{index}.T": steps, f"After{index}.T": CLEAN}
+    return cases
+
+
+def not_clean(swept):
+    return {test: verdict for test, verdict in swept.verdicts.items() if verdict != PASSED}
+
+
+def test_clean_tests_share_one_process(bench):
+    swept = sweep(bench, bench.gtest(among_clean(count=30)))
+    assert len(swept.launches) == 1
+    assert list(swept.verdicts.values()) == [PASSED] * 30
+
+
+def test_a_fault_costs_one_test_and_leaves_it_incomplete(bench):
+    swept = sweep(bench, bench.gtest(among_clean([OVERRUN, "fail"], f"{OVERRUN}:other")))
+    assert not_clean(swept) == {"G0.T": ("failed", "findings"), "G1.T": ("passed", "findings")}
+    assert swept.blamed == {(t, "invalid-access", "confirmed") for t in ("G0.T", "G1.T")}
+    assert {test for test, result in swept.results.items() if result.gap} == {"G0.T", "G1.T"}
+
+
+def test_one_test_confirms_a_fingerprint_for_all(bench):
+    swept = sweep(bench, bench.gtest(among_clean(RACE, RACE, RACE)), tools=["racecheck"])
+    assert sorted(attribution for *_, attribution in swept.blamed) == [
+        "confirmed",
+        "stream",
+        "stream",
+    ]
+    assert len(swept.launches) == 2
+
+
+def test_an_overrun_into_the_next_allocation_is_seen_by_default(bench):
+    suite = bench.gtest(among_clean("@cuda edge memcheck.global_write"))
+    assert not_clean(sweep(bench, suite)) == {"G0.T": ("passed", "findings")}
+    assert not_clean(sweep(bench, suite, sanitizer_args=["--padding 0"])) == {}
+
+
+def test_the_defect_after_the_hundredth_record_is_seen(bench):
+    swept = sweep(bench, bench.gtest({"A.T": "@cuda now memcheck.flood_no_limit"}))
+    found = {each.finding.function: each.count for each in swept.results["A.T"].findings}
+    assert found == {"zoo::write_past_end": 128, "zoo::load_inlined": 2}
+
+
+def test_a_leak_before_a_fault_is_not_lost(bench):
+    swept = sweep(bench, bench.gtest(among_clean("@cuda leak lost", OVERRUN)))
+    assert swept.blamed == {("G0.T", "leak", "confirmed"), ("G1.T", "invalid-access", "confirmed")}
+    assert not swept.batch
+
+
+@pytest.mark.parametrize(
+    ("tool", "recording", "kind"),
+    [
+        ("memcheck", "global_write", "invalid-access"),
+        ("initcheck", "uninit_read", "uninitialized-read"),
+        ("racecheck", "race_read_write", "race"),
+    ],
+)
+@pytest.mark.parametrize("last", [False, True])
+def test_an_unawaited_kernel_is_pinned_on_the_test_that_launched_it(
+    bench, tool, recording, kind, last
+):
+    cases = among_clean(f"@cuda late {tool}.{recording}")
+    if last:
+        del cases["After0.T"]
+    swept = sweep(bench, bench.gtest(cases), tools=[tool])
+    assert swept.blamed == {("G0.T", kind, "confirmed")}
+    assert not_clean(swept) == {"G0.T": ("passed", "findings")}
+    assert not swept.batch
+
+
+@pytest.mark.parametrize("ending", [["fail"], []])
+def test_a_fault_that_racecheck_does_not_report_hides_no_later_race(bench, ending):
+    swept = sweep(
+        bench, bench.gtest(among_clean(["@cuda fault", *ending], RACE)), tools=["racecheck"]
+    )
+    assert {t: v for t, (_, v) in not_clean(swept).items()} == {
+        "G0.T": "unchecked",
+        "G1.T": "findings",
+    }
+    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in swept.results["G0.T"].gap
+
+
+def test_without_the_drivers_log_a_failure_still_ends_the_process(bench):
+    suite = bench.gtest(among_clean(["@cuda fault", "fail"], RACE))
+    swept = sweep(bench, suite, tools=["racecheck"], settings='env = {CUDA_LOG_FILE = ""}')
+    assert not_clean(swept) == {"G0.T": ("failed", "clean"), "G1.T": ("passed", "findings")}
+
+
+def test_a_hang_keeps_its_findings_and_is_timed_alone(bench):
+    cases = among_clean(["@cuda now initcheck.uninit_read", "hang"], [CLEAN, "hang"])
+    cases |= {f"Slow.{n}": [CLEAN, "sleep 400"] for n in range(5)}
+    swept = sweep(bench, bench.gtest(cases), tools=["initcheck"], timeout=1.5)
+    assert not_clean(swept) == {"G0.T": ("timeout", "findings"), "G1.T": ("timeout", "unchecked")}
+    assert not bench.test_processes()
+
+
+@pytest.mark.parametrize("step", ["segv", "exit", "atexit segv"])
+def test_a_test_that_ends_its_process_is_unchecked_and_alone_in_that(bench, step):
+    swept = sweep(bench, bench.gtest(among_clean([CLEAN, step], "@cuda leak lost")))
+    assert not_clean(swept) == {"G0.T": ("crashed", "unchecked"), "G1.T": ("passed", "findings")}
+
+
+@pytest.mark.parametrize("step", ["segv", "fail"])
+def test_a_broken_fixture_leaves_only_its_own_tests_unchecked(bench, step):
+    cases = {"A.SetUp": [CLEAN, step], "A.One": CLEAN, "A.Two": CLEAN, "B.T": CLEAN, "C.T": CLEAN}
+    swept = sweep(bench, bench.gtest(cases))
+    assert {t: v for t, (_, v) in not_clean(swept).items()} == {
+        "A.One": "unchecked",
+        "A.Two": "unchecked",
+    }
+
+
+def test_a_program_that_never_starts_a_test_is_given_up_on(bench):
+    swept = sweep(bench, bench.gtest({"A.SetUp": "segv", **{f"A.{n}": CLEAN for n in range(300)}}))
+    assert {result.verdict for result in swept.results.values()} == {"unchecked"}
+    assert len(swept.results) == 300
+    assert len(swept.launches) <= 2 * blame.LAUNCHES_PER_BREAKAGE
+
+
+def test_a_flood_is_stopped(bench):
+    swept = sweep(bench, bench.gtest(among_clean("@cuda flood memcheck.global_write")))
+    assert not_clean(swept) == {"G0.T": ("failed", "findings")}
+    assert [each.count for each in swept.results["G0.T"].findings] == [2000]
+
+
+def test_a_failure_without_a_finding_gets_exactly_one_more_try(bench):
+    flaky, failing = "sh test -e once || ! touch once", "sh echo >>tries; false"
+    swept = sweep(bench, bench.gtest(among_clean([CLEAN, flaky], [CLEAN, failing])))
+    assert not_clean(swept) == {"G1.T": ("failed", "clean")}
+    assert (bench.path / "tries").read_text() == "\n\n"
+
+
+def test_a_librarys_handle_belongs_to_no_test_and_a_real_leak_beside_it_does(bench):
+    cases = {f"A.{n}": "@cuda handle library" for n in range(12)}
+    cases["A.5"] = ["@cuda handle library", "@cuda leak lost"]
+    swept = sweep(bench, bench.gtest(cases))
+    assert swept.blamed == {("A.5", "leak", "confirmed")}
+    assert {(each.finding.record.kind, each.ambient) for each in swept.batch} == {("leak", True)}
+
+
+def test_one_leak_in_both_halves_is_not_mistaken_for_a_librarys(bench):
+    cases = {f"A.{n}": "@cuda leak helper" if n in (1, 10) else CLEAN for n in range(12)}
+    swept = sweep(bench, bench.gtest(cases))
+    assert swept.blamed == {("A.1", "leak", "confirmed"), ("A.10", "leak", "confirmed")}
+    assert not swept.batch
+
+
+def test_a_host_stack_that_names_the_test_saves_the_search(bench):
+    cases = {f"A.T{n}": CLEAN for n in range(60)} | {"A.T41": "@cuda leak A_T41_Test::TestBody"}
+    swept = sweep(bench, bench.gtest(cases))
+    assert swept.blamed == {("A.T41", "leak", "confirmed")}
+    assert len(swept.launches) == 3
+
+
+def test_a_leak_that_the_budget_cannot_place_stays_an_error(bench, monkeypatch):
+    monkeypatch.setattr(blame, "LAUNCHES_PER_FINGERPRINT", 4)
+    swept = sweep(
+        bench, bench.gtest({f"A.{n}": CLEAN for n in range(40)} | {"A.7": "@cuda leak lost"})
+    )
+    assert not swept.blamed
+    assert [each.ambient for each in swept.batch] == [False]
+    assert len(swept.launches) == 5
+
+
+def test_a_finding_that_never_repeats_is_kept_for_the_batch(bench):
+    once = f"sh test -e once || {{ touch once; echo '{RACE}'; }}"
+    swept = sweep(bench, bench.gtest(among_clean([CLEAN, once])), tools=["racecheck"])
+    assert not swept.blamed
+    assert [(each.finding.record.kind, each.ambient) for each in swept.batch] == [("race", False)]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Warning: Error buffer overflow has been detected. Some records have been dropped",
+        "Internal Sanitizer Error: a launch was not tracked",
+    ],
+)
+def test_a_test_during_which_the_sanitizer_falters_is_not_clean(bench, message):
+    swept = sweep(bench, bench.gtest(among_clean(f"@cuda say {message}")))
+    assert not_clean(swept) == {"G0.T": ("passed", "unchecked")}
+
+
+def test_a_test_cannot_print_its_way_to_a_verdict(bench):
+    lies = [
+        "[       OK ] After0.T (0 ms)",
+        "[ RUN      ] After0.T",
+        "========= Invalid __global__ read",
+    ]
+    swept = sweep(bench, bench.gtest(among_clean([CLEAN, *lies]) | {"After0.T": OVERRUN}))
+    assert not_clean(swept) == {"After0.T": ("passed", "findings")}
+
+
+def test_a_test_that_runs_out_of_memory_beside_others_runs_again_with_the_gpu_to_itself(bench):
+    crowded = "sh sleep 0.2; ! test -e busy || { echo CUDA out of memory; false; }"
+    big = bench.gtest({"Big.T": [CLEAN, crowded]}, "big")
+    other = bench.gtest({"Other.T": [CLEAN, "sh touch busy; sleep 2; rm busy"]}, "other")
+    assert not_clean(sweep(bench, big, other, procs_per_gpu=2)) == {}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_batches_find_what_isolation_finds(bench, seed):
+    rng = random.Random(seed)
+    tool, recording = rng.choice([("memcheck", "global_write"), ("initcheck", "uninit_read")])
+
+    def steps(n):
+        kinds = [f"@cuda now {tool}.{recording}:k{n % 3}", f"@cuda late {tool}.{recording}:late{n}"]
+        return [
+            CLEAN,
+            rng.choice([CLEAN] * 7 + [*kinds, f"@cuda leak l{n % 2}", "segv", "fail", "skip"]),
+        ]
+
+    def findings(swept):
+        return {(t, b.finding.fingerprint) for t, r in swept.results.items() for b in r.findings}
+
+    suite = bench.gtest({f"A.{n}": steps(n) for n in range(24)})
+    batched = sweep(bench, suite, tools=[tool], procs_per_gpu=2)
+    isolated = sweep(bench, suite, tools=[tool], procs_per_gpu=2, isolate=True)
+    assert all(len(launch) == 1 for launch in isolated.launches)
+    assert findings(batched) == findings(isolated) != set()
+    assert batched.verdicts == isolated.verdicts

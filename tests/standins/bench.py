@@ -1,0 +1,122 @@
+"""A directory in which `cudasan-batch` finds the stand-ins, and real test programs to run."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).parent
+DATA = HERE.parent / "data"
+COMMAND = [sys.executable, "-m", "cudasan_batch"]
+CLEAN = "@cuda"
+OVERRUN = "@cuda now memcheck.global_write"
+RACE = "@cuda now racecheck.race_read_write"
+
+
+def compiled(source, *flags):
+    """Built once for all test processes, and again only when the source changes."""
+    digest = hashlib.sha256((HERE / source).read_bytes() + repr(flags).encode()).hexdigest()[:16]
+    program = Path(tempfile.gettempdir(), f"cudasan-tests-{os.getuid()}", digest)
+    program.parent.mkdir(exist_ok=True)
+    with open(f"{program}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not program.exists():
+            build = ["g++", "-std=c++17", HERE / source, "-o", f"{program}.new", *flags]
+            subprocess.run(build, check=True)
+            os.rename(f"{program}.new", program)
+    return program
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return value
+
+
+class Bench:
+    def __init__(self, directory, standins=True):
+        self.path = Path(directory)
+        self.store, self.state = self.path / ".cudasan", self.path / ".state"
+        (self.state / "bin").mkdir(parents=True)
+        unwanted = ("RAY_", "CUDASAN_", "GITHUB_", "CI_")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
+        self.env["STANDIN_STATE"] = str(self.state)
+        if standins:
+            sanitizer = f'exec "{sys.executable}" -I -S "{HERE}/sanitizer.py" "$@"'
+            self.script(".state/bin/compute-sanitizer", sanitizer)
+            self.env.pop("CUDA_VISIBLE_DEVICES", None)
+            self.env["PATH"] = f"{self.state}/bin:{Path(sys.executable).parent}:{self.env['PATH']}"
+            self.env["PYTHONPATH"] = str(HERE / "nvml")
+
+    def write(self, name, text):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+        return path
+
+    def script(self, name, body):
+        path = self.write(name, f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+        return path
+
+    def gtest(self, cases, name="suite"):
+        """`cases` maps each name to a step of scripted_gtest.cc, or to a list of steps."""
+        steps = {case: [each] if isinstance(each, str) else each for case, each in cases.items()}
+        self.write(f"{name}.tests", "".join("\t".join([k, *v]) + "\n" for k, v in steps.items()))
+        shutil.copy(compiled("scripted_gtest.cc", "-lgtest", "-pthread"), self.path / name)
+        return self.path / name
+
+    def start(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        command = [*COMMAND, *map(str, arguments)]
+        return subprocess.Popen(command, cwd=self.path, env=self.env, text=True, **options)
+
+    def run(self, *arguments, code=0, input="", **options):
+        """Returns standard output and standard error."""
+        with self.start(*arguments, stdin=subprocess.PIPE, **options) as process:
+            try:
+                output, errors = process.communicate(input, timeout=480)
+            finally:
+                process.kill()
+        assert "Traceback" not in errors, errors
+        assert code in (None, process.returncode), f"exit {process.returncode}\n{output}\n{errors}"
+        return output, errors
+
+    def json(self, *arguments, **options):
+        return json.loads(self.run(*arguments, "--format", "json", **options)[0])
+
+    def sql(self, statement):
+        from cudasan_batch.queries import connect
+
+        return connect(self.store).sql(statement).fetchall()
+
+    def latest(self, columns, view):
+        where = "run_id = (SELECT max(run_id) FROM runs)"
+        return self.sql(f"SELECT {columns} FROM {view} WHERE {where} ORDER BY ALL")
+
+    def results(self):
+        return {
+            test: tuple(rest) for test, *rest in self.latest("test, outcome, verdict", "results")
+        }
+
+    def processes(self):
+        """The live ones that were started with this bench's environment."""
+        return [
+            process
+            for process in psutil.process_iter(["environ", "cmdline"])
+            if (process.info["environ"] or {}).get("STANDIN_STATE") == str(self.state)
+            and process.pid != os.getpid()
+        ]
+
+    def test_processes(self):
+        return [each for each in self.processes() if "CUDASAN_OWNER" in each.info["environ"]]

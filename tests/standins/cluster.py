@@ -1,0 +1,67 @@
+"""A real Ray cluster of several nodes on this machine, on loopback and with a token."""
+
+import contextlib
+import os
+from unittest.mock import patch
+
+import psutil
+
+from cudasan_batch.orchestrator.cluster.session import private_variables
+
+
+class Cluster:
+    def __init__(self, bench, variables):
+        self._env = {**bench.env, **variables}
+        self._frozen = []
+        bench.env.update({k: v for k, v in variables.items() if k != "HOME"})
+        with patch.dict(os.environ, self._env, clear=True):
+            import ray.cluster_utils
+            from ray._raylet import AuthenticationTokenLoader
+
+            AuthenticationTokenLoader.instance().reset_cache()
+            self._cluster = ray.cluster_utils.Cluster(shutdown_at_exit=False)
+        self.head = self.add_node([])
+        self.address = self._cluster.address
+
+    def add_node(self, gpus, **env):
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
+        with patch.dict(os.environ, {**self._env, **visible, **env}, clear=True):
+            size = 80 * 2**20
+            return self._cluster.add_node(
+                num_cpus=0, num_gpus=len(gpus), include_dashboard=False, object_store_memory=size
+            )
+
+    @staticmethod
+    def raylet(node):
+        return psutil.Process(node.all_processes["raylet"][0].process.pid)
+
+    def actors(self, node):
+        return [
+            each for each in self.raylet(node).children() if "GpuActor" in " ".join(each.cmdline())
+        ]
+
+    def kill_node(self, node):
+        self._cluster.remove_node(node, allow_graceful=False)
+
+    def freeze(self, node):
+        """Its Ray processes stop. Its tests and their guard run on, as they would if Ray hung."""
+        for process in [self.raylet(node), *self.raylet(node).children()]:
+            with contextlib.suppress(psutil.Error):
+                process.suspend()
+                self._frozen.append(process)
+
+    def thaw(self):
+        while self._frozen:
+            with contextlib.suppress(psutil.Error):
+                self._frozen.pop().resume()
+
+    def close(self):
+        self.thaw()
+        for node in [*self._cluster.worker_nodes, self.head]:
+            self.kill_node(node)
+
+
+@contextlib.contextmanager
+def running_cluster(bench):
+    with private_variables() as variables, contextlib.closing(Cluster(bench, variables)) as cluster:
+        yield cluster

@@ -1,0 +1,131 @@
+"""Stands in for compute-sanitizer: runs the real program, and prints recorded reports on its cue.
+
+A cue is a line that the program writes to descriptor $STANDIN_FD:
+
+    @cuda                 a CUDA call
+    @cuda now NAME        the records of recording NAME, if it was made with this tool
+    @cuda late NAME       the same, from a kernel that is reported at the next CUDA call, or at exit
+    @cuda edge NAME       the same, but only with padding
+    @cuda flood NAME      its first record, without end
+    @cuda leak CALLER     a leak at exit, allocated from this function
+    @cuda handle CALLER   the same, but once in a process
+    @cuda fault           a fault that only the driver's log mentions
+    @cuda say TEXT        one of the sanitizer's own messages
+
+NAME:KERNEL renames the recording's functions, which makes it another defect.
+A file in $STANDIN_STATE named UUID.blind makes that GPU report nothing.
+"""
+
+import os
+import re
+import subprocess
+import sys
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+RECORDINGS = os.path.join(HERE, "..", "data", "recordings", "2025.3")
+DEMO = os.path.join(HERE, "..", "..", "orchestrator", "demo", "recordings")
+PREFIX = "========="
+
+
+def read(*path):
+    with open(os.path.join(*path), encoding="utf-8") as file:
+        return file.read()
+
+
+def records(name):
+    path = name if os.path.isabs(name) else os.path.join(RECORDINGS, name)
+    lines = [line for line in read(f"{path}.log").splitlines(True) if line.startswith(PREFIX)]
+    text = "".join(line for line in lines if "COMPUTE-SANITIZER" not in line)
+    return [each + f"{PREFIX} \n" for each in text.split(f"{PREFIX} \n")[:-1]]
+
+
+class Session:
+    def __init__(self, flags):
+        self.flags, self.tool = flags, flags["--tool"]
+        self.used_cuda = self.dead = False
+        self.count, self.late, self.leaks = 0, [], []
+        gpu = os.environ["CUDA_VISIBLE_DEVICES"]
+        self.blind = os.path.exists(os.path.join(os.environ["STANDIN_STATE"], f"{gpu}.blind"))
+
+    def write(self, text):
+        sys.stdout.buffer.write(text.replace(PREFIX, self.flags["--prefix"]).encode())
+        sys.stdout.buffer.flush()
+
+    def report(self, record):
+        self.count += 1
+        if not 0 < int(self.flags.get("--print-limit", 100)) < self.count:
+            self.write(record)
+
+    def replay(self, cue):
+        name, _, kernel = cue.partition(":")
+        if os.path.basename(name).startswith(self.tool) and not self.dead and not self.blind:
+            for record in records(name):
+                self.report(re.sub(r"zoo::\w+", kernel, record) if kernel else record)
+                self.dead |= "Invalid __" in record or "Barrier error" in record
+
+    def cue(self, verb="", argument=""):
+        self.used_cuda = True
+        while self.late:
+            self.replay(self.late.pop(0))
+        if verb == "late" and "--force-blocking-launches" not in self.flags:
+            self.late.append(argument)
+        elif verb in ("now", "late") or (verb == "edge" and int(self.flags.get("--padding", 0))):
+            self.replay(argument)
+        elif verb == "flood":
+            while argument.startswith(self.tool):
+                self.report(records(argument)[0])
+        elif verb == "leak" or (verb == "handle" and argument not in self.leaks):
+            self.leaks.append(argument)
+        elif verb == "fault" and self.tool != "memcheck":
+            self.dead = True
+            if os.environ.get("CUDA_LOG_FILE") == "stderr":
+                log = read(HERE, "..", "data", "traps", "racecheck.silent_fault.log")
+                self.write(re.search(r".*Returning 700.*\n", log)[0])
+        elif verb == "say":
+            self.write(f"{PREFIX} {argument}\n")
+
+    def finish(self, status):
+        if status < 0:
+            self.write(f"{PREFIX} Error: process didn't terminate successfully\n")
+        elif self.tool != "racecheck":
+            for cue in self.late:
+                self.replay(cue)
+        if status >= 0 and self.flags.get("--leak-check") == "full":
+            for caller in self.leaks:
+                self.report(records("memcheck.leak")[0].replace("leak_here", caller))
+        if not self.used_cuda:
+            self.write(read(RECORDINGS, "memcheck.gtest_no_match.log").splitlines(True)[-1])
+            return 0
+        self.write(f"{PREFIX} ERROR SUMMARY: {self.count} errors\n")
+        return abs(status)
+
+
+def main(arguments):
+    if arguments == ["--help"]:
+        print(read(DEMO, "help.log"))
+        return 0
+    split = next(index for index, each in enumerate(arguments) if not each.startswith("--"))
+    flags = dict(each.partition("=")[::2] for each in arguments[:split])
+    command = arguments[split:]
+    session = Session({"--prefix": PREFIX, **flags})
+    if command[-1].startswith("--gtest_filter=Demo."):  # The canary needs a real driver.
+        test = "Demo.Fills" if session.blind else command[-1].partition("=")[2]
+        session.write(read(DEMO, f"{session.tool}.{test}.log"))
+        return 0
+    session.write(f"{PREFIX} COMPUTE-SANITIZER\n")
+    source, sink = os.pipe()
+    env = {**os.environ, "STANDIN_FD": str(sink)}
+    program = subprocess.Popen(command, stdout=sink, stderr=sink, pass_fds=[sink], env=env)
+    os.close(sink)
+    with open(source, "rb") as output:
+        for line in output:
+            before, cued, cue = line.partition(b"@cuda")
+            sys.stdout.buffer.write(before)
+            sys.stdout.buffer.flush()
+            if cued:
+                session.cue(*cue.decode().strip().split(maxsplit=1))
+    return session.finish(program.wait())
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

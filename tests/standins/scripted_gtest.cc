@@ -1,0 +1,57 @@
+// A real GoogleTest program whose cases come from the file PROGRAM.tests, one to a line:
+//   Suite.Case<TAB>step<TAB>step...
+// A step is fail, skip, segv, exit, hang, "sleep MS", "sh COMMAND" (fails if that does),
+// "atexit segv", or a cue for the stand-in sanitizer. A case named Suite.SetUp is not registered:
+// its steps run when that suite is set up.
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+#include <map>
+#include <sstream>
+
+using Steps = std::vector<std::string>;
+static std::map<std::string, Steps> set_ups;
+
+static void follow(const Steps& steps) {
+  for (const std::string& step : steps) {
+    if (step == "fail") ADD_FAILURE();
+    else if (step == "skip") GTEST_SKIP();
+    else if (step == "segv") raise(SIGSEGV);
+    else if (step == "exit") exit(0);
+    else if (step == "hang") pause();
+    else if (step == "atexit segv") atexit([] { raise(SIGSEGV); });
+    else if (step.rfind("sleep ", 0) == 0) usleep(1000 * std::stoi(step.substr(6)));
+    else if (step.rfind("sh ", 0) == 0) EXPECT_EQ(system(step.c_str() + 3), 0);
+    else printf("%s\n", step.c_str());
+    fflush(stdout);
+  }
+}
+
+struct Scripted : testing::Test {
+  Steps steps;
+  explicit Scripted(Steps steps) : steps(steps) {}
+  static void SetUpTestSuite() {
+    follow(set_ups[testing::UnitTest::GetInstance()->current_test_suite()->name()]);
+  }
+  void TestBody() override { follow(steps); }
+};
+
+int main(int argc, char** argv) {
+  std::ifstream script(std::string(argv[0]) + ".tests");
+  if (!script) return fprintf(stderr, "no script\n"), 9;
+  for (std::string line; std::getline(script, line);) {
+    std::istringstream fields(line);
+    std::string suite, name;
+    std::getline(fields, suite, '.');
+    std::getline(fields, name, '\t');
+    Steps steps;
+    for (std::string step; std::getline(fields, step, '\t');) steps.push_back(step);
+    if (name == "SetUp") set_ups[suite] = steps;
+    else testing::RegisterTest(suite.c_str(), name.c_str(), nullptr, nullptr, __FILE__, __LINE__,
+                               [steps]() -> Scripted* { return new Scripted(steps); });
+  }
+  testing::InitGoogleTest(&argc, argv);
+  return RUN_ALL_TESTS();
+}

@@ -1,0 +1,25 @@
+"""Each message names its cause, and is fit to show as it is."""
+
+
+class NotFound(Exception):
+    """The user named a suite that does not exist."""
+
+
+class Unlistable(Exception):
+    """A suite's tests cannot be listed."""
+
+
+class Unreadable(Exception):
+    """A file cannot be imported."""
+
+
+class GpuError(Exception):
+    """A GPU is missing or unusable."""
+
+
+class SanitizerError(Exception):
+    """The sanitizer is missing, or is not one."""
+
+
+class OptionError(Exception):
+    """The user gave the sanitizer an option that it cannot have."""

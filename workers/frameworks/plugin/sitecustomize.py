@@ -1,0 +1,42 @@
+"""Turns off CuPy's memory pool, which has no environment variable, when CuPy is imported.
+
+Python imports this at start-up, in the suite's own interpreter.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from typing import Any
+
+
+class _CupyFinder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "cupy":
+            return None
+        specs = (each.find_spec(name, path) for each in sys.meta_path if each is not self)
+        spec: Any = next(filter(None, specs), None)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_without_pool(module: Any) -> None:
+                execute(module)
+                module.cuda.set_allocator(None)
+
+            spec.loader.exec_module = execute_without_pool
+        return spec
+
+
+def _run_the_one_that_this_hides() -> None:
+    here = os.path.dirname(__file__)
+    elsewhere = [entry for entry in sys.path if entry != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if os.environ.get("CUDASAN_NO_CUPY_POOL") == "1":
+    sys.meta_path.insert(0, _CupyFinder())
+_run_the_one_that_this_hides()
