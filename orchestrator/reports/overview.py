@@ -169,7 +169,9 @@ class Overview:
         total = sum(parts.values()) or 1
         shares = ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in parts.items())
         levels = [
-            f"{t['procs'][0]} for {t['suite']} under {t['tool']}" for t in self.run["tuning"] or []
+            f"{t['procs'][0]} for {t['suite']} under {t['tool']}"
+            for t in self.run["tuning"] or []
+            if len(t["procs"]) > 1
         ]
         chosen = (
             f" Processes per GPU: {', '.join(levels[:4])}{', ...' * (len(levels) > 4)}."

@@ -77,7 +77,7 @@ class Lane:
             )
 
         self.pending = deque(sorted(self.tests, key=rank))
-        self.pending_weight = self.weigh(self.pending)
+        self.weight = self.pending_weight = self.weigh(self.pending)
         self.urgent = not past.had_findings.isdisjoint(self.tests)
         self.longest = max(self._weights.values(), default=0)
 

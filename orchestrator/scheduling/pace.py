@@ -8,10 +8,30 @@ from ...workers.node.worker import Pulse
 from ...workers.running.model import Report
 from .lanes import Lane
 from .slots import Flight, Slot
-from .tuner import Tuner, Tuning
+from .tuner import Sample, Tuner, Tuning
 
 #: A suite, a tool and a GPU model.
 TunerKey = tuple[str, str, str]
+#: In mean tests.
+_CAP = 3
+
+
+def _account(flight: Flight, sample: Sample, active: int, weight: float, tests: int) -> None:
+    """Add one process's part to a GPU's sample."""
+    tuner, share = flight.tuner, sample.seconds / active
+    flight.company += active * sample.seconds
+    flight.active_seconds += sample.seconds
+    sample.weight += weight
+    sample.tests += tests
+    if not tuner.timed:
+        # Nothing says how long a test should take, so a very long one is charged only in part.
+        cap = _CAP / tuner.speed if tuner.speed else float("inf")
+        sample.credit += weight
+        sample.charge += share if flight.accrued < cap else 0
+    elif tests and flight.epoch == tuner.epoch:
+        sample.credit += weight
+        sample.charge += flight.accrued + share
+    flight.accrued += share
 
 
 class Pace:
@@ -30,7 +50,7 @@ class Pace:
         if key not in self.tuners:
             limit = max(1, slot.station.cores // slot.station.gpus_on_host)
             self.tuners[key] = Tuner(
-                limit, self._fixed, self._priors.get(key), lane.key in self._timed
+                limit, len(lane.tests), self._fixed, self._priors.get(key), lane.key in self._timed
             )
         return self.tuners[key]
 
@@ -51,32 +71,30 @@ class Pace:
         tests = sum(len(lane.pending) for lane in lanes if lane.key not in measured)
         return tests * self._busy_seconds / max(1, self._tests_ended)
 
-    def observe(self, slot: Slot, pulse: Pulse, now: float, horizon: float) -> None:
-        seconds, slot.pulsed = now - slot.pulsed, now
-        self._busy_seconds += seconds * bool(slot.flights)
+    def observe(self, slot: Slot, pulse: Pulse, now: float, horizon: float, gpus: int) -> None:
+        sample = Sample(now - slot.pulsed)
+        slot.pulsed, slot.free = now, pulse.free or slot.free
+        self._busy_seconds += sample.seconds * bool(slot.flights)
         self._tests_ended += sum(map(len, pulse.ended.values()))
-        slot.free = pulse.free or slot.free
         active = [flight for flight in slot.flights.values() if flight.active]
-        weight, tests = 0.0, 0
         for flight in slot.flights.values():
             tuner, ended = flight.tuner, pulse.ended.get(flight.id, [])
             if held := pulse.held.get(flight.id):
                 flight.held = held
                 tuner.gpu_bytes = max(tuner.gpu_bytes, held.gpu)
                 tuner.host_bytes = max(tuner.host_bytes, held.host)
-            ended_weight = flight.job.lane.weigh(ended)
+            weight = flight.job.lane.weigh(ended)
             if flight.active:
-                weight, tests = weight + ended_weight, tests + len(ended)
-                flight.company += len(active) * seconds
-                flight.active_seconds += seconds
-            elif ended and len(flight.job.ask.tests) > 1:
-                first = ended_weight * tuner.best / tuner.speed if tuner.speed else 0
-                tuner.started(now - flight.began - first)
+                _account(flight, sample, len(active), weight, len(ended))
+            elif ended and len(flight.job.ask.tests) > 1 and not (tuner.timed and weight > 1):
+                tuner.started(now - flight.began - weight * tuner.timed)
             if ended:
-                flight.ended, flight.heard = flight.ended + len(ended), now
-                flight.ended_weight += ended_weight
+                tuner.longest_silence = max(tuner.longest_silence, now - flight.heard)
+                flight.ended += len(ended)
+                flight.ended_weight += weight
+                flight.heard, flight.epoch, flight.accrued = now, tuner.epoch, 0
         if len({id(flight.tuner) for flight in active}) == 1:
-            active[0].tuner.observe(len(active), seconds, weight, tests, horizon)
+            active[0].tuner.observe(len(active), sample, horizon, gpus)
 
     def solo_seconds(self, flight: Flight, report: Report) -> dict[str, float]:
         """What each test would take with the GPU to itself, so that contention misleads no plan."""

@@ -14,6 +14,7 @@ from .pace import Pace
 from .rulings import Evidence
 from .sizing import batch_weight, overlong
 from .slots import Flight, Job, Slot, share_of
+from .tuner import SMALL_SUITE, Tuner
 
 #: For each lane and GPU. A recall can undo work, so there must be an end to them.
 _MAX_RECALLS = 60
@@ -26,6 +27,23 @@ class Orders:
 
     starts: list[tuple[int, Launch]] = field(default_factory=list)
     recalls: list[tuple[int, int]] = field(default_factory=list)
+
+
+def _crowded_seconds(lane: Lane, tuner: Tuner) -> float:
+    """How long the lane's next test would take beside others, if history tells."""
+    known = lane.pending and tuner.timed
+    return lane.weigh([lane.pending[0]]) * tuner.best / tuner.speedup(tuner.best) if known else 0
+
+
+def _spoils_measurement(lane: Lane, tuner: Tuner, slot: Slot) -> bool:
+    """A GPU stays with one large suite, and adds none of its processes before it has a speed."""
+    batches = [flight for flight in slot.flights.values() if len(flight.job.ask.tests) > 1]
+    if tuner.speed is None and sum(each.job.lane is lane for each in batches) >= tuner.level:
+        return not lane.next_runs_alone
+    return not tuner.fixed and any(
+        each.tuner is not tuner and each.tuner.size > SMALL_SUITE and each.job.lane.pending
+        for each in batches
+    )
 
 
 class Scheduler:
@@ -75,7 +93,7 @@ class Scheduler:
 
     def hear(self, id: int, pulse: Pulse, now: float, logs: Mapping[int, str]) -> None:
         slot = self.slots[id]
-        self.pace.observe(slot, pulse, now, self.horizon)
+        self.pace.observe(slot, pulse, now, self.horizon, len(self.slots))
         for report in pulse.reports:
             flight = slot.flights.pop(report.launch)
             self._release(flight.job)
@@ -103,7 +121,7 @@ class Scheduler:
         for job in list(self.docket.jobs):
             if self._place(job, loads, now, orders):
                 self.docket.jobs.remove(job)
-        for lane in self.docket.lanes:
+        for lane in sorted(self.docket.lanes, key=self._can_wait):
             if all(load >= 1 - 1e-9 for load in loads.values()):
                 break
             while self.docket.is_ready(lane) and self._place_batch(lane, loads, now, orders):
@@ -114,6 +132,11 @@ class Scheduler:
                 self._start(job, slots, now, orders)
         self._recall(loads, now, orders)
         return orders
+
+    def _can_wait(self, lane: Lane) -> bool:
+        """Whether its next test could start later without becoming the sweep's tail."""
+        tuner = self.pace.tuner(lane, next(iter(self.slots.values())))
+        return not lane.urgent and 3 * _crowded_seconds(lane, tuner) < self.horizon
 
     def _may_use(self, lane: Lane, slot: Slot) -> bool:
         site = lane.site
@@ -173,22 +196,16 @@ class Scheduler:
                 if alone
                 else max(first, batch_weight(lane, tuner, len(self.slots), self.horizon))
             )
-            # Until its speed is known, more of the same lane could only spoil the measurement.
-            own = sum(
-                flight.job.lane is lane and len(flight.job.ask.tests) > 1
-                for flight in slot.flights.values()
-            )
-            if not wide and not alone and tuner.speed is None and own >= tuner.level:
-                continue
             # Beside others, a very long test would outlast the sweep, or its time-out.
-            slowed = first * tuner.best / tuner.speed if tuner.timed and tuner.speed else 0
-            critical = slowed > 1.5 * first + 20 * tuner.startup and slowed > min(
-                self.horizon, lane.checks.timeout / 2
-            )
+            slowed = _crowded_seconds(lane, tuner)
+            limit = min(self.horizon, lane.checks.timeout / 2)
+            critical = slowed > max(limit, 1.5 * first + 20 * tuner.startup)
             if wide or (critical and not tuner.fixed and self._may_use(lane, slot)):
                 job = self.docket.open(lane, lane.take(weight if wide else 0), exclusive=True)
                 self._claim(job, self._whole_gpus(lane, loads), loads, now, orders)
                 return True
+            if _spoils_measurement(lane, tuner, slot):
+                continue
             if self._fits(lane, slot, loads[slot], min(weight, lane.pending_weight), alone):
                 self._claim(self.docket.open(lane, lane.take(weight)), [slot], loads, now, orders)
                 return True

@@ -2,13 +2,12 @@
 
 from .lanes import Lane
 from .slots import Flight
-from .tuner import Tuner
+from .tuner import SMALL_SUITE, Tuner
 
 #: Results are stored when their process ends, so this also bounds what a crash can lose.
 _LONGEST_SECONDS = 120
 #: In process starts: a sweep shorter than this is shared out in one round.
 _ONE_ROUND = 30
-_SMALL_SUITE = 64
 
 
 def _longest(tuner: Tuner) -> float:
@@ -19,8 +18,8 @@ def batch_weight(lane: Lane, tuner: Tuner, gpus: int, horizon: float) -> float:
     """`horizon` is the seconds that all remaining work would take, evenly shared."""
     if tuner.speed is None:
         # Nothing is known yet, so be bold: `overlong` takes back what turns out to be too much.
-        shares = gpus * tuner.level * (1 if tuner.fixed or len(lane.tests) <= _SMALL_SUITE else 2)
-        return lane.weigh(lane.tests) / shares
+        shares = gpus * tuner.level * (1 if tuner.fixed or len(lane.tests) <= SMALL_SUITE else 2)
+        return lane.weight / shares
     pace = tuner.speed / tuner.best
     if tuner.searching:
         seconds = horizon / 4  # Leave work for the processes that may yet be added.

@@ -8,7 +8,7 @@ from ...workers.node.worker import Station
 from .blame import Ask
 from .casework import Resume
 from .lanes import Lane
-from .tuner import Tuner
+from .tuner import SMALL_SUITE, Tuner
 
 #: A GPU admits 4 to 5 process starts a second, and each takes most of a second.
 STARTS_AT_ONCE = 4
@@ -50,6 +50,9 @@ class Flight:
     #: The processes that were in their tests, summed over the seconds that this one was.
     company: float = 0
     active_seconds: float = 0
+    #: Its share of the GPU's seconds since `heard`, and the tuner's epoch then.
+    accrued: float = 0
+    epoch: int = 0
 
     @property
     def active(self) -> bool:
@@ -60,21 +63,22 @@ class Flight:
         return max(0.0, self.job.weight - self.ended_weight)
 
     def share(self, now: float) -> float:
-        tests, speed = len(self.job.ask.tests), self.tuner.speed
-        if speed and self.tuner.informed:
-            usual = self.weight_left / max(1, tests - self.ended) * self.tuner.best / speed
-            if now - self.heard > max(10 + 10 * self.tuner.startup, 20 * usual):
-                return 0  # It has probably hung, and must not hold the GPU until its time-out.
-        return share_of(self.job.weight, tests == 1, self.tuner)
+        tuner = self.tuner
+        expected = self.job.lane.longest * tuner.best / tuner.speedup(tuner.best) * tuner.timed
+        usual = max(tuner.longest_silence, expected)
+        if usual and not tuner.fixed and now - self.heard > 10 + 3 * usual:
+            return 0  # It has probably hung, and must not hold the GPU until its time-out.
+        return share_of(self.job.weight, len(self.job.ask.tests) == 1, tuner)
 
 
 def share_of(weight: float, alone: bool, tuner: Tuner) -> float:
-    """How much of a GPU a launch takes. One that is mostly its own start takes little."""
+    """How much of a GPU a launch takes."""
     if tuner.fixed:
         return 1 / tuner.fixed
-    speed = tuner.speed
-    brief = not speed or (alone and not tuner.informed) or weight / speed < tuner.startup
-    return 1 / (max(tuner.level, STARTS_AT_ONCE) if brief else tuner.level)
+    # Nothing can be learnt from these, so they do not get a GPU to themselves to learn it on.
+    unmeasurable = not tuner.compared and (alone or tuner.size <= SMALL_SUITE)
+    mostly_start = not tuner.speed or weight / tuner.speed < tuner.startup
+    return 1 / (max(tuner.level, STARTS_AT_ONCE) if unmeasurable or mostly_start else tuner.level)
 
 
 @dataclass(eq=False)

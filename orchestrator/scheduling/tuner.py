@@ -1,21 +1,25 @@
 """Learns how many processes one GPU should run for one suite and tool, from measured progress.
 
-Speed is the weight of the tests that end per second. A test weighs what it took alone last time,
-or 1 if the suite has no history.
+A test weighs what it took alone last time, or 1 if the suite has no history. The search climbs the
+rungs while each is faster than the one before, and is repeated when the speed drifts and at
+long intervals.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 
 RUNGS = (1, 3, 7, 13, 25)
 DEFAULT_STARTUP = 0.8
-_WINDOW = 0.6
+SMALL_SUITE = 64
+_WINDOW_SECONDS = 0.6
+#: The most tests in a measurement, with history and without. It never takes over 1% of a suite.
+_WINDOW_TESTS = {True: 60, False: 400}
 #: More processes must be this much faster to be kept.
 _WORTHWHILE = 1.1
 #: A speed this many times above or below the known one starts a new search.
 _DRIFT = 1.5
-#: In process starts: the wait before the neighbouring rungs are tried again, which then doubles.
-_FIRST_REST, _LONGEST_REST = 60, 2_000
+#: The neighbouring rungs are tried again after this many times the length of a trial.
+_REST = 40
 
 
 @dataclass(frozen=True)
@@ -30,30 +34,39 @@ class Tuning:
 
 
 @dataclass
-class _Window:
+class Sample:
+    """What ended on one GPU in some seconds."""
+
     seconds: float = 0
     weight: float = 0
     tests: int = 0
+    #: The weight and GPU-seconds by which levels are compared. These leave out what would let
+    #: one long test decide the comparison.
+    credit: float = 0
+    charge: float = 0
 
-    def add(self, seconds: float, weight: float, tests: int) -> None:
-        self.seconds += seconds
-        self.weight += weight
-        self.tests += tests
+    def add(self, other: "Sample") -> None:
+        self.seconds += other.seconds
+        self.weight += other.weight
+        self.tests += other.tests
+        self.credit += other.credit
+        self.charge += other.charge
 
-    def spans(self, seconds: float, tests: int) -> bool:
-        return self.seconds >= seconds and self.tests >= tests
+    def spans(self, seconds: float, tests: float) -> bool:
+        return self.seconds >= seconds and self.tests >= tests and min(self.credit, self.charge) > 0
 
 
 @dataclass
 class Tuner:
     #: The most processes that the cores allow.
     limit: int
+    #: The suite's number of tests.
+    size: int
     #: Set by `--procs-per-gpu N`.
     fixed: int | None = None
     prior: Tuning | None = None
     #: Whether weights are seconds.
     timed: bool = False
-    _speeds: dict[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         prior = self.prior or Tuning({1: 1.0})
@@ -65,12 +78,17 @@ class Tuner:
         self._rungs = sorted({min(rung, self.limit) for rung in RUNGS})
         remembered = next(iter(prior.speedup))
         self.best = self.fixed or max(rung for rung in self._rungs if rung <= remembered)
+        #: Changes with the level, so that a test which straddles two is measured in neither.
+        self.epoch = 0
+        #: The longest that a process has gone without ending a test, and then ended one.
+        self.longest_silence = 0.0
         self._speedup = dict(prior.speedup)
         self._trial: int | None = None
         self._untried: list[int] = []
-        self._at_level, self._near_level = _Window(), _Window()
-        self._rest, self._rested = _FIRST_REST, 0.0
-        self._searched = self.prior is not None
+        self._score: float | None = None
+        self._at_best, self._at_level, self._near_level = Sample(), Sample(), Sample()
+        self._rest, self._rested = 0.0, 0.0
+        self._searched = self.compared
         self._starts = 0
 
     @property
@@ -83,18 +101,16 @@ class Tuner:
         return self._trial is not None or not (self._searched or self.fixed)
 
     @property
-    def informed(self) -> bool:
-        return bool(self.prior or self._speeds)
+    def compared(self) -> bool:
+        return len(self._speedup) > 1
 
     @property
     def speed(self) -> float | None:
-        """Of one GPU at the best known level."""
-        if self.best in self._speeds:
-            return self._speeds[self.best]
+        """Weight per second, on one GPU at the best known level."""
+        seen = self._at_best
         if self.timed:
-            return self.speedup(self.best)
-        window = self._near_level
-        return window.weight / window.seconds if window.tests and window.seconds else None
+            return self._score or self.speedup(self.best)
+        return seen.weight / seen.seconds if seen.tests and seen.seconds else None
 
     def speedup(self, processes: float) -> float:
         points = sorted(self._speedup.items())
@@ -104,7 +120,7 @@ class Tuner:
         return points[-1][1] if processes > 1 else 1.0
 
     def tuning(self) -> Tuning | None:
-        if self.fixed or not self.informed:
+        if self.fixed or not (self.prior or self._starts):
             return None
         speedup = {self.best: self.speedup(self.best), **self._speedup}
         return Tuning(speedup, self.startup, self.gpu_bytes, self.host_bytes)
@@ -116,55 +132,67 @@ class Tuner:
         share = 1.0 if first else 0.5 if seconds < self.startup else 0.05
         self.startup += share * (max(seconds, 0.05) - self.startup)
 
-    def observe(
-        self, active: int, seconds: float, weight: float, tests: int, time_left: float
-    ) -> None:
-        """With `active` processes in their tests on one GPU, these tests ended in this time."""
+    def observe(self, active: int, sample: Sample, time_left: float, gpus: int) -> None:
+        """`active` processes were in their tests on one of `gpus` GPUs."""
         level = self.level
-        self._rested += seconds
+        self._rested += sample.seconds / gpus
         if active > level or (level > self.best and active <= self.best):
             return
-        self._near_level.add(seconds, weight, tests)
+        if not self._trial:
+            self._at_best.add(sample)
+        self._near_level.add(sample)
         if active >= 0.7 * level:
-            self._at_level.add(seconds, weight, tests)
-        span = _WINDOW if self.searching else 5 * _WINDOW
-        if self._at_level.spans(span, 2 * level + 1):
+            self._at_level.add(sample)
+        seconds = _WINDOW_SECONDS * (1 if self.searching else 5)
+        tests = max(2 * level + 1, min(self.size / 100, _WINDOW_TESTS[self.timed]))
+        if self._at_level.spans(seconds, tests):
             window = self._at_level
-        elif self._near_level.spans(10 * span + 5 * self.startup, 4 * level):
+        elif self._near_level.spans(10 * seconds + 5 * self.startup * gpus, 2 * tests):
             window = self._near_level  # Memory, or short batches, keep the level out of reach.
         else:
             return
-        self._at_level, self._near_level = _Window(), _Window()
-        if window.weight > 0:
-            self._measured(window.weight / window.seconds, time_left)
-
-    def _measured(self, speed: float, time_left: float) -> None:
+        self._at_level, self._near_level = Sample(), Sample()
         if self._trial:
-            self._judge_trial(self._trial, speed)
+            self._judge_trial(self._trial, window)
         else:
-            known = self._speeds.get(self.best) or (self.speed if self.prior else None)
-            drifted = known is not None and not 1 / _DRIFT < speed / known < _DRIFT
-            # Uneven tests look like drift, so it cannot start search after search.
-            rest = self._rest * self.startup / (8 if drifted else 1)
-            due = not self._searched or self._rested > rest or (drifted and not self._speeds)
-            self._speeds[self.best] = speed if due or known is None else (known + speed) / 2
-            if due and not self.fixed:
-                self._untried = [1, -1]
-                self._rest = min(2 * self._rest, _LONGEST_REST) if self._searched else self._rest
-            self._searched = True
-        self._trial = None
-        while self._untried and not self._trial and time_left > 5 * self.startup:
+            self._review(window)
+        self._trial = self._next_trial() if time_left > 5 * self.startup else None
+        self.epoch += self.level != level
+
+    def _review(self, window: Sample) -> None:
+        score = window.credit / window.charge
+        known = self._score or (self.speedup(self.best) if self.timed and self.compared else None)
+        drifted = known is not None and not 1 / _DRIFT < score / known < _DRIFT
+        # Uneven tests look like drift, so it cannot start search after search.
+        rest = max(self._rest, _REST * (2 * self.startup + self.longest_silence)) / (
+            4 if drifted else 1
+        )
+        due = not self._searched or self._rested > rest or (drifted and not self._score)
+        self._score = score if drifted or known is None else (known + score) / 2
+        if drifted:
+            self._at_best = window
+        if due and not self.fixed and not self._untried:
+            self._untried = [1, -1]
+        self._searched = True
+
+    def _next_trial(self) -> int | None:
+        while self._untried:
             index = self._rungs.index(self.best) + self._untried[0]
             if 0 <= index < len(self._rungs):
-                self._trial, self._rested = self._rungs[index], 0
-            else:
-                del self._untried[0]
+                self._rested = 0
+                return self._rungs[index]
+            del self._untried[0]
+        return None
 
-    def _judge_trial(self, trial: int, speed: float) -> None:
-        gain = speed / self._speeds[self.best]
-        self._speeds[trial], self._speedup[trial] = speed, self.speedup(self.best) * gain
+    def _judge_trial(self, trial: int, window: Sample) -> None:
+        assert self._score
+        score = window.credit / window.charge
+        gain = score / self._score
+        self._rest, self._rested = _REST * self._rested, 0
+        self._speedup[trial] = self.speedup(self.best) * gain
         self._speedup = {level: each / self._speedup[1] for level, each in self._speedup.items()}
         if gain > (_WORTHWHILE if trial > self.best else 1.0):
-            self.best, self._untried = trial, self._untried[:1]
+            self.best, self._untried, self._score = trial, self._untried[:1], score
+            self._at_best.seconds /= gain
         else:
             del self._untried[0]

@@ -1,0 +1,70 @@
+"""What the benchmarks share."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE.parent / "tests"))
+
+from standins.bench import COMMAND, Bench  # noqa: E402
+
+
+@contextmanager
+def scratch_bench(standins):
+    with tempfile.TemporaryDirectory() as directory:
+        yield Bench(directory, standins)
+
+
+@dataclass
+class Cost:
+    seconds: float
+    #: Peak resident memory of the largest single process.
+    megabytes: float
+
+
+def measure(bench, *arguments, code=0):
+    """One whole `cudasan-batch` command, from start to exit."""
+    with tempfile.TemporaryFile("w+") as output:
+        began = time.monotonic()
+        command = [*COMMAND, *map(str, arguments)]
+        process = subprocess.Popen(
+            command, cwd=bench.path, env=bench.env, stdout=output, stderr=output
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        cost = Cost(time.monotonic() - began, usage.ru_maxrss / 1024)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        assert process.returncode == code, f"exit {process.returncode}: {output.read()[-3000:]}"
+    return cost
+
+
+def timed(commands, **options):
+    """Seconds until all of these commands, started together, have succeeded."""
+    began = time.monotonic()
+    processes = [subprocess.Popen(each, stdout=subprocess.DEVNULL, **options) for each in commands]
+    statuses = [process.wait() for process in processes]
+    assert not any(statuses), statuses
+    return time.monotonic() - began
+
+
+def timing(bench):
+    return {each["part"]: each["seconds"] for each in bench.latest("timing", "runs")[0][0]}
+
+
+def all_clean(bench, count):
+    assert bench.latest("DISTINCT verdict, count(*) OVER ()", "results") == [("clean", count)]
+
+
+def workloads_binary():
+    program = HERE / "build" / "workloads"
+    if not program.exists():
+        program.parent.mkdir(exist_ok=True)
+        build = ["nvcc", "-arch=native", "-O2", "-lineinfo", HERE / "workloads.cu", "-lgtest"]
+        subprocess.run([*build, "-o", program], check=True)
+    return program.absolute()

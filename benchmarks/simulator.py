@@ -1,0 +1,229 @@
+"""Simulated GPUs, driven by the product's own scheduler. Nothing here is a measurement.
+
+A workload is its tests' durations alone and a curve: the speed of N processes on one GPU over the
+speed of one. The curves are fitted to the H100 figures in docs/performance.md.
+"""
+
+import argparse
+import random
+import statistics
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from cudasan_batch.orchestrator.scheduling.blame import Knowledge
+from cudasan_batch.orchestrator.scheduling.docket import Docket
+from cudasan_batch.orchestrator.scheduling.lanes import Lane, Past
+from cudasan_batch.orchestrator.scheduling.pace import Pace
+from cudasan_batch.orchestrator.scheduling.scheduler import Scheduler
+from cudasan_batch.workers.frameworks.model import Group, Outcome, Program, Test
+from cudasan_batch.workers.node.gpus import Gpu
+from cudasan_batch.workers.node.usage import Memory
+from cudasan_batch.workers.node.worker import Pulse, Station
+from cudasan_batch.workers.running.model import Checks, Ending, Report, Seen
+
+START_SECONDS, STARTS_PER_SECOND, EXIT_SECONDS = 0.6, 4.5, 0.15
+CURVES = {
+    "launch-bound": {1: 1, 2: 0.57, 3: 0.6, 13: 0.55},
+    "host-bound": {1: 1, 3: 2.9, 7: 6.3, 13: 10.5, 16: 10.5},
+    "racecheck": {1: 1, 3: 1.49, 7: 1.3, 13: 1.25},
+}
+
+
+@dataclass
+class Workload:
+    name: str
+    tool: str
+    seconds: list[float]
+    curve: dict[int, float]
+    gpu_bytes: float = 2**30
+
+    def speed(self, processes):
+        for (low, slow), (high, fast) in pairwise(sorted(self.curve.items())):
+            if processes <= high:
+                return slow + (fast - slow) * (processes - low) / (high - low)
+        return self.curve[max(self.curve)]
+
+    def lane(self, **options):
+        tests = {str(index): Test(str(index)) for index in range(len(self.seconds))}
+        program = Program("gtest", (self.name,), "/")
+        return Lane(
+            Group(self.name, program, ()), program, Checks(self.tool, 1e9), tests, **options
+        )
+
+
+def standard(name, seed=0):
+    """About 15 s at its best setting, with tests that differ by up to a factor of 3."""
+    tool, count = {"launch-bound": ("memcheck", 20_000), "host-bound": ("memcheck", 400)}.get(
+        name, ("racecheck", 200)
+    )
+    rng, mean = random.Random(seed), 14 * max(CURVES[name].values()) / count
+    return Workload(name, tool, [mean * rng.uniform(0.5, 1.5) for _ in range(count)], CURVES[name])
+
+
+@dataclass
+class Process:
+    id: int
+    workload: Workload
+    tests: list[str]
+    began: float
+    ready: float
+    done: float = 0
+    since: float = 0
+    exits: float | None = None
+    recalled: bool = False
+    seen: dict = field(default_factory=dict)
+
+    def work(self, pace, now, seconds):
+        """Returns the tests that end in these seconds."""
+        ended, stop = [], now + seconds
+        now = max(now, self.ready)
+        self.since = self.since or self.began
+        while self.exits is None and now < stop:
+            test = self.tests[len(self.seen)]
+            needed = (self.workload.seconds[int(test)] - self.done) / pace
+            if now + needed > stop:
+                self.done += (stop - now) * pace
+                break
+            now, self.done = now + needed, 0
+            self.seen[test], self.since = Seen(Outcome.PASSED, now - self.since), now
+            ended.append(test)
+            if self.recalled or len(self.seen) == len(self.tests):
+                self.exits = now + EXIT_SECONDS
+        return ended
+
+
+class Device:
+    def __init__(self, memory=80 * 2**30):
+        self.processes, self.gate, self.memory, self.most = {}, 0.0, memory, 0
+
+    def start(self, id, workload, tests, now):
+        self.gate = max(self.gate, now) + 1 / STARTS_PER_SECOND
+        ready = max(now + START_SECONDS, self.gate + START_SECONDS - 1 / STARTS_PER_SECOND)
+        self.processes[id] = Process(id, workload, tests, now, ready)
+        self.most = max(self.most, len(self.processes))
+
+    def step(self, now, seconds):
+        pulse = Pulse()
+        busy = [p for p in self.processes.values() if p.ready < now + seconds and p.exits is None]
+        for process in busy:
+            pace = process.workload.speed(len(busy)) / len(busy)
+            pulse.ended[process.id] = process.work(pace, now, seconds)
+            pulse.held[process.id] = Memory(process.workload.gpu_bytes, 0)
+        pulse.free = Memory(self.memory - sum(each.gpu for each in pulse.held.values()), 2**40)
+        for process in [p for p in self.processes.values() if (p.exits or 1e99) <= now + seconds]:
+            del self.processes[process.id]
+            ending = Ending.NORMAL if len(process.seen) == len(process.tests) else Ending.STOPPED
+            at_exit, took = process.workload.tool == "memcheck", process.exits - process.began
+            pulse.reports.append(
+                Report(process.id, ending, process.seen, reports_at_exit=at_exit, seconds=took)
+            )
+        return pulse
+
+
+def fixed_split(workload, processes, tick=0.02):
+    """Seconds for that many bare processes, each with an equal number of tests."""
+    device, now = Device(), 0.0
+    for index in range(processes):
+        device.start(
+            index, workload, [*map(str, range(index, len(workload.seconds), processes))], 0
+        )
+    while device.processes:
+        device.step(now, tick)
+        now += tick
+    return now
+
+
+@dataclass
+class Night:
+    seconds: float
+    launches: list
+    pasts: dict
+    tunings: dict
+    devices: list
+
+
+def simulate(workloads, gpus=1, last=None, tick=0.1, fixed=None, lanes=None, cores=16):
+    """One sweep. `last` is the night before."""
+    by_name = {workload.name: workload for workload in workloads}
+    lanes = lanes or [workload.lane() for workload in workloads]
+    pasts, tunings = (last.pasts, last.tunings) if last else ({}, {})
+    for lane in lanes:
+        if lane.key in pasts:
+            lane.arrange(pasts[lane.key], statistics.fmean(pasts[lane.key].solo.values()))
+    scheduler = Scheduler(Docket(lanes, Knowledge()), Pace(fixed, tunings, pasts))
+    devices, now, launches = [Device() for _ in range(gpus)], 0.0, []
+    solo = {lane.key: {} for lane in lanes}
+    for index in range(gpus):
+        node, beside = str(index // 8), min(gpus, 8)
+        station = Station(
+            node, cores * beside, Gpu(f"GPU-{index}", "model", "", ""), "", "", beside
+        )
+        scheduler.add_gpu(index, station, node, now)
+    while not scheduler.done:
+        orders = scheduler.assign(now)
+        for gpu, launch in orders.starts:
+            tests = [test.name for test in launch.tests]
+            devices[gpu].start(launch.id, by_name[launch.program.argv[0]], tests, now)
+            launches.append((now, gpu, launch))
+        for gpu, launch in orders.recalls:
+            devices[gpu].processes[launch].recalled = True
+        assert not scheduler.idle, "stuck"
+        for index, device in enumerate(devices):
+            scheduler.hear(index, device.step(now, tick), now + tick, {})
+        now += tick
+        for lane, ruling in scheduler.docket.rulings:
+            assert solo[lane.key].keys().isdisjoint(ruling.results), "a test has two results"
+            solo[lane.key].update({t: r.evidence.solo[t] for t, r in ruling.results.items()})
+        scheduler.docket.rulings.clear()
+    assert sum(map(len, solo.values())) == sum(len(lane.tests) for lane in lanes), "a test is lost"
+    learnt = {key: tuner.tuning() for key, tuner in scheduler.pace.tuners.items() if tuner.tuning()}
+    return Night(now, launches, {key: Past(each) for key, each in solo.items()}, learnt, devices)
+
+
+def heavy_tailed(tests, suites, seed):
+    """Log-normal durations (median 50 ms, sigma 2), with the three curves in turn."""
+    rng, names = random.Random(seed), list(CURVES)
+    return [
+        Workload(
+            f"suite{index}",
+            "racecheck" if names[index % 3] == "racecheck" else "memcheck",
+            [rng.lognormvariate(-3, 2) for _ in range(tests // suites)],
+            CURVES[names[index % 3]],
+        )
+        for index in range(suites)
+    ]
+
+
+def lower_bound(workloads, gpus):
+    """All work at each suite's best speed, shared evenly, or else the longest test."""
+    work = sum(sum(each.seconds) / max(each.curve.values()) for each in workloads)
+    return max(work / gpus, max(max(each.seconds) for each in workloads))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tests", type=int, default=1_000_000)
+    parser.add_argument("--gpus", type=int, default=64)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    print("SIMULATED. Sweep time over the best fixed split's, without and with history:")
+    for name in CURVES:
+        workload = standard(name, options.seed)
+        best = min(fixed_split(workload, processes) for processes in (1, 3, 7, 13))
+        first = simulate([workload])
+        second = simulate([workload], last=first)
+        print(f"  {name}: {first.seconds / best:.2f}, {second.seconds / best:.2f}", flush=True)
+    workloads, night = heavy_tailed(options.tests, 20, options.seed), None
+    bound = lower_bound(workloads, options.gpus)
+    for history in ("without", "with"):
+        night = simulate(workloads, options.gpus, night, tick=0.25)
+        print(
+            f"SIMULATED. {options.tests:,} tests on {options.gpus} GPUs {history} history:"
+            f" {night.seconds:.0f} s, {night.seconds / bound:.3f} of the bound,"
+            f" {len(night.launches):,} processes",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

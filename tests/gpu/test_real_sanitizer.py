@@ -1,0 +1,140 @@
+"""The product on a real GPU, with nothing standing in."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pynvml
+import pytest
+
+from standins.bench import DATA, Bench, wait_until
+from standins.cluster import running_cluster
+
+pytestmark = pytest.mark.gpu
+EXAMPLE = Path(__file__).parents[2] / "examples" / "planted"
+SWEEP = ["--tool", "all", "--timeout", "6"]
+IDENTITIES = "DISTINCT tool, test, fingerprint"
+# These have no finding to show under some tools, and must then be unchecked.
+MISBEHAVING = {"Buffers.Hangs", "Buffers.Segfaults", "Buffers.Faults", "Careless.FaultsAndPasses"}
+
+
+def planted():
+    return {
+        (*match.groups(), source.name, number)
+        for source in EXAMPLE.glob("*.cu")
+        for number, line in enumerate(source.read_text().splitlines(), 1)
+        if (match := re.search(r"// planted: (\S+) (\S+) (\S+)", line))
+    }
+
+
+@pytest.fixture
+def real(tmp_path):
+    return Bench(tmp_path, standins=False)
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    build = tmp_path_factory.mktemp("build")
+    subprocess.run(
+        ["cmake", "-S", EXAMPLE, "-B", build, "-DCMAKE_CUDA_ARCHITECTURES=native"], check=True
+    )
+    subprocess.run(["cmake", "--build", build, "-j"], check=True)
+    return build
+
+
+@pytest.fixture(scope="module")
+def batched(build, tmp_path_factory):
+    bench = Bench(tmp_path_factory.mktemp("batched"), standins=False)
+    print(*bench.run("submit", *SWEEP, build / "*_test", code=1))
+    return bench
+
+
+def test_every_planted_defect_is_pinned_on_its_test_and_line(batched):
+    assert (
+        set(batched.latest("tool, kind, test, parse_filename(file), line", "findings")) == planted()
+    )
+
+
+def test_no_innocent_test_is_unchecked_or_fails(batched):
+    rows = batched.latest("tool, test, outcome, verdict", "results")
+    assert {test for _, test, _, verdict in rows if verdict == "unchecked"} == MISBEHAVING
+    guilty = MISBEHAVING | {test for _, _, test, _, _ in planted()}
+    assert {outcome for _, test, outcome, _ in rows if test not in guilty} == {"passed", "skipped"}
+
+
+def test_isolation_finds_the_same(batched, build, real):
+    real.run("submit", *SWEEP, "--isolate", "--procs-per-gpu", "6", build / "*_test", code=1)
+    assert real.latest(IDENTITIES, "findings") == batched.latest(IDENTITIES, "findings")
+
+
+def test_the_ctest_directory_finds_the_same(batched, build, real):
+    real.run("submit", *SWEEP, build, code=1)
+    assert real.latest(IDENTITIES, "findings") == batched.latest(IDENTITIES, "findings")
+    assert real.latest("tool, suite, test", "results") == batched.latest(
+        "tool, suite, test", "results"
+    )
+
+
+def test_a_repeat_command_repeats_the_finding(batched):
+    (command,) = batched.sql(
+        "SELECT command FROM findings WHERE test = 'Buffers.WritesPastTheEnd'"
+    )[0]
+    assert (
+        "defects_test.cu:6"
+        in subprocess.run(command, shell=True, capture_output=True, text=True).stdout
+    )
+
+
+def test_overruns_inside_python_pools_are_found(real):
+    if not all(map(importlib.util.find_spec, ["torch", "triton", "cupy"])):
+        pytest.skip("needs PyTorch, Triton and CuPy")
+    suite = shutil.copy(DATA / "recordings" / "test_frameworks.py", real.path)
+    print(
+        *real.run("submit", suite, "--python", sys.executable, "--filter", "*::test_[!n]*", code=1)
+    )
+    assert {test.partition("::")[2]: verdict for test, (_, verdict) in real.results().items()} == {
+        "test_cupy_clean": "clean",
+        "test_cupy_past_end": "findings",
+        "test_torch_clean": "clean",
+        "test_triton_past_end": "findings",
+        "test_bindings_init": "clean",
+    }
+    assert real.latest("DISTINCT kind, function", "findings") == [
+        ("invalid-access", "bump"),
+        ("invalid-access", "copy"),
+    ]
+
+
+def test_doctor_and_demo_use_the_gpu(real):
+    assert sum(row["detail"] == "found its canary" for row in real.json("doctor")) >= 4
+    real.run("demo", "--store", real.store)
+    assert real.latest("source", "runs") == [("sweep",)]
+    assert len(real.latest("fingerprint", "findings")) == 5
+
+
+def test_a_killed_sweep_on_a_separate_head_resumes_to_the_same_findings(batched, build, real):
+    def on_the_gpu():
+        return pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+
+    def stored():
+        return real.sql("SELECT count(*) FROM results")[0][0]
+
+    before, total = len(on_the_gpu()), len(batched.latest("test", "results"))
+    with running_cluster(real) as cluster:
+        cluster.add_node([0])
+        with real.start("submit", *SWEEP, "--address", cluster.address, build / "*_test") as driver:
+            wait_until(lambda: stored() >= total / 2 and len(on_the_gpu()) > before)
+            driver.kill()
+        wait_until(lambda: not real.test_processes() and len(on_the_gpu()) <= before, 30)
+        assert stored() < total
+        print(f"killed at {stored()} of {total} results")
+        real.run("resume", "latest", "--address", cluster.address, code=1)
+        assert not real.test_processes()
+    assert real.latest(IDENTITIES, "findings") == batched.latest(IDENTITIES, "findings")
+    assert real.latest("tool, test, outcome", "results") == batched.latest(
+        "tool, test, outcome", "results"
+    )
+    assert len(on_the_gpu()) <= before
