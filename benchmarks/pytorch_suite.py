@@ -47,7 +47,5 @@ with scratch_bench(standins=False) as bench:
     with ThreadPoolExecutor(AT_ONCE) as pool:
         list(pool.map(alone, rows))
     theirs = time.monotonic() - began
-    print(
-        f"a process each, {AT_ONCE} at once: {SAMPLE} in {theirs:.1f} s, {SAMPLE / theirs:.2f} a second"
-    )
+    print(f"alone, {AT_ONCE} at once: {SAMPLE} in {theirs:.1f} s, {SAMPLE / theirs:.2f} a second")
     print(f"ratio: {CASES / ours / (SAMPLE / theirs):.1f}")

@@ -12,8 +12,8 @@ from common import all_clean, measure, scratch_bench, timed, timing, workloads_b
 
 WORKLOADS = {
     "launch-bound": ("memcheck", 28_000),
-    "host-bound": ("memcheck", 400),
-    "racecheck": ("racecheck", 200),
+    "host-bound": ("memcheck", 560),
+    "racecheck": ("racecheck", 100),
 }
 BARE_RAY = """
 from cudasan_batch.orchestrator.cluster.session import local_ray
@@ -48,7 +48,7 @@ def compare(program, name, splits):
             seconds[history] = parts["sweep"]
             starts = len(bench.latest("DISTINCT log", "results"))
             print(
-                f"{name} {history}: {parts['sweep']:.1f} s, and {whole - parts['sweep']:.1f} s fixed"
+                f"{name} {history}: {parts['sweep']:.1f} s + {whole - parts['sweep']:.1f} s fixed"
             )
             print(f"  {starts} batches, {parts}, {tuning}")
         flags = bench.latest("DISTINCT sanitizer_args", "results")[0][0].split()
@@ -79,9 +79,7 @@ def main():
     measured = [compare(program, name, options.splits) for name in options.workloads]
     for split in options.splits if measured else []:
         theirs, ours = (sum(each[key] for each in measured) for key in (split, "with history"))
-        print(
-            f"together, split {split}: {theirs:.1f} s against {ours:.1f} s, {theirs / ours:.2f} times"
-        )
+        print(f"together, split {split}: {theirs:.1f} s to {ours:.1f} s, {theirs / ours:.2f} times")
 
 
 main()

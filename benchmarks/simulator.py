@@ -23,9 +23,9 @@ from cudasan_batch.workers.running.model import Checks, Ending, Report, Seen
 
 START_SECONDS, STARTS_PER_SECOND, EXIT_SECONDS = 0.6, 4.5, 0.15
 CURVES = {
-    "launch-bound": {1: 1, 2: 0.57, 3: 0.6, 13: 0.55},
-    "host-bound": {1: 1, 3: 2.9, 7: 6.3, 13: 10.5, 16: 10.5},
-    "racecheck": {1: 1, 3: 1.49, 7: 1.3, 13: 1.25},
+    "launch-bound": {1: 1, 2: 0.57, 3: 0.62, 13: 0.55},
+    "host-bound": {1: 1, 3: 3.0, 7: 7.0, 13: 11.9, 16: 11.6},
+    "racecheck": {1: 1, 3: 1.55, 7: 1.5, 13: 1.3},
 }
 
 
@@ -76,6 +76,8 @@ class Process:
     def work(self, pace, now, seconds):
         """Returns the tests that end in these seconds."""
         ended, stop = [], now + seconds
+        if self.recalled and self.workload.tool == "memcheck":
+            self.exits = now
         now = max(now, self.ready)
         self.since = self.since or self.began
         while self.exits is None and now < stop:
@@ -108,11 +110,14 @@ class Device:
         for process in busy:
             pace = process.workload.speed(len(busy)) / len(busy)
             pulse.ended[process.id] = process.work(pace, now, seconds)
-            pulse.held[process.id] = Memory(process.workload.gpu_bytes, 0)
+        ready = (each for each in self.processes.values() if each.ready < now + seconds)
+        pulse.held = {each.id: Memory(each.workload.gpu_bytes, 0) for each in ready}
         pulse.free = Memory(self.memory - sum(each.gpu for each in pulse.held.values()), 2**40)
         for process in [p for p in self.processes.values() if (p.exits or 1e99) <= now + seconds]:
             del self.processes[process.id]
             ending = Ending.NORMAL if len(process.seen) == len(process.tests) else Ending.STOPPED
+            if ending is Ending.STOPPED and process.workload.tool == "memcheck":
+                ending = Ending.WITHDRAWN
             at_exit, took = process.workload.tool == "memcheck", process.exits - process.began
             pulse.reports.append(
                 Report(process.id, ending, process.seen, reports_at_exit=at_exit, seconds=took)

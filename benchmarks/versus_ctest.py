@@ -1,4 +1,4 @@
-"""Needs a GPU. Tests per second of `submit`, Ray's start included, and of `ctest -T memcheck -j16`."""
+"""Needs a GPU. The rate of `submit`, Ray's start included, and of `ctest -T memcheck -j16`."""
 
 import shutil
 

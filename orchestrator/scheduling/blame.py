@@ -114,13 +114,9 @@ class Inquirer:
         """Rule on a batch. The tests that it does not get to go back to the queue."""
         evidence: Evidence = yield Ask(tests, exclusive)
         report = evidence.report
-        if evidence.recalled and report.reports_at_exit and report.ending is Ending.STOPPED:
-            uneventful = not any(
-                seen.gap or seen.outcome is Outcome.FAILED for seen in report.tests.values()
-            )
-            if uneventful and not report.sightings:
-                self._give_back(tests)
-                return Ruling()
+        if report.ending is Ending.WITHDRAWN:
+            self._give_back(tests)
+            return Ruling()
         kept = tests
         if report.tests:  # The rest need not wait for what follows.
             kept = [test for test in tests if test in report.tests]

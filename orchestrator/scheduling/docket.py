@@ -20,9 +20,7 @@ def _has_leak(result: Result) -> bool:
 class Docket:
     def __init__(self, lanes: Sequence[Lane], knowledge: Knowledge) -> None:
         #: The unfinished ones, in the order in which they get a GPU.
-        self.lanes = sorted(
-            lanes, key=lambda lane: (not lane.urgent, -lane.longest, -lane.pending_weight)
-        )
+        self.lanes = sorted(lanes, key=lambda lane: (-lane.longest, -lane.pending_weight))
         #: These go before any new batch, since results wait on them.
         self.jobs: deque[Job] = deque()
         self.rulings: list[tuple[Lane, Ruling]] = []

@@ -9,7 +9,7 @@ from typing import Self
 from ...workers.frameworks.model import Constraints, Group, Program, Test
 from ...workers.running.model import Checks
 
-MAX_BATCH = 20_000
+MAX_BATCH = 50_000
 #: A test this many times the mean goes to the front. The rest keep their order, and with it
 #: their fixtures and files.
 _HEAVY = 4
@@ -66,7 +66,7 @@ class Lane:
         """Last time's findings go first, then the longest tests. New tests weigh `usual`."""
         self._weights = {test: max(past.solo.get(test, usual), _MIN_WEIGHT) for test in self.tests}
         heavy = _HEAVY * statistics.fmean(self._weights.values() or [0])
-        self._alone = past.cut_short
+        self._past = past
 
         def rank(test: str) -> tuple[bool, bool, float]:
             weight = self._weights[test]
@@ -78,7 +78,6 @@ class Lane:
 
         self.pending = deque(sorted(self.tests, key=rank))
         self.weight = self.pending_weight = self.weigh(self.pending)
-        self.urgent = not past.had_findings.isdisjoint(self.tests)
         self.longest = max(self._weights.values(), default=0)
 
     def weigh(self, tests: Iterable[str]) -> float:
@@ -86,7 +85,11 @@ class Lane:
 
     @property
     def next_runs_alone(self) -> bool:
-        return self.isolate or len(self.pending) == 1 or self.pending[0] in self._alone
+        return self.isolate or len(self.pending) == 1 or self.pending[0] in self._past.cut_short
+
+    @property
+    def next_had_findings(self) -> bool:
+        return bool(self.pending) and self.pending[0] in self._past.had_findings
 
     def take(self, weight: float) -> list[str]:
         """At least one test, and up to the first that reaches `weight`."""

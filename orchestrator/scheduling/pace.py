@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...workers.node.worker import Pulse
-from ...workers.running.model import Report
+from ...workers.running.model import Ending, Report
 from .lanes import Lane
 from .slots import Flight, Slot
 from .tuner import Sample, Tuner, Tuning
@@ -107,7 +107,7 @@ class Pace:
                 seconds[first] - 2 * flight.tuner.startup, min(seconds[first], usual)
             )
         in_tests = sum(seconds.values())
-        if flight.job.follow_up or (flight.recalled and report.reports_at_exit):
+        if flight.job.follow_up or report.ending is Ending.WITHDRAWN:
             self.spent["reruns"] += report.seconds
         else:
             self.spent["tests"] += in_tests

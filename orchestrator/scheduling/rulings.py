@@ -32,8 +32,6 @@ class Evidence:
     log: str | None = None
     #: Whether other processes shared the GPU or its host.
     crowded: bool = False
-    #: Whether the scheduler cut it short to share out the rest.
-    recalled: bool = False
     #: Each test's duration, less contention and the process's start.
     solo: dict[str, float] = field(default_factory=dict)
 

@@ -12,7 +12,7 @@ from .docket import Docket
 from .lanes import Lane
 from .pace import Pace
 from .rulings import Evidence
-from .sizing import batch_weight, overlong
+from .sizing import batch_weight, worth_recalling
 from .slots import Flight, Job, Slot, share_of
 from .tuner import SMALL_SUITE, Tuner
 
@@ -100,11 +100,7 @@ class Scheduler:
             solo = self.pace.solo_seconds(flight, report)
             crowded = flight.crowded and not flight.job.wide
             log = logs.get(report.launch)
-            flight.job.resume(
-                Evidence(
-                    replace(report, log=b""), slot.station, log, crowded, flight.recalled, solo
-                )
-            )
+            flight.job.resume(Evidence(replace(report, log=b""), slot.station, log, crowded, solo))
 
     def _release(self, job: Job) -> None:
         self._locks -= set(job.lane.constraints.locks)
@@ -121,7 +117,11 @@ class Scheduler:
         for job in list(self.docket.jobs):
             if self._place(job, loads, now, orders):
                 self.docket.jobs.remove(job)
-        for lane in sorted(self.docket.lanes, key=self._can_wait):
+        for lane in self.docket.lanes:
+            while self._is_pressing(lane) and self.docket.is_ready(lane):
+                if not self._place_batch(lane, loads, now, orders):
+                    break
+        for lane in self.docket.lanes:
             if all(load >= 1 - 1e-9 for load in loads.values()):
                 break
             while self.docket.is_ready(lane) and self._place_batch(lane, loads, now, orders):
@@ -133,19 +133,20 @@ class Scheduler:
         self._recall(loads, now, orders)
         return orders
 
-    def _can_wait(self, lane: Lane) -> bool:
-        """Whether its next test could start later without becoming the sweep's tail."""
+    def _is_pressing(self, lane: Lane) -> bool:
+        """Whether its next test had findings last time, or would become the tail if it waited."""
         tuner = self.pace.tuner(lane, next(iter(self.slots.values())))
-        return not lane.urgent and 3 * _crowded_seconds(lane, tuner) < self.horizon
+        seconds = _crowded_seconds(lane, tuner)
+        return lane.next_had_findings or seconds > max(self.horizon / 3, 20 * tuner.startup)
 
     def _may_use(self, lane: Lane, slot: Slot) -> bool:
         site = lane.site
         elsewhere = site and site.host not in (None, slot.node) and self._nodes[str(site.host)]
         return not elsewhere and self._locks.isdisjoint(lane.constraints.locks)
 
-    def _fits(self, lane: Lane, slot: Slot, load: float, weight: float, alone: bool) -> bool:
+    def _fits(self, lane: Lane, slot: Slot, now: float, weight: float, alone: bool) -> bool:
         tuner = self.pace.tuner(lane, slot)
-        if load + share_of(weight, alone, tuner) > _FULL or not self._may_use(lane, slot):
+        if slot.load(now, share_of(weight, alone, tuner)) > _FULL or not self._may_use(lane, slot):
             return False
         on_host = [flight for other in self._nodes[slot.node] for flight in other.flights.values()]
         if slot.flights and not tuner.fixed and len(on_host) >= slot.station.cores:
@@ -174,7 +175,7 @@ class Scheduler:
             )
             slots = [
                 *itertools.islice(
-                    (s for s in by_load if self._fits(job.lane, s, loads[s], job.weight, alone)), 1
+                    (s for s in by_load if self._fits(job.lane, s, now, job.weight, alone)), 1
                 )
             ]
         if slots:
@@ -184,7 +185,7 @@ class Scheduler:
     def _place_batch(
         self, lane: Lane, loads: dict[Slot, float], now: float, orders: Orders
     ) -> bool:
-        wide = lane.gpus > 1 or lane.constraints.serial
+        wide, pressing = lane.gpus > 1 or lane.constraints.serial, self._is_pressing(lane)
         open_slots = sorted(
             (slot for slot, load in loads.items() if load < 1), key=loads.__getitem__
         )
@@ -198,15 +199,17 @@ class Scheduler:
             )
             # Beside others, a very long test would outlast the sweep, or its time-out.
             slowed = _crowded_seconds(lane, tuner)
-            limit = min(self.horizon, lane.checks.timeout / 2)
+            limit = min(0.7 * self.horizon, lane.checks.timeout / 2)
             critical = slowed > max(limit, 1.5 * first + 20 * tuner.startup)
+            # Unless one is reserved, no GPU need ever be empty for it.
+            critical |= pressing and tuner.level == 1 and slowed > 20 * tuner.startup
             if wide or (critical and not tuner.fixed and self._may_use(lane, slot)):
                 job = self.docket.open(lane, lane.take(weight if wide else 0), exclusive=True)
                 self._claim(job, self._whole_gpus(lane, loads), loads, now, orders)
                 return True
-            if _spoils_measurement(lane, tuner, slot):
+            if not pressing and _spoils_measurement(lane, tuner, slot):
                 continue
-            if self._fits(lane, slot, loads[slot], min(weight, lane.pending_weight), alone):
+            if self._fits(lane, slot, now, min(weight, lane.pending_weight), alone):
                 self._claim(self.docket.open(lane, lane.take(weight)), [slot], loads, now, orders)
                 return True
         return False
@@ -223,9 +226,10 @@ class Scheduler:
                 slot.reserved = job
                 del loads[slot]
         else:
-            loads[slots[0]] += self._start(job, slots, now, orders).share(now)
+            self._start(job, slots, now, orders)
+            loads[slots[0]] = slots[0].load(now)
 
-    def _start(self, job: Job, slots: list[Slot], now: float, orders: Orders) -> Flight:
+    def _start(self, job: Job, slots: list[Slot], now: float, orders: Orders) -> None:
         slot, lane = slots[0], job.lane
         flight = Flight(next(self._ids), job, self.pace.tuner(lane, slot), now, now)
         slot.flights[flight.id] = flight
@@ -235,7 +239,6 @@ class Scheduler:
         tests = tuple(lane.tests[name] for name in job.ask.tests)
         more = tuple(other.station.gpu.uuid for other in slots[1 : lane.gpus])
         orders.starts.append((slot.id, Launch(flight.id, lane.program, tests, lane.checks, more)))
-        return flight
 
     def _recall(self, loads: dict[Slot, float], now: float, orders: Orders) -> None:
         queued = self.docket.jobs or any(lane.pending for lane in self.docket.lanes)
@@ -252,14 +255,9 @@ class Scheduler:
                     or not tuner.speed
                 ):
                     continue
-                redone = lane.checks.reports_at_exit
-                # A trial of more processes has failed, and this one would slow the rest for long.
-                surplus = alike[id(tuner)] > tuner.level and (
-                    flight.weight_left
-                    > 2 * redone * flight.ended_weight + tuner.startup * tuner.speed / tuner.best
-                )
+                surplus = alike[id(tuner)] > tuner.level
                 processes = tuner.best * len(self.slots)
-                if not (surplus or overlong(flight, self.horizon, processes, idle, redone)):
+                if not worth_recalling(flight, now, self.horizon, processes, idle, surplus):
                     continue
                 if self._recalls[lane] < _MAX_RECALLS * len(self.slots):
                     self._recalls[lane] += 1

@@ -17,7 +17,7 @@ def _longest(tuner: Tuner) -> float:
 def batch_weight(lane: Lane, tuner: Tuner, gpus: int, horizon: float) -> float:
     """`horizon` is the seconds that all remaining work would take, evenly shared."""
     if tuner.speed is None:
-        # Nothing is known yet, so be bold: `overlong` takes back what turns out to be too much.
+        # Nothing is known yet, so be bold: a recall takes back what turns out to be too much.
         shares = gpus * tuner.level * (1 if tuner.fixed or len(lane.tests) <= SMALL_SUITE else 2)
         return lane.weight / shares
     pace = tuner.speed / tuner.best
@@ -32,19 +32,25 @@ def batch_weight(lane: Lane, tuner: Tuner, gpus: int, horizon: float) -> float:
     return lane.pending_weight if lane.pending_weight < weight + pace * tuner.startup else weight
 
 
-def overlong(flight: Flight, horizon: float, processes: int, idle: bool, redone: bool) -> bool:
+def worth_recalling(
+    flight: Flight, now: float, horizon: float, processes: int, idle: bool, surplus: bool
+) -> bool:
     """Whether stopping it to share out its rest would shorten the sweep.
 
-    `redone` says that the tests it has ended would run again, for want of a leak check.
+    `idle` says that a GPU has room and nothing to run, and `surplus` that this one runs more
+    processes than is good, as it does after a trial that failed.
     """
-    tuner = flight.tuner
-    if not tuner.speed or len(flight.job.ask.tests) - flight.ended < 3:
+    tuner, waiting = flight.tuner, len(flight.job.ask.tests) - flight.ended
+    if not tuner.speed or waiting < 3:
         return False
-    pace = tuner.speed / tuner.best
-    left, lost = flight.weight_left / pace, flight.ended_weight / pace if redone else 0
+    left = flight.weight_left * tuner.best / tuner.speed
+    # A process that is stopped prints no leaks, so what it has done would be done again.
+    lost = now - flight.began - tuner.startup if flight.job.lane.checks.reports_at_exit else 0
+    if surplus:
+        return left > lost / 2 + tuner.startup
     if left > 4 * _longest(tuner) and lost < _longest(tuner) / 10:
         return True
     shared = max(
-        horizon + lost / processes, (left + lost) / (len(flight.job.ask.tests) - flight.ended)
+        horizon + lost / processes, lost / (flight.ended + 1), now - flight.heard, left / waiting
     )
     return left - shared - tuner.startup > max(tuner.startup, horizon * (0.2 if idle else 1))

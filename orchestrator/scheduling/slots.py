@@ -95,8 +95,10 @@ class Slot:
     reserved: Job | None = None
     free: Memory = field(default_factory=lambda: Memory(float("inf"), float("inf")))
 
-    def load(self, now: float) -> float:
-        return sum(flight.share(now) for flight in self.flights.values())
+    def load(self, now: float, *newcomer: float) -> float:
+        """1 is full. The process that stands the least company sets the limit for all."""
+        shares = [*filter(None, (flight.share(now) for flight in self.flights.values())), *newcomer]
+        return len(shares) * max(shares, default=0)
 
     def has_memory_for(self, tuner: Tuner, on_host: Iterable[Flight]) -> bool:
         """Processes that have not yet grown to their usual size are counted at that size."""

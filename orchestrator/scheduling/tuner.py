@@ -14,8 +14,8 @@ SMALL_SUITE = 64
 _WINDOW_SECONDS = 0.6
 #: The most tests in a measurement, with history and without. It never takes over 1% of a suite.
 _WINDOW_TESTS = {True: 60, False: 400}
-#: More processes must be this much faster to be kept.
-_WORTHWHILE = 1.1
+#: More processes must be this much faster to be kept, and this much to overturn a comparison.
+_WORTHWHILE, _CONVINCING = 1.1, 1.25
 #: A speed this many times above or below the known one starts a new search.
 _DRIFT = 1.5
 #: The neighbouring rungs are tried again after this many times the length of a trial.
@@ -75,7 +75,9 @@ class Tuner:
             prior.gpu_bytes,
             prior.host_bytes,
         )
-        self._rungs = sorted({min(rung, self.limit) for rung in RUNGS})
+        self._rungs = [rung for rung in RUNGS if rung <= self.limit]
+        if 1.5 * self._rungs[-1] <= self.limit < RUNGS[-1]:
+            self._rungs.append(self.limit)
         remembered = next(iter(prior.speedup))
         self.best = self.fixed or max(rung for rung in self._rungs if rung <= remembered)
         #: Changes with the level, so that a test which straddles two is measured in neither.
@@ -189,9 +191,10 @@ class Tuner:
         score = window.credit / window.charge
         gain = score / self._score
         self._rest, self._rested = _REST * self._rested, 0
+        needed = _CONVINCING if trial in self._speedup else _WORTHWHILE
         self._speedup[trial] = self.speedup(self.best) * gain
         self._speedup = {level: each / self._speedup[1] for level, each in self._speedup.items()}
-        if gain > (_WORTHWHILE if trial > self.best else 1.0):
+        if gain > (needed if trial > self.best else needed / _WORTHWHILE):
             self.best, self._untried, self._score = trial, self._untried[:1], score
             self._at_best.seconds /= gain
         else:

@@ -22,7 +22,7 @@ from .recorder import Recorder
 from .rows import finding_row
 
 #: When logs disagree about a test, the later of these wins.
-_GRAVITY = [Verdict.SKIPPED, Verdict.NO_CUDA, Verdict.CLEAN, Verdict.UNCHECKED, Verdict.FINDINGS]
+GRAVITY = [Verdict.SKIPPED, Verdict.NO_CUDA, Verdict.CLEAN, Verdict.UNCHECKED, Verdict.FINDINGS]
 
 
 def _read(path: Path) -> Log:
@@ -55,7 +55,7 @@ def read_logs(paths: Sequence[Path], warn: Callable[[str], None]) -> list[tuple[
     return logs
 
 
-def _results(session: Session, name: str, guilty: set[str | None]) -> Iterator[Row]:
+def session_results(session: Session, name: str, guilty: set[str | None]) -> Iterator[Row]:
     gap = session.outside.gap or (
         None if session.whole else "the log ends before the sanitizer's summary"
     )
@@ -81,7 +81,7 @@ def _results(session: Session, name: str, guilty: set[str | None]) -> Iterator[R
 
 def _merge(results: dict[tuple[str, ...], Row], row: Row) -> None:
     first = results.setdefault((row["tool"], row["suite"], row["test"]), row)
-    first["verdict"] = max(first["verdict"], row["verdict"], key=_GRAVITY.index)
+    first["verdict"] = max(first["verdict"], row["verdict"], key=GRAVITY.index)
     first["complete"] &= row["complete"]
     first["reason"] = first["reason"] or row["reason"]
 
@@ -134,7 +134,7 @@ def store_logs(
                         suppressed_by=rule,
                     )
                 )
-            for row in _results(session, name, guilty):
+            for row in session_results(session, name, guilty):
                 _merge(results, {**row, **where})
     recorder.add(list(results.values()), findings)
     tally = recorder.tally

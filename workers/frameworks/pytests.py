@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import tempfile
 from collections.abc import Sequence
@@ -64,7 +65,7 @@ class Pytest(Framework):
     def repeat(self, program: Program, test: Test) -> list[str]:
         # Run with the suite's own paths, pytest would collect far more than this test.
         kept = [each for each in program.argv if each not in program.targets]
-        return [*kept, f"{test.file}::{test.name.partition('::')[2]}"]
+        return [*kept, f"{os.path.relpath(test.file, program.cwd)}::{test.name.partition('::')[2]}"]
 
     def body_of(self, test: Test) -> str | None:
         return f"{Path(test.file).name}:{test.name.partition('[')[0].rpartition('::')[2]}"

@@ -75,7 +75,8 @@ class _Finder:
         return Candidate(self._index, Path(origin).name, program, origin)
 
     def _pytest(self, path: Path, node: str = "") -> Candidate:
-        target = f"{path}::{node}" if node else str(path)
+        # Relative, because pytest takes a "[" anywhere in an argument for a parameter's id.
+        target = os.path.relpath(path, self._cwd) + (f"::{node}" if node else "")
         python = self._executable(self._source.python)
         found = self._candidate(str(path), "pytest", python, "-m", "pytest", target)
         return replace(found, program=replace(found.program, targets=(target,)))

@@ -67,7 +67,9 @@ def _casts_doubt_on_the_gpu(report: Report) -> bool:
     outcomes = [seen.outcome for seen in report.tests.values()]
     alone_and_bad = len(outcomes) == 1 and outcomes[0] is not Outcome.PASSED
     all_skipped = all(outcome is Outcome.SKIPPED for outcome in outcomes)
-    return not report.sightings and (alone_and_bad or all_skipped or report.ending is Ending.BROKEN)
+    if report.sightings or report.ending is Ending.WITHDRAWN:
+        return False
+    return alone_and_bad or all_skipped or report.ending is Ending.BROKEN
 
 
 class Worker:

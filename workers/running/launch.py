@@ -46,6 +46,7 @@ def _follow(process: "subprocess.Popen[bytes]", watch: Watch, log: CappedLog) ->
                 time.sleep(_PAUSE)
         elif exited:
             break
+        watch.withdraw_if_recalled()
         if time.monotonic() > watch.deadline:
             watch.time_out()
     kill(process)

@@ -48,6 +48,8 @@ class Ending(Enum):
     STOPPED = auto()
     #: It died, hung or failed outside any test.
     BROKEN = auto()
+    #: It was recalled before anything had happened, and all of it is to run again.
+    WITHDRAWN = auto()
     #: The worker went away, and took what it had seen.
     LOST = auto()
 

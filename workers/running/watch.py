@@ -93,6 +93,9 @@ class Watch:
         seen.seconds = time.monotonic() - self._since
         self.news.append(test)
         self._enter(None)
+        self.withdraw_if_recalled()
+        if self.stopped:
+            return
         # Only memcheck reports every fault, so under other tools a failure may be one.
         suspect = outcome is Outcome.FAILED and self._checks.tool != "memcheck"
         if seen.faulted or (self._waiting and (suspect or self.recalled or seen.gap)):
@@ -143,6 +146,15 @@ class Watch:
         seen.seconds = time.monotonic() - self._since
         self._report.ending = Ending.STOPPED if running else Ending.BROKEN
         self.stopped = True
+
+    def withdraw_if_recalled(self) -> None:
+        """Where its tests would run again anyway, a recall need not wait for one to end."""
+        if self.recalled and self._waiting and self._checks.reports_at_exit and not self.stopped:
+            seen = [self._report.outside, *self._report.tests.values()]
+            if not self._sightings and not any(
+                each.gap or each.outcome is Outcome.FAILED for each in seen
+            ):
+                self._report.ending, self.stopped = Ending.WITHDRAWN, True
 
     def time_out(self) -> None:
         where = "" if self.parser.place else " outside any test"

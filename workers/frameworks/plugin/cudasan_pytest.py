@@ -103,6 +103,6 @@ def pytest_configure(config: Any) -> None:
         with open(config.option.cudasan_select) as selection:
             files = json.load(selection)
         # The command line is the listing's, so node ids are too; only these files are imported.
-        config.args[:] = dict.fromkeys(files.values())
+        config.args[:] = map(os.path.relpath, dict.fromkeys(files.values()))
         config.option.pyargs = False
         config.pluginmanager.register(Runner(files))

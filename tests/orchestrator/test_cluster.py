@@ -1,0 +1,178 @@
+"""Several real Ray nodes on one machine, and what goes wrong with them."""
+
+import signal
+
+import pytest
+
+from standins.bench import CLEAN, Bench, wait_until
+from standins.cluster import running_cluster
+from standins.ordeal import contents, ordeal
+
+
+@pytest.fixture
+def cluster(bench):
+    bench.env["STANDIN_GPUS"] = "8"
+    with running_cluster(bench) as cluster:
+        bench.env |= {"RAY_ADDRESS": cluster.address, "STANDIN_GPUS": "0"}
+        yield cluster
+
+
+def gpus_used(bench):
+    return {uuid[4] for (uuid,) in bench.latest("DISTINCT gpu_uuid", "results") if uuid}
+
+
+def test_every_gpu_is_used_and_each_process_sees_only_its_own(bench, cluster):
+    cluster.add_node([0, 1], ORIGIN="node")
+    cluster.add_node([2], ORIGIN="node")
+    bench.env["ORIGIN"] = "driver"
+    note = 'sh echo "{} $CUDA_VISIBLE_DEVICES $ORIGIN$OMP_NUM_THREADS$RAY_AUTH_TOKEN" >>seen'
+    # No test ends until four GPUs have run one, so the fourth can only be the node that joins late.
+    gather = "sh until [ $(cut -d' ' -f2 seen | sort -u | wc -l) -ge 4 ]; do sleep 0.1; done"
+    bench.gtest({f"A.{n}": [CLEAN, note.format(f"A.{n}"), gather] for n in range(12)})
+    with bench.start("submit", "suite", "--isolate", "--procs-per-gpu", "1") as driver:
+        wait_until((bench.path / "seen").exists)
+        cluster.add_node([3], ORIGIN="node")
+        assert driver.wait(120) == 0
+    seen = sorted(tuple(line.split()) for line in (bench.path / "seen").read_text().splitlines())
+    assert seen == [
+        (test, uuid, "node") for test, uuid in bench.latest("test, gpu_uuid", "results")
+    ]
+    assert gpus_used(bench) == set("0123")
+
+    bench.write("cudasan.toml", "[[suite]]\npath = 'pair'\ngpus = 2")
+    bench.gtest({"A.T": [CLEAN, "sh echo $CUDA_VISIBLE_DEVICES >both"]}, "pair")
+    bench.run("submit")
+    assert sorted((bench.path / "both").read_text().strip().split(",")) == [
+        "GPU-00-standin",
+        "GPU-11-standin",
+    ]
+    assert "pair needs 2 GPUs" in bench.run("submit", "--gpus", 1, code=3)[0]
+
+
+def test_two_sweeps_share_a_store_and_never_a_gpu(bench, cluster):
+    cluster.add_node([0, 1])
+    meet = (
+        "sh touch met.$CUDA_VISIBLE_DEVICES; until [ $(ls met.* | wc -l) = 2 ]; do sleep 0.1; done"
+    )
+    bench.gtest({"A.T": [CLEAN, meet]})
+    with (
+        bench.start("submit", "suite", "--gpus", 1) as one,
+        bench.start("submit", "suite", "--gpus", 1) as two,
+    ):
+        assert (one.wait(120), two.wait(120)) == (0, 0)
+    assert bench.sql("SELECT count(DISTINCT run_id), count(DISTINCT gpu_uuid) FROM results") == [
+        (2, 2)
+    ]
+
+
+def test_unfit_nodes_are_left_out_with_the_cause_named(bench, cluster):
+    bench.script("broken/compute-sanitizer", "exit 0")
+    bench.write("old/sitecustomize.py", "import cudasan_batch\ncudasan_batch.__version__ = '0.0.1'")
+    (bench.state / "GPU-33-standin.blind").touch()
+    cluster.add_node([0])
+    cluster.add_node([1], PATH=f"{bench.path}/broken:{bench.env['PATH']}")
+    cluster.add_node([2], PYTHONPATH=f"{bench.path}/old:{bench.env['PYTHONPATH']}")
+    cluster.add_node([3])
+    waits = [CLEAN, "sh touch began; until [ -e go ]; do sleep 0.1; done"]
+    suite = bench.gtest({"A.Waits": waits, **{f"B.{n}": [CLEAN, "sleep 300"] for n in range(60)}})
+    with (
+        open(errors := bench.path / "errors", "w") as file,
+        bench.start("submit", suite, "--isolate", "--procs-per-gpu", 1, stderr=file) as driver,
+    ):
+        wait_until((bench.path / "began").exists)
+        bench.write("go", "")
+        (rebuilt := bench.path / "rebuilt").write_bytes(suite.read_bytes() + b"\0")
+        rebuilt.chmod(0o755)
+        wait_until(lambda: errors.read_text().count("left out") == 3)
+        rebuilt.rename(suite)
+        cluster.add_node([4])
+        assert driver.wait(120) == 0
+    for cause in [
+        "not a working compute-sanitizer",
+        "has cudasan-batch 0.0.1",
+        "the canary failed",
+        "suite has other content",
+    ]:
+        assert cause in errors.read_text()
+    assert gpus_used(bench) == {"0"}
+
+
+def test_a_test_that_kills_its_worker_is_named_and_a_lost_gpu_ends_the_run(bench, cluster):
+    cluster.add_node([0])
+    # Its parents are the test program, the sanitizer and the worker.
+    kills = (
+        "sh p=$PPID; for i in 1 2; do p=$(cut -d' ' -f4 /proc/$p/stat); done; kill -9 $p; sleep 600"
+    )
+    bench.run("submit", bench.gtest({"A.T": CLEAN, "A.Kills": [CLEAN, kills]}), code=3)
+    assert bench.results() == {"A.T": ("passed", "clean"), "A.Kills": ("crashed", "unchecked")}
+    assert "its worker died" in bench.sql("SELECT reason FROM results WHERE test = 'A.Kills'")[0][0]
+    loses = [CLEAN, "sh touch .state/$CUDA_VISIBLE_DEVICES.lost"]
+    assert "no GPU is left" in bench.run("submit", bench.gtest({"A.T": loses}), code=3)[0]
+    assert not bench.test_processes()
+
+
+def test_a_cluster_without_a_gpu_is_not_waited_on_for_ever(bench, cluster):
+    bench.write("cudasan.toml", "gpu_wait = 1")
+    assert "no GPU: Ray granted none" in bench.run("submit", bench.gtest({"A.T": CLEAN}), code=3)[0]
+
+
+def test_stopping_and_resuming(bench, cluster):
+    cluster.add_node([0])
+    cases = {"A.T": [CLEAN, "sh test -e go || { touch began; sleep 600; }"]}
+    with bench.start("submit", bench.gtest(cases)) as driver:
+        wait_until((bench.path / "began").exists)
+        assert "still running" in bench.run("resume", "latest", code=2)[1]
+        driver.send_signal(signal.SIGTERM)
+        assert driver.wait(60) == 130
+    assert "--max-duration" in bench.run("resume", "latest", "--max-duration", 4, code=130)[0]
+    assert not bench.test_processes()
+    bench.write("go", "")
+    bench.gtest(cases | {"A.New": CLEAN})
+    assert (
+        "changed since this run began: the tests of suite"
+        in bench.run("resume", "latest", code=2)[1]
+    )
+    assert bench.results() == {"A.T": ("not-run", "unchecked")}
+    bench.gtest(cases)
+    bench.run("resume", "latest")
+    assert bench.latest("test, verdict", "results") == [("A.T", "clean")]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    bench = Bench(tmp_path_factory.mktemp("undisturbed"))
+    bench.run("submit", bench.gtest(ordeal(80, 0)), code=1)
+    return contents(bench)
+
+
+@pytest.mark.xdist_group("faults")
+@pytest.mark.parametrize("victim", ["test program", "actor", "node", "frozen node", "driver"])
+def test_a_fault_in_mid_sweep_changes_nothing(bench, cluster, undisturbed, victim):
+    _, doomed = cluster.add_node([0]), cluster.add_node([1])
+    bench.write("cudasan.toml", "node_timeout = 6")
+    # Once there are results, the next test on the doomed node stands still for the fault.
+    pauses = "sh test $CUDA_VISIBLE_DEVICES = GPU-11-standin -a -e armed && mkdir paused && echo $PPID >paused/pid && sleep 600; true"
+    bench.gtest({name: [pauses, *steps] for name, steps in ordeal(80, 60).items()})
+    with bench.start("submit", "suite", "--procs-per-gpu", 1) as driver:
+        wait_until(bench.results)
+        bench.write("armed", "")
+        pid = bench.path / "paused" / "pid"
+        wait_until(lambda: pid.exists() and pid.read_text())
+        program = next(each for each in bench.test_processes() if each.pid == int(pid.read_text()))
+        {
+            "test program": lambda: [
+                each.kill() for each in [program, *program.children(recursive=True)]
+            ],
+            "actor": lambda: cluster.actors(doomed)[0].kill(),
+            "node": lambda: cluster.kill_node(doomed),
+            "frozen node": lambda: cluster.freeze(doomed),
+            "driver": driver.kill,
+        }[victim]()
+        errors = driver.communicate(timeout=180)[1]
+    assert driver.returncode == (-9 if victim == "driver" else 1), errors
+    assert ("lost its worker" in errors) == (victim in ("actor", "node", "frozen node"))
+    if victim == "driver":
+        assert 0 < len(bench.results()) < 80
+        bench.run("resume", "latest", code=1)
+    assert contents(bench) == undisturbed
+    wait_until(lambda: not bench.test_processes(), 30)

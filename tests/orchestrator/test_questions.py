@@ -1,0 +1,195 @@
+"""The commands that read and tend a store."""
+
+import csv
+import gzip
+import io
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+from typer.main import get_command
+
+from cudasan_batch.orchestrator.cli.app import app
+from cudasan_batch.queries.store import VIEWS, Store
+from standins.bench import DATA
+from standins.nights import night
+
+DOCS = Path(__file__).parents[2] / "docs"
+RECORDINGS = DATA / "recordings" / "2025.3"
+
+
+def test_sql_works_on_an_empty_store_and_explains_mistakes(bench):
+    assert bench.json("sql", "SELECT count(*) AS n FROM results") == [{"n": 0}]
+    errors = bench.run("sql", "FROM nonsense", code=2)[1]
+    assert "nonsense does not exist" in errors
+    assert "runs, results, findings, defects" in errors
+    assert "has no runs" in bench.run("summary", code=2)[1]
+
+
+def test_sql_cannot_change_the_store(bench):
+    file = bench.store / "runs" / night(bench.store, {"t": "a"}) / "results.parquet"
+    before = file.read_bytes()
+    for statement in (
+        f"COPY (SELECT 1) TO '{file}'",
+        f"EXPLAIN ANALYZE COPY (SELECT 1) TO '{file}'",
+        "SET enable_external_access = true",
+    ):
+        bench.run("sql", statement, code=2)
+    bench.run("sql", "SELECT 1", "--output", file, code=2)
+    assert file.read_bytes() == before
+
+
+def test_sql_takes_files_standard_input_and_parameters_and_writes_files(bench):
+    night(bench.store, {"it's": "a", "other": "clean"})
+    statement, parameter = (
+        "SELECT test, verdict FROM results WHERE test = $name;",
+        ["-p", "name=it's"],
+    )
+    expected = [{"test": "it's", "verdict": "findings"}]
+    assert bench.json("sql", "-", *parameter, input=statement) == expected
+    bench.write("q.sql", f"\ufeff-- café\r\n{statement}\r\n")
+    bench.run("sql", "--file", "q.sql", *parameter, "--output", "rows.parquet")
+    assert pyarrow.parquet.read_table(bench.path / "rows.parquet").to_pylist() == expected
+    bench.run("sql", "q.sql", *parameter, "-o", "rows.csv")
+    assert (bench.path / "rows.csv").read_text() == "test,verdict\nit's,findings\n"
+
+
+def test_users_add_their_own_questions(bench):
+    bench.write(
+        "cudasan-queries/mine.sql", "-- Doubles it.\n-- $n = 2\nSELECT 2 * $n::INTEGER AS twice"
+    )
+    assert {"name": "mine", "description": "Doubles it.", "parameters": ["n=2"]} in bench.json(
+        "query"
+    )
+    assert bench.json("query", "mine", "-p", "n=21") == [{"twice": 42}]
+    assert "it takes n" in bench.run("query", "mine", "-p", "m=1", code=2)[1]
+    assert "did you mean trend" in bench.run("query", "trends", code=2)[1]
+
+
+def test_hostile_names_stay_text_in_every_format(bench):
+    night(bench.store, {"=1+1|<b>\x1b[2J\n[red]'\"": "a"})
+    output = {
+        f: bench.run("sql", "SELECT test FROM results", "--format", f)[0]
+        for f in ("csv", "markdown", "table")
+    }
+    assert list(csv.reader(io.StringIO(output["csv"])))[1] == ["'=1+1|<b>\\x1b[2J\n[red]'\""]
+    assert output["markdown"].splitlines()[2] == r"""| =1+1\|\<b\>\\x1b\[2J \[red\]'" |"""
+    assert output["table"].splitlines()[2] == r"""=1+1|<b>\x1b[2J [red]'""" + '"'
+    assert "=1+1|<b>\\x1b[2J\n[red]'\"" in bench.run("summary")[0]
+    assert bench.json("summary")[0]["tests"] == ["=1+1|<b>\x1b[2J\n[red]'\""]
+
+
+def test_show_and_diff(bench):
+    source = bench.write("a.cu", "one\ntwo\nout[i] = 1;\n")
+    log = (RECORDINGS / "memcheck.global_write.log").read_text().replace("zoo.cu:13", f"{source}:3")
+    for commit, text in [
+        ("c1", (RECORDINGS / "memcheck.clean.log").read_text()),
+        ("c2", log),
+        ("c3", log),
+    ]:
+        bench.run("import", "-", "--commit", commit, input=text)
+    third, second, first = (row["run_id"] for row in bench.json("runs"))
+    (row,) = bench.json("diff")
+    assert (row["status"], row["first_run"]) == ("persisting", second)
+    assert [each["status"] for each in bench.json("diff", first[:-2], third)] == ["new"]
+    text = bench.run("show", row["fingerprint"][:6])[0]
+    for part in [
+        ">     3 out[i] = 1;",
+        "main at zoo.cu:90",
+        "introduced in c1..c2",
+        "by thread (0,0,0)",
+        "commit c3",
+    ]:
+        assert part in text
+    bench.write("cudasan.toml", suppression := text[text.index("[[suppress]]") :])
+    assert tomllib.loads(suppression)["suppress"][0]["fingerprint"] == row["fingerprint"]
+    assert bench.json("import", "-", input=log)[0]["suppressed_by"]
+    assert "matches 4 runs" in bench.run("summary", "2", code=2)[1]
+
+
+def test_import_takes_directories_gzip_and_xml_as_one_run(bench):
+    bench.write("logs/notes.txt", "no log")
+    bench.write(
+        "logs/rés umé.log",
+        "\ufeff" + (RECORDINGS / "initcheck.gtest.log").read_text().replace("\n", "\r\n"),
+    )
+    (bench.path / "logs/race.xml.gz").write_bytes(
+        gzip.compress((RECORDINGS / "racecheck.gtest.xml").read_bytes())
+    )
+    assert "skipped logs/notes.txt" in bench.run("import", "logs", "--label", "old")[1]
+    assert bench.latest("label, source, status", "runs") == [("old", "import", "finished")]
+    assert bench.latest("tool, suite, test, line, attribution", "findings") == [
+        ("initcheck", "rés umé", "Buffers.Uninitialized", 6, "stream"),
+        ("racecheck", "race", "race", 9, "stream"),
+    ]
+    assert bench.results()["Buffers.Race"] == ("unknown", "clean")
+
+
+def test_an_import_with_one_bad_file_stores_nothing(bench):
+    for bad, cause in [
+        (bench.write("notes", "hello"), "no sanitizer output"),
+        ("absent", "No such file"),
+    ]:
+        assert cause in bench.run("import", RECORDINGS / "memcheck.leak.log", bad, code=2)[1]
+    assert not bench.store.exists()
+
+
+def test_prune_shows_before_it_removes(bench):
+    old = night(bench.store, {"t": "a"}, started_at="2020-01-01T00:00:00")
+    night(bench.store, {"t": "a"})
+    log = bench.write(f".cudasan/runs/{old}/logs/a.log.gz", "12345")
+    assert bench.json("prune", "--older-than", 30) == [
+        {"run_id": old, "removes": "logs", "bytes": 5}
+    ]
+    assert log.exists()
+    bench.run("prune", "--older-than", 30, "--yes")
+    assert (log.exists(), len(bench.json("runs"))) == (False, 2)
+    bench.run("prune", "--keep", 1, "--runs", "--yes")
+    assert old not in [row["run_id"] for row in bench.json("runs")]
+    bench.run("prune", "--runs", "--yes", code=2)
+
+
+def test_commands_that_need_no_ray_do_not_import_it(bench):
+    bench.script("check", "")
+    commands = [
+        ["import", str(RECORDINGS / "memcheck.leak.log")],
+        ["runs"],
+        ["summary"],
+        ["diff"],
+        ["query", "trend"],
+        ["sql", "FROM runs"],
+        ["report", "--html", "a"],
+        ["doctor"],
+        ["submit", "--dry-run", "./check"],
+    ]
+    program = (
+        "import sys; from cudasan_batch.orchestrator.cli.app import app\n"
+        f"for each in {commands}: assert not app(each, standalone_mode=False)\n"
+        "assert 'ray' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=bench.path, env=bench.env, check=True)
+
+
+WORKED = re.findall(r"```sql\n(.*?)```", (DOCS / "sql.md").read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("index", range(10))
+def test_the_worked_questions_answer(index):
+    assert Store(DATA / "store-format-1", print).sandbox().execute(WORKED[index]).fetchall()
+
+
+def test_every_column_command_and_option_is_documented(tmp_path):
+    connection, schema = Store(tmp_path, print).connection, (DOCS / "sql.md").read_text()
+    assert [
+        c for view in VIEWS for c in connection.table(view).columns if f"`{c}`" not in schema
+    ] == []
+    manual = (DOCS / "commands.md").read_text()
+    for name, command in get_command(app).commands.items():
+        options = [each.opts[0] for each in command.params if each.opts[0].startswith("--")]
+        assert [
+            word for word in [name, *options] if not re.search(rf"[` ]{word}[` ]", manual)
+        ] == []

@@ -1,0 +1,84 @@
+"""The scheduler against simulated GPUs. Every second here is a simulated one."""
+
+from dataclasses import replace
+
+import pytest
+from simulator import CURVES, Workload, fixed_split, simulate, standard
+
+from cudasan_batch.orchestrator.scheduling.lanes import Past
+
+
+def chosen(night):
+    return next(iter(next(iter(night.tunings.values())).speedup))
+
+
+@pytest.mark.parametrize(
+    ("name", "best"), [("launch-bound", 1), ("host-bound", 13), ("racecheck", 3)]
+)
+def test_the_best_number_of_processes_is_found_and_remembered(name, best):
+    workload = standard(name)
+    first = simulate([workload])
+    second = simulate([workload], last=first)
+    assert (chosen(first), chosen(second), second.devices[0].most) == (best, best, best)
+    assert first.seconds < 1.5 * fixed_split(workload, best)
+    assert second.seconds < 1.15 * fixed_split(workload, best)
+
+
+def test_a_remembered_number_that_has_stopped_being_right_is_dropped():
+    workload = Workload("suite", "racecheck", [0.05] * 3000, CURVES["host-bound"])
+    first = simulate([workload])
+    changed = replace(workload, curve=CURVES["racecheck"])
+    assert chosen(first) >= 13
+    assert chosen(simulate([changed], last=first)) == 3
+
+
+def test_contention_does_not_inflate_remembered_durations():
+    workload = standard("racecheck")
+    (past,) = simulate([workload], last=simulate([workload])).pasts.values()
+    assert sum(past.solo.values()) == pytest.approx(sum(workload.seconds), rel=0.15)
+
+
+def test_last_nights_findings_go_first_and_then_the_longest():
+    workload = Workload("suite", "memcheck", [0.1] * 200 + [30], CURVES["launch-bound"])
+    first = simulate([workload])
+    (key,) = first.pasts
+    first.pasts[key] = Past(first.pasts[key].solo, frozenset(["150"]), frozenset(["150"]))
+    launches = [
+        [test.name for test in launch.tests]
+        for *_, launch in simulate([workload], last=first).launches
+    ]
+    assert (launches[0], launches[1][0]) == (["150"], "200")
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_an_idle_gpu_takes_over_from_a_long_batch(tool):
+    workload = Workload("suite", tool, [0.01] * 30 + [10] * 30, CURVES["launch-bound"])
+    assert simulate([workload], gpus=2, fixed=1).seconds < 200
+
+
+def test_memory_and_cores_limit_the_processes():
+    large = replace(standard("host-bound"), gpu_bytes=20 * 2**30)
+    assert simulate([large]).devices[0].most == 3
+    assert simulate([standard("host-bound")], cores=5).devices[0].most == 5
+
+
+def test_many_small_suites_overlap_their_starts():
+    suites = [
+        Workload(f"suite{n}", "memcheck", [0.001] * 20, CURVES["launch-bound"]) for n in range(40)
+    ]
+    night = simulate(suites)
+    assert (len(night.launches), night.devices[0].most) == (40, 4)
+
+
+def test_a_suite_that_needs_two_gpus_gets_both_to_itself():
+    pair, other = (
+        Workload(name, "memcheck", [1] * 8, CURVES["racecheck"]) for name in ("pair", "other")
+    )
+    night = simulate([pair, other], gpus=2, lanes=[pair.lane(gpus=2), other.lane()])
+    wide = [(now, gpu, launch) for now, gpu, launch in night.launches if launch.more_gpus]
+    assert {launch.program.argv[0] for *_, launch in wide} == {"pair"}
+    for began, gpu, launch in wide:
+        assert launch.more_gpus == (f"GPU-{1 - gpu}",)
+        assert [
+            each for now, _, each in night.launches if began <= now < began + len(launch.tests)
+        ] == [launch]

@@ -1,0 +1,139 @@
+import pytest
+
+from cudasan_batch.queries import history
+from cudasan_batch.queries.questions import questions
+from cudasan_batch.queries.store import Store
+from standins.nights import night
+
+FILTERED = {"filter": "other*"}
+STORIES = {
+    "no history": ([{"t": "a"}], {"a": "new"}),
+    "seen again": ([{"t": "a"}, {"t": "a b"}], {"a": "persisting", "b": "new"}),
+    "gone": ([{"t": "a"}, {"t": "clean"}], {"a": "fixed"}),
+    "fixed long ago": ([{"t": "a"}, {"t": "clean"}, {"t": "clean"}], {}),
+    "it returns": ([{"t": "a"}, {"t": "clean"}, {"t": "a"}], {"a": "reopened"}),
+    "it returns in another test": ([{"t": "a"}, {"t": "clean"}, {"u": "a"}], {"a": "reopened"}),
+    "moved lines": ([{"t": "a@1 a@5"}, {"t": "a@11 a@15"}], {"a": "persisting"}),
+    "one more line": ([{"t": "a@1"}, {"t": "a@1 a@5"}], {"a": "new"}),
+    "fewer lines, then more": ([{"t": "a@1 a@2"}, {"t": "a@1"}, {"t": "a@1 a@2"}], {"a": "new"}),
+    "a time-out": ([{"t": "a"}, {"t": "timeout"}], {"a": "not-checked"}),
+    "a skip": ([{"t": "a"}, {"t": "skipped"}], {"a": "not-checked"}),
+    "behind a fault": ([{"t": "a"}, {"t": "b!"}], {"a": "not-checked", "b": "new"}),
+    "one of its tests is left": (
+        [{"t": "a", "u": "a"}, {"t": "clean", "u": "timeout"}],
+        {"a": "not-checked"},
+    ),
+    "fixed after a time-out": ([{"t": "a"}, {"t": "timeout"}, {"t": "clean"}], {"a": "fixed"}),
+    "a filtered run": ([{"t": "a"}, ({"u": "clean"}, FILTERED)], {"a": "not-checked"}),
+    "a filtered run between": (
+        [{"t": "a"}, ({"u": "clean"}, FILTERED), {"t": "a"}],
+        {"a": "persisting"},
+    ),
+    "a filtered run saw one line": (
+        [{"t": "a@1", "u": "a@2"}, ({"u": "a@2"}, FILTERED), {"t": "a@1", "u": "a@2"}],
+        {"a": "persisting"},
+    ),
+    "a broken run between": ([{"t": "a"}, {}, {"t": "timeout"}, {"t": "a"}], {"a": "persisting"}),
+    "its test was renamed": ([{"old": "a"}, {"new": "a"}, {"new": "clean"}], {"a": "fixed"}),
+    "a batch finding goes": ([{None: "a", "t": "clean"}, {"t": "clean"}], {"a": "fixed"}),
+    "a batch is cut short": (
+        [{None: "a", "t": "clean"}, {"t": "clean", "u": "timeout"}],
+        {"a": "not-checked"},
+    ),
+    "its suppression expires": ([{"t": "-a"}, {"t": "a"}], {"a": "reopened"}),
+    "another label": ([({"t": "a"}, {"label": "x"}), {"t": "a"}], {"a": "new"}),
+    "a retry of one commit": ([({"t": "a"}, {"git_commit": "c1"})] * 2, {"a": "new"}),
+    "a new branch": ([({"t": "a"}, {"git_branch": "main"}), {"t": "a"}], {"a": "persisting"}),
+    "a new branch with a broken run": (
+        [({"t": "a"}, {"git_branch": "main"}), ({}, {"problems": ["no GPU"]}), {"t": "a"}],
+        {"a": "persisting"},
+    ),
+    "only another branch had it": (
+        [{"t": "clean"}, ({"t": "a"}, {"git_branch": "x"}), {"t": "a"}],
+        {"a": "new"},
+    ),
+}
+
+
+def write(path, nights):
+    return [
+        night(path, each[0], **each[1]) if isinstance(each, tuple) else night(path, each)
+        for each in nights
+    ]
+
+
+def statuses(path, base=None):
+    store = Store(path, print)
+    return {
+        row["fingerprint"]: row["status"] for row in history.diff(store, store.run("latest"), base)
+    }
+
+
+@pytest.mark.parametrize("story", STORIES)
+def test_diff(tmp_path, story):
+    write(tmp_path, STORIES[story][0])
+    assert statuses(tmp_path) == STORIES[story][1]
+
+
+def test_a_stated_base_stands_alone(tmp_path):
+    first, *_ = write(tmp_path, [{"t": "a"}, {"t": "b"}, {"t": "b"}])
+    assert statuses(tmp_path, first) == {"a": "fixed", "b": "new"}
+
+
+def test_a_damaged_run_cannot_make_a_returning_defect_look_old(tmp_path):
+    _, fixed, _ = write(tmp_path, [{"t": "a"}, {"t": "clean"}, {"t": "a"}])
+    (tmp_path / "runs" / fixed / "results.parquet").write_bytes(b"PAR1")
+    assert statuses(tmp_path) == {"a": "new"}
+
+
+@pytest.fixture(scope="module")
+def week(tmp_path_factory):
+    path = tmp_path_factory.mktemp("week")
+    rule = {"name": "a rule", "reason": "known", "expires": None, "expired": False, "uses": 1}
+    usual = {"t": "a", "uu": "a", "vvv": "-s", "wwww": "timeout"}
+    for day, (gpu, more) in enumerate(
+        [
+            ("H100", {"x": "flaky", "y": "gone"}),
+            ("H100", {"x": "clean", "y": "clean"}),
+            ("H100", {"x": "flaky"}),
+            ("A100", {"x": "clean"}),
+        ],
+        1,
+    ):
+        night(path, usual | more, gpu, started_at=f"2026-01-0{day}T02:00:00", suppressions=[rule])
+    return Store(path, print)
+
+
+def test_the_defects_view(week):
+    rows = week.rows(
+        "SELECT fingerprint, status, day(first_seen), day(last_seen) FROM defects ORDER BY 1"
+    )
+    assert [tuple(row.values()) for row in rows] == [
+        ("a", "open", 1, 4),
+        ("flaky", "fixed", 1, 3),
+        ("gone", "fixed", 1, 1),
+        ("s", "suppressed", 1, 4),
+    ]
+
+
+FIRST_ROWS = {
+    "top-defects": (3, {"fingerprint": "a", "tests": 2, "runs": 4}),
+    "hot-files": (1, {"file": "/repo/src/a.cu", "defects": 3}),
+    "hot-kernels": (3, {"kernel": "kernel_a", "tests": 2}),
+    "trend": (4, {"defects": 3, "first_seen": 3, "suppressed": 1}),
+    "open-defects": (1, {"fingerprint": "a", "age_days": 3}),
+    "intermittent": (1, {"fingerprint": "flaky", "test": "x", "seen_in": 2, "missed_in": 1}),
+    "slowest-tests": (6, {"test": "wwww", "mean_s": 4}),
+    "unchecked-tests": (1, {"test": "wwww", "runs": 4, "reason": "timeout"}),
+    "suppressions": (1, {"name": "a rule", "uses": 1}),
+    "platform-specific": (1, {"fingerprint": "flaky", "only_on": "H100", "not_on": ["A100"]}),
+}
+
+
+@pytest.mark.parametrize("name", questions([]))
+def test_saved_questions(week, name):
+    question, (count, first) = questions([])[name], FIRST_ROWS[name]
+    rows = week.rows(question.sql, **question.defaults)
+    assert (len(rows), {column: rows[0][column] for column in first}) == (count, first)
+    assert len(week.sandbox().execute(question.sql, question.defaults).fetchall()) == count
+    assert question.description

@@ -1,0 +1,152 @@
+import errno
+import os
+import shutil
+import subprocess
+import sys
+
+import duckdb
+import pyarrow.parquet
+import pytest
+
+from cudasan_batch.queries import StoreError, connect
+from cudasan_batch.queries.errors import WriteError
+from cudasan_batch.queries.store import VIEWS, Store
+from cudasan_batch.queries.writer import RunWriter
+from standins.bench import DATA
+from standins.nights import PLACE, night
+
+
+def counts(path):
+    connection = connect(path)
+    return [connection.sql(f"SELECT count(*) FROM {view}").fetchall()[0][0] for view in VIEWS]
+
+
+def test_a_store_that_does_not_exist_is_empty_and_is_not_created(tmp_path):
+    assert counts(tmp_path / "none") == [0, 0, 0, 0]
+    assert not (tmp_path / "none").exists()
+
+
+def test_the_files_are_plain_parquet_with_a_format_version(tmp_path):
+    run = tmp_path / "runs" / night(tmp_path, {"t": "a"})
+    assert sorted(path.name for path in run.glob("*.parquet")) == [
+        "findings.parquet",
+        "results.parquet",
+        "runs.parquet",
+    ]
+    assert duckdb.sql(f"SELECT test, verdict FROM '{run}/results.parquet'").fetchall() == [
+        ("t", "findings")
+    ]
+    assert pyarrow.parquet.read_schema(run / "runs.parquet").metadata[b"cudasan_format"] == b"1"
+
+
+def test_a_store_may_have_any_name(tmp_path):
+    night(path := tmp_path / "it's [a]*" / "tool=x", {"t": "a"})
+    assert connect(path).sql("SELECT tool FROM results").fetchall() == [("memcheck",)]
+
+
+def test_the_format_1_store_opens_whole():
+    assert counts(DATA / "store-format-1") == [2, 28, 6, 6]
+    statuses = connect(DATA / "store-format-1").sql("SELECT status FROM runs ORDER BY run_id")
+    assert statuses.fetchall() == [("finished",), ("interrupted",)]
+
+
+def test_a_newer_format_is_refused_for_reading_and_writing(tmp_path):
+    (tmp_path / "format").write_text("2\n")
+    for attempt in (lambda: connect(tmp_path), lambda: night(tmp_path, {})):
+        with pytest.raises(StoreError, match="format 2, which is newer"):
+            attempt()
+
+
+@pytest.mark.parametrize(
+    "name", ["runs.parquet", "results.parquet", "findings.parquet", "manifest.json"]
+)
+@pytest.mark.parametrize("damage", ["cut", "zeroed", "gone"])
+def test_a_damaged_file_is_named_and_other_runs_answer(tmp_path, name, damage):
+    good, bad = night(tmp_path, {"t": "a"}), night(tmp_path, {"t": "a"})
+    file = tmp_path / "runs" / bad / name
+    data = file.read_bytes()
+    file.unlink()
+    if damage != "gone":
+        file.write_bytes(data[:50] if damage == "cut" else bytes(len(data) - 8) + data[-8:])
+    store = Store(tmp_path, (warnings := []).append)
+    assert [row["run_id"] for row in store.rows("FROM results")] == [good]
+    assert len(warnings) == 1
+    assert str(file) in warnings[0]
+    with pytest.raises(StoreError, match="cannot be read"):
+        store.run("latest")
+
+
+def test_a_live_run_is_told_from_a_dead_one_and_a_torn_entry_costs_only_itself(tmp_path):
+    def state():
+        return (
+            connect(tmp_path)
+            .sql("SELECT status, (SELECT list(test) FROM results) FROM runs")
+            .fetchall()[0]
+        )
+
+    writer = RunWriter.create(tmp_path, {})
+    writer.add([{**PLACE, "test": "one"}], [])
+    assert state() == ("running", ["one"])
+    with pytest.raises(StoreError, match="still running"):
+        RunWriter.reopen(writer.directory)
+    writer.add([{**PLACE, "test": "torn"}], [])
+    writer.close()
+    os.truncate(journal := writer.directory / "journal", journal.stat().st_size - 3)
+    assert state() == ("interrupted", ["one"])
+    writer = RunWriter.reopen(writer.directory)
+    writer.add([{**PLACE, "test": "two"}], [])
+    writer.publish("finished")
+    assert state() == ("finished", ["one", "two"])
+
+
+def test_a_disk_that_fills_while_publishing_loses_nothing(tmp_path, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "full")
+
+    writer = RunWriter.create(tmp_path, {})
+    writer.add([{**PLACE, "test": "one"}], [])
+    monkeypatch.setattr(pyarrow.parquet.ParquetWriter, "write_table", full)
+    with pytest.raises(WriteError, match="No space left on device"):
+        writer.publish("finished")
+    assert counts(tmp_path)[:2] == [1, 1]
+    assert sorted(path.name for path in writer.directory.iterdir()) == ["journal", "logs"]
+
+
+DIES_AT_STEP = """
+import os, pathlib, signal, sys
+from cudasan_batch.queries.writer import RunWriter
+writer, steps = RunWriter.reopen(pathlib.Path(sys.argv[1])), iter(range(1000))
+def dying(call):
+    def step(*arguments, **options):
+        if next(steps) == int(sys.argv[2]):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return call(*arguments, **options)
+    return step
+os.fsync, os.replace, os.unlink = map(dying, (os.fsync, os.replace, os.unlink))
+writer.publish("finished", exit_code=1)
+"""
+
+
+def test_a_writer_killed_at_any_step_of_publishing_leaves_every_row_exactly_once(bench):
+    original = DATA / "store-format-1"
+    dead, rows = max(path.name for path in original.glob("runs/*")), []
+    status, step = None, 0
+    while status != 0:
+        shutil.rmtree(bench.store, ignore_errors=True)
+        directory = shutil.copytree(original, bench.store) / "runs" / dead
+        rows = rows or [bench.sql(f"FROM {view} ORDER BY ALL") for view in ("results", "findings")]
+        status = subprocess.run(
+            [sys.executable, "-c", DIES_AT_STEP, directory, str(step)]
+        ).returncode
+        assert status in (0, -9)
+        for _ in ("as it was left", "once it is finished"):
+            assert [
+                bench.sql(f"FROM {view} ORDER BY ALL") for view in ("results", "findings")
+            ] == rows
+            if bench.latest("status", "runs") != [("finished",)]:
+                writer = RunWriter.reopen(directory)
+                writer.withdraw()
+                writer.publish("finished")
+        assert bench.latest("status", "runs") == [("finished",)]
+        step += 1
+    assert step > 12

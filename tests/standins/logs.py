@@ -1,0 +1,39 @@
+"""Logs as results, without a store."""
+
+import io
+
+from cudasan_batch.orchestrator.sweep.imports import GRAVITY, session_results
+from cudasan_batch.workers.importing import read_log
+from cudasan_batch.workers.parsing.symbols import base_name
+
+
+def sessions(content, name=""):
+    data = content.encode() if isinstance(content, str) else content
+    return read_log(name, io.BufferedReader(io.BytesIO(data))).sessions
+
+
+def sightings(content):
+    return [each for session in sessions(content) for each in session.sightings.values()]
+
+
+def findings(content):
+    return [each.finding for each in sightings(content)]
+
+
+def places(content):
+    return {(f.record.kind, f.file and base_name(f.file), f.line) for f in findings(content)}
+
+
+def verdict(content):
+    verdicts = [
+        row["verdict"]
+        for session in sessions(content)
+        for row in session_results(
+            session, "log", {s.test or "log" for s in session.sightings.values()}
+        )
+    ]
+    return max(verdicts, key=GRAVITY.index)
+
+
+def prefixed(*lines):
+    return "".join(f"========= {line}\n" for line in lines)

@@ -1,0 +1,16 @@
+"""A suite with every kind of result, for comparing a disturbed sweep with an undisturbed one."""
+
+from .bench import CLEAN, OVERRUN
+
+KINDS = {3: [OVERRUN, "fail"], 7: ["@cuda leak lost"], 11: ["segv"], 13: ["fail"], 17: ["skip"]}
+
+
+def ordeal(count, milliseconds, every=20):
+    pause = f"sleep {milliseconds}"
+    return {f"S{n // 10}.T{n}": [CLEAN, pause, *KINDS.get(n % every, [])] for n in range(count)}
+
+
+def contents(bench):
+    """As lists, so that a row stored twice shows."""
+    results = bench.latest("tool, suite, test, outcome, verdict", "results")
+    return results, bench.latest("tool, suite, test, fingerprint", "findings")

@@ -1,0 +1,95 @@
+"""Real pytest, Catch2 and CTest suites."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from .bench import CLEAN, OVERRUN, compiled
+
+PYTEST_SUITE = """
+import os, signal, pytest
+
+def cuda(cue=""):
+    os.write(int(os.environ["STANDIN_FD"]), f"@cuda {cue}\\n".encode())
+
+@pytest.mark.parametrize("name", ["a b", "::[*]", "é\\n\\"'"])
+def test_odd(name):
+    print("##cudasan## failed", end="")
+    cuda()
+
+class TestGroup:
+    def test_overruns(self): cuda("now memcheck.global_write")
+    def test_leaks_at_exit(self): cuda("leak interpreter")
+
+def test_fails(): cuda(); assert False
+def test_crashes(): cuda(); os.kill(os.getpid(), signal.SIGSEGV)
+def test_skips(): pytest.skip()
+@pytest.mark.xfail
+def test_expected_to_fail(): cuda(); assert False
+"""
+PYTEST_VERDICTS = {
+    "tests/test_a.py::test_odd[a b]": ("passed", "clean"),
+    "tests/test_a.py::test_odd[::[*]]": ("passed", "clean"),
+    "tests/test_a.py::test_odd[\\xe9\\n\"']": ("passed", "clean"),
+    "tests/test_a.py::TestGroup::test_overruns": ("passed", "findings"),
+    "tests/test_a.py::TestGroup::test_leaks_at_exit": ("passed", "clean"),
+    "tests/test_a.py::test_fails": ("failed", "clean"),
+    "tests/test_a.py::test_crashes": ("crashed", "unchecked"),
+    "tests/test_a.py::test_skips": ("skipped", "skipped"),
+    "tests/test_a.py::test_expected_to_fail": ("passed", "clean"),
+    "tests/test_broken.py": ("not-run", "unchecked"),
+    "tests/test_optional.py": ("skipped", "skipped"),
+}
+CATCH2_VERDICTS = {
+    "plain": ("passed", "clean"),
+    'overruns, with [brackets] & "quotes" <too>': ("passed", "findings"),
+    "#starts with a hash": ("passed", "clean"),
+    "has sections": ("passed", "findings"),
+    "crashes": ("crashed", "unchecked"),
+    "fails": ("failed", "clean"),
+}
+
+
+def pytest_suite(bench, addopts=""):
+    bench.write("pytest.ini", f"[pytest]\naddopts = -p no:hypothesispytest {addopts}\n")
+    bench.write("tests/test_a.py", PYTEST_SUITE)
+    bench.write("tests/test_broken.py", "import not_installed\n")
+    bench.write("tests/test_optional.py", "import pytest\npytest.importorskip('not_installed')\n")
+    return "tests"
+
+
+def catch2_suite(bench, major):
+    """$CATCH2_V2 and $CATCH2_V3 are where each is installed, if not in /usr."""
+    prefix = os.environ.get(f"CATCH2_V{major}", "/usr")
+    header = "catch.hpp" if major == 2 else "catch_test_macros.hpp"
+    if not os.path.exists(f"{prefix}/include/catch2/{header}"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"Catch2 v{major} is not in {prefix}"
+        )
+    libraries = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lCatch2Main", "-lCatch2"]
+    flags = [f"-I{prefix}/include", *(["-DVERSION_2"] if major == 2 else libraries)]
+    return shutil.copy(compiled("cases_catch2.cc", *flags), bench.path / f"catch{major}")
+
+
+def ctest_directory(bench, listfile):
+    """`listfile` may call cue(NAME SCRIPT), and use the GoogleTest binary ${SUITE}."""
+    bench.gtest({"A.One": CLEAN, "A.Two": OVERRUN, "B.One": CLEAN}, "source/cases")
+    start = """
+        cmake_minimum_required(VERSION 3.22)
+        project(suite NONE)
+        enable_testing()
+        set(SUITE "${CMAKE_SOURCE_DIR}/cases")
+        function(cue name script)
+          add_test(NAME "${name}" COMMAND sh -c "echo @cuda && ${script}")
+          if(ARGN)
+            set_tests_properties("${name}" PROPERTIES ${ARGN})
+          endif()
+        endfunction()
+    """
+    bench.write("source/CMakeLists.txt", start + listfile)
+    subprocess.run(
+        ["cmake", "-S", "source", "-B", "build"], cwd=bench.path, check=True, capture_output=True
+    )
+    return "build"

@@ -1,0 +1,119 @@
+import os
+import signal
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from cudasan_batch.workers.errors import GpuError, OptionError
+from cudasan_batch.workers.frameworks.model import Program
+from cudasan_batch.workers.node import gpus
+from cudasan_batch.workers.node.sanitizer import describe, locate, parse_options
+from cudasan_batch.workers.running.model import Checks
+from cudasan_batch.workers.running.processes import Processes
+from standins.bench import CLEAN, DATA, wait_until
+from standins.rayless import NVML, sweep
+
+OLD_HELP = "Version 2023.1.1\n" + "".join(
+    f"  --{name} arg\n"
+    for name in ("tool", "prefix", "padding", "kernel-regex", "track-unused-memory")
+)
+GPU = "GPU-00-standin"
+
+
+def release(bench, help):
+    bench.write("help", help)
+    return describe([str(bench.script("sanitizer", f"cat '{bench.path}/help'"))], os.environ)
+
+
+def test_flags_follow_the_release(bench):
+    options = parse_options(["--track-unused-memory=yes", "--padding", "32", "--kernel-name kns=a"])
+    new = release(bench, (DATA / "help-2026.4.txt").read_text())
+    assert new.version == "2026.4.0"
+    assert new.flags(Checks("initcheck", options=options))[1:] == [
+        "--track-unused-memory",
+        "--padding=32",
+        "--kernel-name=kns=a",
+    ]
+    old = release(bench, OLD_HELP)
+    assert old.flags(Checks("memcheck", options=options))[1:] == [
+        "--padding=32",
+        "--track-unused-memory=yes",
+        "--kernel-regex=kns=a",
+    ]
+    assert old.stream_flags("P") == ["--prefix=P"]
+    with pytest.raises(OptionError, match="did you mean --padding"):
+        new.flags(Checks("memcheck", options=(("pading", "1"),)))
+
+
+@pytest.mark.parametrize("argument", ["--log-file=x", "--print-limit 5", "-q", "stray"])
+def test_options_that_would_blind_the_sweep_are_refused(argument):
+    with pytest.raises(OptionError):
+        parse_options([argument])
+
+
+def test_the_sanitizer_is_sought_as_stated_then_on_path_then_in_the_toolkit(bench):
+    stated, on_path, toolkit = (bench.script(f"{d}/bin/compute-sanitizer", "") for d in "abc")
+    env = {"PATH": str(on_path.parent), "CUDA_HOME": str(bench.path / "c")}
+    found = [locate(str(stated), env), locate(None, env), locate(None, {**env, "PATH": "/nowhere"})]
+    assert found == [str(stated), str(on_path), str(toolkit)]
+
+
+@pytest.mark.parametrize(
+    ("selection", "indices"),
+    [
+        (None, "012"),
+        ("2,0", "20"),
+        ("GPU-11", "1"),
+        ("1,7,0", "1"),
+        ("", ""),
+        ("-1", ""),
+        ("GPU-", ""),
+    ],
+)
+def test_cuda_visible_devices_is_respected(bench, monkeypatch, selection, indices):
+    monkeypatch.setattr(gpus, "pynvml", NVML)
+    monkeypatch.setenv("STANDIN_GPUS", "3")
+    monkeypatch.setenv("STANDIN_STATE", str(bench.state))
+    if indices:
+        assert "".join(gpu.uuid[4] for gpu in gpus.visible_gpus(selection)) == indices
+    else:
+        with pytest.raises(GpuError, match="CUDA_VISIBLE_DEVICES"):
+            gpus.visible_gpus(selection)
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"),
+    [("lost", "GPU is lost"), ("ecc", "uncorrected"), ("blind", "canary failed")],
+)
+def test_a_gpu_that_goes_bad_is_retired_before_its_results_count(bench, state, cause):
+    breaks = f"sh sleep 0.5; touch .state/{GPU}.{state}"
+    swept = sweep(bench, bench.gtest({"A.T": [CLEAN, breaks, "fail"]}))
+    assert cause in swept.unfit
+    assert not swept.results
+
+
+def test_the_guard_kills_what_a_silent_owner_started(bench):
+    escapes = ["sh", "-c", "setsid sleep 600 & exec env -u CUDASAN_OWNER sleep 600"]
+    with (
+        closing(Processes(bench.env, patience=1)) as processes,
+        processes.started(
+            escapes, Program("command", (), "/"), subprocess.DEVNULL, subprocess.DEVNULL
+        ) as process,
+    ):
+        assert process.wait(60) == -signal.SIGKILL
+        wait_until(lambda: not bench.test_processes())
+
+
+def test_a_test_does_not_inherit_blocked_signals(bench):
+    check = "import signal; print(signal.pthread_sigmask(signal.SIG_BLOCK, []))"
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        with closing(Processes(bench.env)) as processes:
+            assert (
+                processes.capture(Program("command", (sys.executable, "-c", check), "/"))[1]
+                == "set()\n"
+            )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
