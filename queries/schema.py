@@ -76,6 +76,12 @@ SCHEMAS = {
 }
 
 
+def parquet_options(name: str) -> dict[str, Any]:
+    distinct = ("test_key", "duration_s", "solo_s")
+    repeating = [column for column in SCHEMAS[name].names if column not in distinct]
+    return {"compression": "zstd", "use_dictionary": repeating}
+
+
 def to_table(name: str, rows: Sequence[Row]) -> pa.Table:
     if name == "runs":
         times = ("started_at", "finished_at")

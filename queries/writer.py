@@ -163,19 +163,14 @@ class RunWriter:
     def _write_tables(self, not_run: list[Row]) -> None:
         import pyarrow.parquet as pq
 
-        from .schema import SCHEMAS, to_table
+        from .schema import SCHEMAS, parquet_options, to_table
 
         with contextlib.ExitStack() as stack:
             files = {}
             for table in TABLES:
                 aside = stack.enter_context(written_aside(self.directory / f"{table}.parquet"))
-                distinct = ("test_key", "duration_s", "solo_s")
-                repeating = [name for name in SCHEMAS[table].names if name not in distinct]
-                files[table] = stack.enter_context(
-                    pq.ParquetWriter(
-                        aside, SCHEMAS[table], compression="zstd", use_dictionary=repeating
-                    )
-                )
+                file = pq.ParquetWriter(aside, SCHEMAS[table], **parquet_options(table))
+                files[table] = stack.enter_context(file)
             waiting: journal.Entry = {"runs": [self.run], "results": not_run, "findings": []}
             for entry in self.entries():
                 for table in ("results", "findings"):

@@ -47,6 +47,11 @@ class Fleet:
         self._recruit()
         return any(each.heard is None and not each.retired for each in self._members.values())
 
+    @property
+    def full(self) -> bool:
+        """Whether it holds as many GPUs as it may."""
+        return sum(not member.retired for member in self._members.values()) == self._limit
+
     def _recruit(self) -> None:
         if time.monotonic() - self._counted > _CENSUS_SECONDS:
             self._counted = time.monotonic()

@@ -28,7 +28,7 @@ def _account(flight: Flight, sample: Sample, active: int, weight: float, tests: 
         cap = _CAP / tuner.speed if tuner.speed else float("inf")
         sample.credit += weight
         sample.charge += share if flight.accrued < cap else 0
-    elif tests and flight.epoch == tuner.epoch:
+    elif tests and flight.ended and flight.epoch == tuner.epoch:
         sample.credit += weight
         sample.charge += flight.accrued + share
     flight.accrued += share
@@ -88,6 +88,9 @@ class Pace:
                 _account(flight, sample, len(active), weight, len(ended))
             elif ended and len(flight.job.ask.tests) > 1 and not (tuner.timed and weight > 1):
                 tuner.started(now - flight.began - weight * tuner.timed)
+            # Only an ended test proves it, but a test that is known to be long cannot be waited for.
+            first = flight.job.lane.weigh(flight.job.ask.tests[:1]) * tuner.timed
+            flight.under_way |= bool(ended) or min(first / 2, now - flight.began) > tuner.startup
             if ended:
                 tuner.longest_silence = max(tuner.longest_silence, now - flight.heard)
                 flight.ended += len(ended)

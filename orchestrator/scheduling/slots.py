@@ -44,6 +44,8 @@ class Flight:
     heard: float
     ended: int = 0
     ended_weight: float = 0
+    #: Whether it is past its start.
+    under_way: bool = False
     crowded: bool = False
     recalled: bool = False
     held: Memory = field(default_factory=Memory)
@@ -56,7 +58,7 @@ class Flight:
 
     @property
     def active(self) -> bool:
-        return 0 < self.ended < len(self.job.ask.tests)
+        return self.under_way and self.ended < len(self.job.ask.tests)
 
     @property
     def weight_left(self) -> float:

@@ -128,10 +128,11 @@ class Tuner:
         return Tuning(speedup, self.startup, self.gpu_bytes, self.host_bytes)
 
     def started(self, seconds: float) -> None:
-        """A process took this long to get going. Crowding only ever adds to it."""
+        """A process took this long to get going. Crowding, or a long first test, only adds to it."""
         self._starts += 1
         first = self._starts == 1 and not self.prior
         share = 1.0 if first else 0.5 if seconds < self.startup else 0.05
+        seconds = seconds if first else min(seconds, 2 * self.startup)
         self.startup += share * (max(seconds, 0.05) - self.startup)
 
     def observe(self, active: int, sample: Sample, time_left: float, gpus: int) -> None:

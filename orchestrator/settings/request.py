@@ -84,6 +84,12 @@ class Request:
         if not self.suites:
             raise UsageError("no suites: name one, or add a [[suite]] to cudasan.toml")
 
+    @property
+    def narrowing(self) -> str | None:
+        """What, if anything, makes this run cover only a part of a suite."""
+        parts = [each for each in self.flags.suites if "::" in each or "--gtest_filter" in each]
+        return self.flags.filter or " ".join(parts) or None
+
     def to_json(self) -> dict[str, Any]:
         return {"flags": asdict(self.flags), "file": asdict(self.file)}
 

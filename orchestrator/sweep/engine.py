@@ -59,7 +59,7 @@ class Engine:
                 self._store(self.scheduler)
 
     def _may_improve(self, fixed_fleet: bool) -> bool:
-        return self._fleet.expecting or not (fixed_fleet or self.incidents)
+        return self._fleet.expecting or not (fixed_fleet or self.incidents or self._fleet.full)
 
     def _why_stuck(self, waited: float) -> str:
         if self.scheduler and self.scheduler.slots:

@@ -56,7 +56,7 @@ def begin_run(store: Path, request: Request, source: str = "sweep") -> RunWriter
             "label": request.label,
             "source": source,
             "tools": request.tools,
-            "filter": request.flags.filter,
+            "filter": request.narrowing,
             "baseline": request.flags.baseline,
             "environment": recorded,
             **git_columns(request.file.root),
@@ -219,7 +219,7 @@ class Sweep:
             problems=problems,
             notes=[*incidents[:_MAX_INCIDENTS], *plan.notes],
             suppressions=self._recorder.suppressions.rows(tally.suppressed),
-            whole_suites=[] if self._request.flags.filter else tally.whole_suites(),
+            whole_suites=[] if self._request.narrowing else tally.whole_suites(),
             **self._measurements(),
         )
         return code

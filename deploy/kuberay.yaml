@@ -1,0 +1,62 @@
+# Needs KubeRay 1.6 with its RayCronJob feature gate on, and an image built on deploy/Dockerfile
+# that holds your built tests and cudasan.toml in /work.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: cudasan-store
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests:
+      storage: 50Gi
+---
+apiVersion: ray.io/v1
+kind: RayCronJob
+metadata:
+  name: cudasan-nightly
+spec:
+  schedule: "0 1 * * *"
+  jobTemplate:
+    # The driver runs on the head, which has the store and no GPU.
+    entrypoint: >-
+      cudasan-batch submit --address auto --config /work/cudasan.toml --store /store/runs
+      --label nightly --fail-on new --max-duration 7h --html /store/report.html
+    shutdownAfterJobFinishes: true
+    activeDeadlineSeconds: 28800
+    rayClusterSpec:
+      rayVersion: "2.61.0"
+      authOptions:
+        mode: token
+      headGroupSpec:
+        rayStartParams:
+          num-gpus: "0"
+        template:
+          spec:
+            securityContext:
+              fsGroup: 1000
+            containers:
+              - name: head
+                image: your-tests:nightly
+                resources:
+                  limits: { cpu: "4", memory: 8Gi }
+                volumeMounts:
+                  - { name: store, mountPath: /store }
+            volumes:
+              - name: store
+                persistentVolumeClaim:
+                  claimName: cudasan-store
+      workerGroupSpecs:
+        - groupName: gpu
+          replicas: 4
+          minReplicas: 4
+          maxReplicas: 4
+          rayStartParams: {}
+          template:
+            spec:
+              # KubeRay replaces the image's entry point, so the pod's own init must reap killed tests.
+              shareProcessNamespace: true
+              containers:
+                - name: worker
+                  image: your-tests:nightly
+                  resources:
+                    limits: { cpu: "16", memory: 64Gi, nvidia.com/gpu: "1" }
