@@ -1,4 +1,4 @@
-"""Imports 1 GB of sanitizer records: the recordings' own, with other addresses, threads and kernels."""
+"""Imports 1 GB of sanitizer records: recorded ones, with other addresses, threads and kernels."""
 
 import random
 import re
@@ -35,5 +35,6 @@ with scratch_bench(standins=False) as bench:
     cost = measure(bench, "import", "big.log")
     assert bench.sql("SELECT count(*), sum(occurrences) FROM findings") == [(len(templates), count)]
     print(
-        f"{count:,} records in {cost.seconds:.1f} s: {written / 1e6 / cost.seconds:.1f} MB/s, {cost.megabytes:.0f} MB"
+        f"{count:,} records in {cost.seconds:.1f} s:"
+        f" {written / 1e6 / cost.seconds:.1f} MB/s, {cost.megabytes:.0f} MB"
     )

@@ -1,4 +1,4 @@
-"""A real GoogleTest program through real Ray, with the stand-in sanitizer: rate and driver memory."""
+"""Rate and driver memory, for real GoogleTest programs and Ray with the stand-in sanitizer."""
 
 from common import all_clean, measure, scratch_bench, timing
 

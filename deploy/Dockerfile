@@ -4,14 +4,12 @@ ARG CUDA=13.0.2
 FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04
 
 # KubeRay's health probes call wget.
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends cmake git python3-venv tini wget \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /opt/cudasan-batch/source
 # The default extra adds the dashboard, through which KubeRay submits jobs.
-# hadolint ignore=DL3013
 RUN python3 -m venv /opt/cudasan-batch/venv \
     && /opt/cudasan-batch/venv/bin/pip install --no-cache-dir /opt/cudasan-batch/source "ray[default]"
 

@@ -88,7 +88,7 @@ class Pace:
                 _account(flight, sample, len(active), weight, len(ended))
             elif ended and len(flight.job.ask.tests) > 1 and not (tuner.timed and weight > 1):
                 tuner.started(now - flight.began - weight * tuner.timed)
-            # Only an ended test proves it, but a test that is known to be long cannot be waited for.
+            # Only an ended test proves it, but one that is known to be long cannot be waited for.
             first = flight.job.lane.weigh(flight.job.ask.tests[:1]) * tuner.timed
             flight.under_way |= bool(ended) or min(first / 2, now - flight.began) > tuner.startup
             if ended:

@@ -128,7 +128,7 @@ class Tuner:
         return Tuning(speedup, self.startup, self.gpu_bytes, self.host_bytes)
 
     def started(self, seconds: float) -> None:
-        """A process took this long to get going. Crowding, or a long first test, only adds to it."""
+        """A process took this long to get going. Crowding or a long first test adds to it."""
         self._starts += 1
         first = self._starts == 1 and not self.prior
         share = 1.0 if first else 0.5 if seconds < self.startup else 0.05
@@ -175,13 +175,14 @@ class Tuner:
         if drifted:
             self._at_best = window
         if due and not self.fixed and not self._untried:
-            self._untried = [1, -1]
+            # The curve can be flat at the top and still peak at the bottom.
+            self._untried = [1, -1, -self._rungs.index(self.best)][: 3 if drifted else 2]
         self._searched = True
 
     def _next_trial(self) -> int | None:
         while self._untried:
             index = self._rungs.index(self.best) + self._untried[0]
-            if 0 <= index < len(self._rungs):
+            if 0 <= index < len(self._rungs) and self._rungs[index] != self.best:
                 self._rested = 0
                 return self._rungs[index]
             del self._untried[0]

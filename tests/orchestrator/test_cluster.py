@@ -151,7 +151,10 @@ def test_a_fault_in_mid_sweep_changes_nothing(bench, cluster, undisturbed, victi
     _, doomed = cluster.add_node([0]), cluster.add_node([1])
     bench.write("cudasan.toml", "node_timeout = 6")
     # Once there are results, the next test on the doomed node stands still for the fault.
-    pauses = "sh test $CUDA_VISIBLE_DEVICES = GPU-11-standin -a -e armed && mkdir paused && echo $PPID >paused/pid && sleep 600; true"
+    pauses = (
+        "sh test $CUDA_VISIBLE_DEVICES = GPU-11-standin -a -e armed"
+        " && mkdir paused && echo $PPID >paused/pid && sleep 600; true"
+    )
     bench.gtest({name: [pauses, *steps] for name, steps in ordeal(80, 60).items()})
     with bench.start("submit", "suite", "--procs-per-gpu", 1) as driver:
         wait_until(bench.results)

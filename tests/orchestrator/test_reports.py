@@ -95,8 +95,12 @@ def in_browser(page, script):
     if not browser:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
     helpers = """
-        const texts = (selector) => [...document.querySelectorAll(selector)].map((each) => each.textContent);
-        const set = (id, value) => { byId(id).value = value; byId(id).dispatchEvent(new Event("input", { bubbles: true })); };
+        const texts = (selector) =>
+            [...document.querySelectorAll(selector)].map((each) => each.textContent);
+        const set = (id, value) => {
+            byId(id).value = value;
+            byId(id).dispatchEvent(new Event("input", { bubbles: true }));
+        };
     """
     probe = f"document.body.textContent = JSON.stringify((() => {{ {helpers} {script} }})())"
     page.write_text(
@@ -104,7 +108,8 @@ def in_browser(page, script):
             "</body>", f"<script>setTimeout(() => {probe}, 100)</script></body>"
         )
     )
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync dump-dom virtual-time-budget=2000"
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync dump-dom virtual-time-budget=2000"
     flags += " no-sandbox" * (os.geteuid() == 0)
     command = [
         browser,
@@ -120,8 +125,10 @@ def test_the_page_in_a_browser(written):
     seen = in_browser(
         written("html"),
         """
-        const seen = { verdict: texts("h1"), order: texts(".badge"), stack: texts("details[open] pre").join(),
-                       unchecked: texts("#unchecked td:nth-child(3)"), bars: texts("#trend rect").length };
+        const seen = { verdict: texts("h1"), order: texts(".badge"),
+                       stack: texts("details[open] pre").join(),
+                       unchecked: texts("#unchecked td:nth-child(3)"),
+                       bars: texts("#trend rect").length };
         set("search", "ONERROR");
         seen.found = [texts("#defects b").length, texts("#results td:nth-child(3)")];
         set("search", ""); set("status", "fixed"); set("verdict", "skipped");
@@ -147,5 +154,9 @@ def test_the_page_in_a_browser(written):
 def test_a_page_of_100000_results_draws_few_and_searches_all(bench):
     night(bench.store, {f"Suite.Case{n}": "clean" for n in range(100_000)})
     bench.run("report", "--html", "a.html")
-    script = 'const drawn = texts("#results tbody tr").length; set("search", "case99999"); return [drawn, texts("#results h2 span")];'
+    script = """
+        const drawn = texts("#results tbody tr").length;
+        set("search", "case99999");
+        return [drawn, texts("#results h2 span")];
+    """
     assert in_browser(bench.path / "a.html", script) == [50, ["1 of 100,000"]]

@@ -27,9 +27,9 @@ def test_the_best_number_of_processes_is_found_and_remembered(name, best):
 def test_a_remembered_number_that_has_stopped_being_right_is_dropped():
     workload = Workload("suite", "racecheck", [0.05] * 3000, CURVES["host-bound"])
     first = simulate([workload])
-    changed = replace(workload, curve=CURVES["racecheck"])
-    assert chosen(first) >= 13
-    assert chosen(simulate([changed], last=first)) == 3
+    changed = replace(workload, curve=CURVES["launch-bound"])
+    assert chosen(first) == 13
+    assert chosen(simulate([changed], last=first)) == 1
 
 
 def test_contention_does_not_inflate_remembered_durations():

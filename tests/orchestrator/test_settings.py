@@ -76,7 +76,12 @@ def test_the_manuals_examples_load_and_it_names_every_key():
 SETTINGS = """
 timeout = 100
 env = {A = "top", B = "top"}
-racecheck = {timeout = 200, env = {C = "tool"}, kernels = ["gemm"], nvidia_suppressions = "known.xml"}
+
+[racecheck]
+timeout = 200
+env = {C = "tool"}
+kernels = ["gemm"]
+nvidia_suppressions = "known.xml"
 
 [[suite]]
 path = "suite"

@@ -24,7 +24,8 @@ def test_a_sweep_with_every_tool_and_framework(bench):
         "NAMED": "kept",
     }
     bench.env.pop("OMP_NUM_THREADS", None)
-    submitters = f'sh test "$HOME$SECRET$OMP_NUM_THREADS$RAY_AUTH_TOKEN $(nice)" = "{os.environ["HOME"]}hunter2 {os.nice(0)}"'
+    own = f"{os.environ['HOME']}hunter2 {os.nice(0)}"
+    submitters = f'sh test "$HOME$SECRET$OMP_NUM_THREADS$RAY_AUTH_TOKEN $(nice)" = "{own}"'
     bench.gtest(
         {
             "G.Env": [CLEAN, submitters],
@@ -62,7 +63,8 @@ def test_a_sweep_with_every_tool_and_framework(bench):
         {"script": ("passed", "clean")},
     )
     assert bench.sql(
-        "SELECT tool, test, kind, attribution FROM findings WHERE suite = 'unit' AND test <> 'G.Overrun' ORDER BY 1"
+        "SELECT tool, test, kind, attribution FROM findings"
+        " WHERE suite = 'unit' AND test <> 'G.Overrun' ORDER BY 1"
     ) == [
         ("memcheck", "G.Leak", "leak", "confirmed"),
         ("racecheck", "G.Race", "race", "confirmed"),

@@ -136,7 +136,8 @@ def test_pools_are_off_unless_they_are_kept(bench, settings, expected):
     )
     bench.write(
         "run.py",
-        "import cupy, os\nprint(os.getenv('PYTORCH_NO_CUDA_MEMORY_CACHING'), cupy.cuda.allocator, end='', file=open('seen', 'w'))",
+        "import cupy, os\nprint(os.getenv('PYTORCH_NO_CUDA_MEMORY_CACHING'),"
+        " cupy.cuda.allocator, end='', file=open('seen', 'w'))",
     )
     swept = sweep(bench, "python run.py", settings=settings)
     assert (bench.path / "seen").read_text() == expected
@@ -227,5 +228,6 @@ def test_deliberate_api_errors_are_silenced_and_others_are_not(bench):
         return {each.finding.record.api.name for result in results for each in result.findings}
 
     assert calls("") == {"cudaMalloc", "cudaFree"}
-    own = 'silence_presets = []\nsilence = [{call = "cudaF*", error = 1, library = "zoo"}, {library = "libx*"}]'
+    own = "silence_presets = []\n"
+    own += 'silence = [{call = "cudaF*", error = 1, library = "zoo"}, {library = "libx*"}]'
     assert calls(own) == {"cudaMalloc", "cuGetProcAddress"}

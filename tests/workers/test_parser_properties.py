@@ -1,4 +1,5 @@
 import gzip
+import itertools
 
 import pytest
 from hypothesis import given, settings
@@ -48,7 +49,7 @@ def parse(chunks):
 @given(st.sampled_from(LOGS), st.lists(st.integers(0, 12_000)))
 def test_chunk_boundaries_change_nothing(text, cuts):
     edges = [0, *sorted(cuts), None]
-    assert parse(text[a:b] for a, b in zip(edges, edges[1:], strict=False)) == parse([text])
+    assert parse(text[a:b] for a, b in itertools.pairwise(edges)) == parse([text])
 
 
 @given(

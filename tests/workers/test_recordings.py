@@ -151,5 +151,6 @@ def test_interleaved_ctest_entries_stay_apart():
 
 def test_verbose_pytest_output_gives_attribution():
     race = "".join(recording("racecheck.race_read_write").splitlines(True)[1:])
-    text = f"t.py::test_a PASSED [ 50%]\nt.py::test_b[x y] {race}PASSED [100%]\nFAILED t.py::test_c - no\n"
+    text = f"t.py::test_a PASSED [ 50%]\nt.py::test_b[x y] {race}PASSED [100%]\n"
+    text += "FAILED t.py::test_c - no\n"
     assert [each.test for each in sightings(text)] == ["t.py::test_b[x y]"]

@@ -133,7 +133,8 @@ SHAPES = {
     ],
     "api-error": [
         [
-            'Program hit CUDA_ERROR_NOT_FOUND (error 500) due to "x" on CUDA API call to cuModuleGetGlobal_v2.',
+            'Program hit CUDA_ERROR_NOT_FOUND (error 500) due to "x"'
+            " on CUDA API call to cuModuleGetGlobal_v2.",
             *HOST,
         ],
         ["Program hit invalid argument (error 1) on CUDA API call to cudaFree.", *HOST],
@@ -163,12 +164,14 @@ SHAPES = {
             for level in ("WARN:", "WARNING:", "ERROR:", "Warning:", "Error:", "INFO:")
         ),
         [
-            "Warning: (Warp Level Programming) Potential WAR hazard detected at __shared__ 0x1 in block (0,0,0) :",
+            "Warning: (Warp Level Programming) Potential WAR hazard detected"
+            " at __shared__ 0x1 in block (0,0,0) :",
             READ,
             WRITE,
         ],
         [
-            "Error: Potential WAW hazard detected (CUDA barrier operation) at __shared__ 0x1 in block (0,0,0) :",
+            "Error: Potential WAW hazard detected (CUDA barrier operation)"
+            " at __shared__ 0x1 in block (0,0,0) :",
             "Write Thread (0,0,0) at __syncwarp()+0x1 in sm_30_intrinsics.hpp:1",
             "Device Frame: k(int *)+0x10 in a.cu:7",
             WRITE,
