@@ -12,7 +12,7 @@ from common import all_clean, measure, scratch_bench, timed, timing, workloads_b
 
 WORKLOADS = {
     "launch-bound": ("memcheck", 28_000),
-    "host-bound": ("memcheck", 560),
+    "host-bound": ("memcheck", 520),
     "racecheck": ("racecheck", 100),
 }
 BARE_RAY = """

@@ -39,9 +39,9 @@ def _damage(run: Path, verify: bool) -> str | None:
         for table in TABLES:
             path = run / f"{table}.parquet"
             size, crc = manifest["files"][path.name]
-            # A year of results takes seconds to checksum, and the other tables no time at all.
+            # A year of results and findings takes too long to checksum for every question.
             if path.stat().st_size != size or (
-                (verify or table != "results") and checksum(path) != crc
+                (verify or table == "runs") and checksum(path) != crc
             ):
                 return f"{path} is damaged"
     except OSError as error:

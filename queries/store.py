@@ -35,7 +35,7 @@ class Store:
     """The runs that exist when it is opened. A store that does not exist is empty."""
 
     def __init__(self, path: Path, warn: Callable[[str], None], verify: bool = False) -> None:
-        """`verify` checksums results too. Without it, that is done only if a query fails."""
+        """`verify` checksums every file. Without it, that is done only if a query fails."""
         self.path = path.absolute()
         self._warn = warn
         self._warned: set[str] = set()

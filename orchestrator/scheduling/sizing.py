@@ -8,6 +8,8 @@ from .tuner import SMALL_SUITE, Tuner
 _LONGEST_SECONDS = 120
 #: In process starts: a sweep shorter than this is shared out in one round.
 _ONE_ROUND = 30
+#: In process starts: the shortest batch.
+_SHORTEST = 3
 
 
 def _longest(tuner: Tuner) -> float:
@@ -27,7 +29,7 @@ def batch_weight(lane: Lane, tuner: Tuner, gpus: int, horizon: float) -> float:
         seconds = horizon
     else:
         seconds = horizon / 2
-    weight = pace * min(max(seconds, 3 * tuner.startup), _longest(tuner))
+    weight = pace * min(max(seconds, _SHORTEST * tuner.startup), _longest(tuner))
     # A remainder that is worth less than a start comes along.
     return lane.pending_weight if lane.pending_weight < weight + pace * tuner.startup else weight
 
@@ -53,4 +55,5 @@ def worth_recalling(
     shared = max(
         horizon + lost / processes, lost / (flight.ended + 1), now - flight.heard, left / waiting
     )
+    shared = max(shared, (_SHORTEST + 1) * tuner.startup)  # Or the same batch would be made again.
     return left - shared - tuner.startup > max(tuner.startup, horizon * (0.2 if idle else 1))

@@ -12,15 +12,28 @@ WITH history AS (
            max(age) FILTER (suppressed_by IS NULL) AS last_unsuppressed_age
     FROM findings JOIN history USING (run_id)
     GROUP BY ALL
+), checks AS NOT MATERIALIZED (
+    SELECT run_id, test_key, complete AND verdict IN ('clean', 'findings') AS whole FROM results
+), latest AS (
+    SELECT min(run_id) AS since FROM (SELECT run_id FROM history ORDER BY age DESC LIMIT 3)
+), lately AS MATERIALIZED (
+    SELECT series, test_key, age, whole
+    FROM checks JOIN history USING (run_id)
+    WHERE run_id >= (FROM latest) AND test_key IN (SELECT test_key FROM seen)
+), unsettled AS MATERIALIZED (
+    -- The latest runs settle nearly every test. Only the others are sought in the whole history.
+    SELECT test_key, last_age FROM seen ANTI JOIN (FROM lately WHERE whole) USING (series, test_key)
+    WHERE last_age < (SELECT age - 1 FROM history WHERE run_id = (FROM latest))
 ), checked AS (
     SELECT series, test_key, max(age) AS listed_age, max(age) FILTER (whole) AS checked_age
     FROM (
-        SELECT run_id, test_key, complete AND verdict IN ('clean', 'findings') AS whole
-        FROM results WHERE test_key IN (SELECT test_key FROM seen)
+        FROM lately
         UNION ALL
-        SELECT run_id, unnest(whole_suites), true FROM history
-    ) JOIN history USING (run_id)
-    GROUP BY ALL
+        SELECT series, test_key, age, whole FROM checks JOIN history USING (run_id)
+        WHERE test_key IN (SELECT test_key FROM unsettled) AND age > (SELECT min(last_age) FROM unsettled)
+        UNION ALL
+        SELECT series, unnest(whole_suites), age, true FROM history
+    ) GROUP BY ALL
 )
 SELECT fingerprint, test_key, first.run_id AS first_run, last.run_id AS last_run,
        last_unsuppressed_age IS DISTINCT FROM last_age AS suppressed,

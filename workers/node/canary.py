@@ -17,9 +17,15 @@ _PLANTED = {
 }
 
 
-def canary_launch(tool: str) -> Launch:
-    program = Program("gtest", PROBE_COMMAND, "/")
-    return Launch(-1, program, (Test(_PLANTED[tool][0]),), Checks(tool, timeout=120))
+#: Results wait on the canary, so one that stalls is soon tried again, and then with patience.
+CANARY_TIMEOUTS = (10, 120)
+
+
+def canary_launch(tool: str, timeout: float = CANARY_TIMEOUTS[-1]) -> Launch:
+    # Canaries start together, and need not contend for the driver's cache of compiled PTX.
+    program = Program("gtest", PROBE_COMMAND, "/", {"CUDA_CACHE_DISABLE": "1"})
+    checks = Checks(tool, timeout, min_timeout_outside_tests=timeout)
+    return Launch(-1, program, (Test(_PLANTED[tool][0]),), checks)
 
 
 def canary_failure(tool: str, report: Report) -> str | None:

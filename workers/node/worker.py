@@ -16,7 +16,7 @@ from ..running.launch import run_launch
 from ..running.model import Checks, Ending, Launch, Report, Sighting
 from ..running.processes import Processes
 from ..running.watch import Watch
-from .canary import canary_failure, canary_launch
+from .canary import CANARY_TIMEOUTS, canary_failure, canary_launch
 from .gpus import Gpu, check_health, visible_gpus
 from .sanitizer import describe, locate
 from .usage import Memory, Meter
@@ -173,9 +173,8 @@ class Worker:
         with self._canary_locks[tool]:
             if self._unfit or self._vouched.get(tool, -1) >= since:
                 return
-            launch = canary_launch(tool)
-            for _ in range(2):
-                began = time.monotonic()
+            for timeout in CANARY_TIMEOUTS:
+                launch, began = canary_launch(tool, timeout), time.monotonic()
                 report = self._run(launch, Watch(launch))
                 if not (failure := canary_failure(tool, report)):
                     self._vouched[tool] = began

@@ -17,6 +17,8 @@ class Checks:
 
     tool: str
     timeout: float = 900
+    #: Starting up and exiting are not held to a time-out shorter than this.
+    min_timeout_outside_tests: float = 60
     options: tuple[Option, ...] = ()
     silenced: tuple[Pattern, ...] = ()
     #: Device records that one test may print before it is stopped.

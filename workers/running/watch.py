@@ -15,8 +15,6 @@ from .model import Ending, Launch, Report, Seen, Sighting
 PREFIX = "==cudasan=="
 #: Host records are slower to pile up, and a large batch may well leak thousands of buffers.
 _HOST_RECORDS_FACTOR = 25
-#: Starting up and exiting are not held to a time-out shorter than this.
-MIN_TIMEOUT_OUTSIDE_TESTS = 60
 _DRIVER_LOG = re.compile(r"\[CUDA\]\[E\] (?:Returning (\d{1,4}) \((\w+)\)|Sticky error)")
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|bad_alloc|ErrorMemoryAllocation|ALLOC_FAILED", re.I)
 
@@ -49,7 +47,7 @@ class Watch:
 
     @property
     def deadline(self) -> float:
-        floor = 0 if self.parser.place else MIN_TIMEOUT_OUTSIDE_TESTS
+        floor = 0 if self.parser.place else self._checks.min_timeout_outside_tests
         return self._since + max(self._checks.timeout, floor)
 
     def _seen(self, place: str | None) -> Seen:
