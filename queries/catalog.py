@@ -12,6 +12,7 @@ from .layout import (
     JOURNAL,
     MANIFEST,
     TABLES,
+    Row,
     check_format,
     checksum,
     is_live,
@@ -21,14 +22,16 @@ from .layout import (
 
 @dataclass
 class Catalog:
-    published: list[Path] = field(default_factory=list)
+    #: Each with its row of `runs`.
+    published: dict[Path, Row] = field(default_factory=dict)
     #: The rows of the runs that are live, or whose writer died.
     unpublished: journal.Entry = field(default_factory=lambda: {table: [] for table in TABLES})
     #: What is wrong with each run that is left out.
     damaged: dict[str, str] = field(default_factory=dict)
 
 
-def _damage(run: Path, verify: bool) -> str | None:
+def _read_manifest(run: Path, verify: bool) -> Row | str:
+    """The run's row, or what is damaged."""
     path = run / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -36,6 +39,7 @@ def _damage(run: Path, verify: bool) -> str | None:
             raise StoreError(
                 f"run {run.name} has the newer format {manifest['format']}: upgrade cudasan-batch"
             )
+        row = dict(manifest["run"])
         for table in TABLES:
             path = run / f"{table}.parquet"
             size, crc = manifest["files"][path.name]
@@ -48,7 +52,7 @@ def _damage(run: Path, verify: bool) -> str | None:
         return f"{path} cannot be read ({error.strerror})"
     except (ValueError, KeyError, TypeError):
         return f"{path} is damaged"
-    return None
+    return row
 
 
 def _read_journal(run: Path, into: journal.Entry) -> bool:
@@ -77,9 +81,9 @@ def read_catalog(store: Path, warn: Callable[[str], None], verify: bool) -> Cata
     for run in run_directories(store):
         if not (run / MANIFEST).exists() and _read_journal(run, catalog.unpublished):
             continue
-        if damage := _damage(run, verify):
-            catalog.damaged[run.name] = damage
-            warn(f"{damage}, so run {run.name} is left out")
+        if isinstance(found := _read_manifest(run, verify), str):
+            catalog.damaged[run.name] = found
+            warn(f"{found}, so run {run.name} is left out")
         else:
-            catalog.published.append(run)
+            catalog.published[run] = found
     return catalog

@@ -11,8 +11,13 @@ from .layout import Row
 Entry = dict[str, list[Row]]
 
 
+def as_json(value: object) -> bytes:
+    """Valid UTF-8, even if a name was not."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="replace")
+
+
 def encode(entry: Entry) -> bytes:
-    body = zlib.compress(json.dumps(entry, ensure_ascii=False).encode(errors="replace"), 1)
+    body = zlib.compress(as_json(entry), 1)
     return len(body).to_bytes(4) + body
 
 

@@ -1,6 +1,7 @@
 """A store, opened in DuckDB."""
 
 import glob
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -74,6 +75,16 @@ class Store:
         connection = _new_connection()
         paths = {t: ", ".join(_literal(glob.escape(f)) for f in self._files(t)) for t in TABLES}
         scans = {t: f"read_parquet([{paths[t]}], hive_partitioning = false)" for t in TABLES}
+        if self._catalog.published:
+            one = _literal(glob.escape(self._files("runs")[0]))
+            columns = connection.execute(
+                f"DESCRIBE FROM read_parquet({one}, hive_partitioning = false)"
+            )
+            shape = json.dumps([{name: kind for name, kind, *_ in columns.fetchall()}])
+            rows = json.dumps(list(self._catalog.published.values()))
+            scans["runs"] = (
+                f"(SELECT unnest(row) FROM (SELECT unnest(from_json({_literal(rows)}, {_literal(shape)})) AS row))"
+            )
         self._with_views(connection, scans)
         return connection
 

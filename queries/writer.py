@@ -152,8 +152,10 @@ class RunWriter:
             paths = (self.directory / f"{table}.parquet" for table in TABLES)
             files = {path.name: [path.stat().st_size, checksum(path)] for path in paths}
             sync(self.directory)
+            # Reading the run's row from here spares every question a Parquet file for each run.
+            run = json.loads(journal.as_json(self.run))
             with written_aside(self.directory / MANIFEST) as aside:
-                aside.write_text(json.dumps({"format": FORMAT, "files": files}))
+                aside.write_text(json.dumps({"format": FORMAT, "files": files, "run": run}))
             sync(self.directory)
             if status == "finished":
                 (self.directory / JOURNAL).unlink()

@@ -32,28 +32,24 @@ def test_a_nightly_job_is_a_valid_command_with_authentication_on(name):
     )
 
 
-def test_a_cluster_of_plain_hosts_sweeps_and_refuses_a_wrong_token(bench):
+def test_a_head_on_a_plain_host_sweeps_and_refuses_a_wrong_token(bench):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with private_variables() as variables, contextlib.ExitStack() as stack:
         token = bench.write("token", variables.pop("RAY_AUTH_TOKEN"))
         bench.env |= {**variables, "RAY_PORT": str(port), "RAY_AUTH_TOKEN_PATH": str(token)}
-        for role, gpus in [("head", 0), ("worker", 1)]:
-            options = [
-                f"--num-gpus={gpus}",
-                "--num-cpus=0",
-                "--min-worker-port=0",
-                "--max-worker-port=0",
-                "--object-store-memory=100000000",
-            ]
-            log = stack.enter_context(open(bench.path / role, "w+"))
-            command = [DEPLOY / "ray-node.sh", role, "127.0.0.1", *options]
-            env = {**bench.env, "PYTHONUNBUFFERED": "1"}
-            node = stack.enter_context(
-                subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
-            )
-            stack.callback(os.killpg, node.pid, signal.SIGKILL)
-            wait_until(lambda log=log: "Ray runtime started" in Path(log.name).read_text())
+        # Under the setting that keeps Ray on loopback, it refuses to start a second node.
+        options = ["--num-gpus=1", "--num-cpus=0", "--object-store-memory=100000000"]
+        options += ["--min-worker-port=0", "--max-worker-port=0"]
+        command, log = [DEPLOY / "ray-node.sh", "head", "127.0.0.1", *options], bench.path / "log"
+        output = stack.enter_context(open(log, "w"))
+        env = {**bench.env, "PYTHONUNBUFFERED": "1"}
+        node = subprocess.Popen(
+            command, env=env, stdout=output, stderr=output, start_new_session=True
+        )
+        stack.enter_context(node)
+        stack.callback(os.killpg, node.pid, signal.SIGKILL)
+        wait_until(lambda: "Ray runtime started" in log.read_text())
         submit = ["submit", bench.gtest({"A.T": CLEAN}), "--address", f"127.0.0.1:{port}"]
         bench.run(*submit)
         bench.env["RAY_AUTH_TOKEN_PATH"] = str(bench.write("wrong", "0" * 64))

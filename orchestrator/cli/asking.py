@@ -55,10 +55,10 @@ def _answer(
     if output and output.resolve().is_relative_to(store.resolve()):
         raise UsageError("--output must lie outside the store")
     with user_errors():
-        cursor = open_store(store).sandbox().execute(statement, parameters)
-        if cursor is None or not cursor.description:
-            raise UsageError("there is no SQL statement to run")
-        table: pyarrow.Table = cursor.to_arrow_table()
+        relation = open_store(store).sandbox().sql(statement, params=parameters or None)
+        if relation is None:
+            raise UsageError("there is no SQL query to answer")
+        table: pyarrow.Table = relation.to_arrow_table()
     # A join can give two columns one name, and a row could hold only one of them.
     names = table.column_names
     columns = [

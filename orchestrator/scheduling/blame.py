@@ -292,7 +292,10 @@ class Inquirer:
                 self._pin_on_the_batch(sighting, ruling, evidence)
 
     def _pin_on_the_batch(self, sighting: Sighting, ruling: Ruling, evidence: Evidence) -> None:
-        unexamined = any(result.evidence is evidence for result in ruling.results.values())
+        unexamined = [result for result in ruling.results.values() if result.evidence is evidence]
+        for result in unexamined:
+            if result.outcome is Outcome.PASSED:
+                result.doubt = "a finding of its batch was pinned on no test"
         # A leak that the budget left unexamined may be a test's own, so it stays an error.
         ambient = _is_leak(sighting) and not unexamined
         ruling.batch.append(replace(blame(sighting, Attribution.BATCH, evidence), ambient=ambient))

@@ -56,6 +56,8 @@ class Result:
     seconds: float | None = None
     evidence: Evidence | None = None
     findings: tuple[Blamed, ...] = ()
+    #: Why it is not complete, although it was checked.
+    doubt: str | None = None
 
     @property
     def verdict(self) -> Verdict:

@@ -61,8 +61,8 @@ def result_row(lane: Lane, result: Result) -> Row:
         "test": result.test,
         "outcome": result.outcome,
         "verdict": result.verdict,
-        "complete": result.gap is None,
-        "reason": result.gap or result.reason,
+        "complete": not (result.gap or result.doubt),
+        "reason": result.gap or result.reason or result.doubt,
         "duration_s": result.seconds,
     }
     if (evidence := result.evidence) and (station := evidence.station):

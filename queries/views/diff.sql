@@ -11,8 +11,8 @@ WITH past AS MATERIALIZED (
            bool_and(suppressed_by IS NOT NULL) AS suppressed,
            min({'line': line, 'file': file, 'function': function, 'kind': kind,
                 'severity': severity, 'tool': tool}) AS place
-    FROM findings SEMI JOIN wanted USING (fingerprint, run_id)
-    WHERE run_id >= (SELECT min(run_id) FROM wanted) GROUP BY ALL
+    FROM findings JOIN (SELECT run_id, list(fingerprint) AS sought FROM wanted GROUP BY ALL) USING (run_id)
+    WHERE list_contains(sought, fingerprint) GROUP BY ALL
 ), checked AS (
     SELECT test_key FROM results WHERE run_id = $run AND complete AND verdict IN ('clean', 'findings')
     UNION ALL

@@ -177,6 +177,7 @@ def test_a_leak_that_the_budget_cannot_place_stays_an_error(bench, monkeypatch):
     assert not swept.blamed
     assert [each.ambient for each in swept.batch] == [False]
     assert len(swept.launches) == 5
+    assert [test for test, r in swept.results.items() if r.doubt] == [f"A.{n}" for n in range(10)]
 
 
 def test_a_finding_that_never_repeats_is_kept_for_the_batch(bench):

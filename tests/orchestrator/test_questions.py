@@ -24,6 +24,7 @@ RECORDINGS = DATA / "recordings" / "2025.3"
 
 def test_sql_works_on_an_empty_store_and_explains_mistakes(bench):
     assert bench.json("sql", "SELECT count(*) AS n FROM results") == [{"n": 0}]
+    assert bench.run("sql", "FROM runs")[1] == ""
     errors = bench.run("sql", "FROM nonsense", code=2)[1]
     assert "nonsense does not exist" in errors
     assert "runs, results, findings, defects" in errors

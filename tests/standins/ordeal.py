@@ -2,12 +2,16 @@
 
 from .bench import CLEAN, OVERRUN
 
-KINDS = {3: [OVERRUN, "fail"], 7: ["@cuda leak lost"], 11: ["segv"], 13: ["fail"], 17: ["skip"]}
+KINDS = {3: [OVERRUN, "fail"], 7: ["@cuda leak lost{}"], 11: ["segv"], 13: ["fail"], 17: ["skip"]}
 
 
 def ordeal(count, milliseconds, every=20):
-    pause = f"sleep {milliseconds}"
-    return {f"S{n // 10}.T{n}": [CLEAN, pause, *KINDS.get(n % every, [])] for n in range(count)}
+    """Each leak is a defect of its own, so that the budget for placing it is enough."""
+    usual = [CLEAN, f"sleep {milliseconds}"]
+    return {
+        f"S{n // 10}.T{n}": [step.format(n) for step in usual + KINDS.get(n % every, [])]
+        for n in range(count)
+    }
 
 
 def contents(bench):
