@@ -4,7 +4,7 @@ format                       the format's number
 runs/ID/journal              every row so far, until the run has finished
 runs/ID/plan.json            what was asked for, until the run has finished
 runs/ID/{runs,results,findings}.parquet
-runs/ID/manifest.json        their sizes and checksums, and the run's row; its arrival publishes them
+runs/ID/manifest.json        their sizes and checksums, and the run's row; it publishes them
 runs/ID/logs/*.log.gz
 """
 

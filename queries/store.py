@@ -82,9 +82,8 @@ class Store:
             )
             shape = json.dumps([{name: kind for name, kind, *_ in columns.fetchall()}])
             rows = json.dumps(list(self._catalog.published.values()))
-            scans["runs"] = (
-                f"(SELECT unnest(row) FROM (SELECT unnest(from_json({_literal(rows)}, {_literal(shape)})) AS row))"
-            )
+            parsed = f"from_json({_literal(rows)}, {_literal(shape)})"
+            scans["runs"] = f"(SELECT unnest(row) FROM (SELECT unnest({parsed}) AS row))"
         self._with_views(connection, scans)
         return connection
 

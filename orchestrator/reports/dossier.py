@@ -7,7 +7,7 @@ from ...queries.layout import Row
 from ...queries.store import Store
 from .sources import excerpt
 from .summary import Line
-from .words import count, place
+from .words import count, place, places
 
 _TESTS, _FRAMES = 20, 15
 _FROM_THE_FINDING = [
@@ -134,7 +134,7 @@ def dossier_lines(found: Row, store: Store) -> Iterator[Line]:
     ]
     yield from _section("Source", source)
     for side in ("device", "host"):
-        frames = [place(frame, root) for frame in found[f"{side}_stack"]]
+        frames = places(found[f"{side}_stack"], root)
         yield from _section(f"{side.title()} stack", _limited(frames, _FRAMES))
     tests = [
         f"{row['test'] or 'no single test'} ({row['suite']}, {row['attribution']})"

@@ -5,7 +5,7 @@ from jinja2 import Environment, PackageLoader
 from ...queries.layout import Row
 from .overview import Overview
 from .sources import excerpt
-from .words import place, printable
+from .words import place, places, printable
 
 _TREND_RUNS, _FRAMES = 60, 12
 
@@ -22,9 +22,7 @@ def _defect(row: Row, root: str | None) -> Row:
         "suites": [printable(suite) for suite in row.get("suites", [])],
         "source": excerpt(row, root) if "suites" in row else [],
         "stacks": {
-            side: [
-                printable(place(frame, root)) for frame in row.get(f"{side}_stack", [])[:_FRAMES]
-            ]
+            side: [*map(printable, places(row.get(f"{side}_stack", []), root)[:_FRAMES])]
             for side in ("device", "host")
         },
     }
@@ -33,7 +31,8 @@ def _defect(row: Row, root: str | None) -> Row:
 def _trend(overview: Overview) -> list[Row]:
     return overview.store.rows(
         """SELECT run_id, strftime(started_at, '%Y-%m-%d') AS day,
-                  coalesce(exit_code NOT IN (3, 130), false) AS whole,
+                  status = 'finished' AND filter IS NULL AND coalesce(len(problems), 0) = 0
+                      AS whole,
                   count(DISTINCT fingerprint) FILTER (suppressed_by IS NULL) AS defects
            FROM (FROM runs WHERE run_id <= $run AND label IS NOT DISTINCT FROM $label
                  ORDER BY run_id DESC LIMIT $runs)

@@ -1,10 +1,12 @@
 """Wording that every report shares."""
 
+import itertools
 import posixpath
 import re
 from pathlib import PurePosixPath
 
 from ...queries.layout import Row
+from ...workers.parsing.ownership import is_test_runner
 
 # Control characters, which a terminal would obey and XML forbids, and text-direction overrides.
 _UNPRINTABLE = re.compile(
@@ -42,3 +44,9 @@ def place(row: Row, root: str | None) -> str:
     """Of a finding or a frame."""
     source = f"{within(root, row['file'])}:{row['line']}" if row["file"] else row.get("module")
     return " at ".join(filter(None, [row["function"], source])) or "an unknown place"
+
+
+def places(stack: list[Row], root: str | None) -> list[str]:
+    """Up to the test's own frame: the framework's, beyond it, say nothing."""
+    own = itertools.takewhile(lambda frame: not is_test_runner(frame["function"]), stack)
+    return [place(frame, root) for frame in own]

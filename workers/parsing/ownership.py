@@ -49,6 +49,10 @@ def _is_cudas(frame: Frame) -> bool:
     return _matches(_CUDA_HEADER, file) or _matches(_CUDA_FUNCTION, name_of(frame))
 
 
+def is_test_runner(function: str | None) -> bool:
+    return function is not None and _matches(_TEST_RUNNER, bare_name(function))
+
+
 def own_device_frames(stack: Stack) -> list[Frame]:
     return [frame for frame in stack if frame.function and not _is_cudas(frame)]
 
@@ -57,7 +61,7 @@ def own_host_frames(stack: Stack) -> Iterator[Frame]:
     """The frames outside CUDA, allocators and language runtimes, up to the test runner."""
     for frame in stack:
         name, library = name_of(frame), frame.module and library_name(frame.module)
-        if _matches(_TEST_RUNNER, name):
+        if is_test_runner(frame.function):
             return
         foreign = (
             _is_cudas(frame)
