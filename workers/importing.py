@@ -159,7 +159,7 @@ def _read_text(stream: io.BufferedIOBase, log: CappedLog) -> list[_Reader]:
             if unbroken > MAX_UNBROKEN_BYTES:
                 raise Unreadable(f"a line is longer than {MAX_UNBROKEN_BYTES >> 20} MiB")
             log.write(chunk.encode())
-            streams.feed(chunk)
+            streams.feed(chunk.replace("\xa0", " "))  # As copying from a web page leaves spaces.
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         damage = f"the compressed file is damaged: {error}"
     for reader in streams.readers.values():

@@ -144,6 +144,17 @@ def test_what_checks_nothing_is_never_green(bench, spoil, arguments, code, cause
     assert not bench.sql("FROM results WHERE verdict <> 'unchecked'")
 
 
+def test_a_sanitizer_that_is_nowhere_is_named(bench):
+    bench.write("elsewhere/cuda/pathfinder.py", "def find_nvidia_binary_utility(name): pass")
+    bench.write("elsewhere/cuda/__init__.py", "")
+    bench.env |= {"PATH": "/nowhere", "CUDA_HOME": "", "CUDA_PATH": ""}
+    bench.env["PYTHONPATH"] += f":{bench.path}/elsewhere"
+    if os.path.exists("/usr/local/cuda/bin/compute-sanitizer"):
+        pytest.skip("this machine has a toolkit")
+    output = bench.run("submit", bench.gtest({"A.T": CLEAN}), code=3)[0]
+    assert "compute-sanitizer was not found" in output
+
+
 def test_a_dry_run_needs_no_gpu_and_stores_nothing(bench):
     bench.env["STANDIN_GPUS"] = "0"
     rows = bench.json(

@@ -125,6 +125,11 @@ def test_fingerprints_of_version_1_never_change():
     ]
 
 
+def test_a_log_copied_from_a_web_page():
+    text = recording("racecheck.gtest")
+    assert findings(text.replace(" ", "\xa0")) == findings(text)
+
+
 def test_a_cut_off_log_is_never_clean():
     text = recording("memcheck.gtest_no_padding")
     cuts = range(text.index("\n") + 1, text.index("========= ERROR SUMMARY") + 20)
