@@ -43,9 +43,9 @@ def _read_manifest(run: Path, verify: bool) -> Row | str:
         for table in TABLES:
             path = run / f"{table}.parquet"
             size, crc = manifest["files"][path.name]
-            # A year of results and findings takes too long to checksum for every question.
+            # A year of results takes too long to checksum for every question.
             if path.stat().st_size != size or (
-                (verify or table == "runs") and checksum(path) != crc
+                (verify or table != "results") and checksum(path) != crc
             ):
                 return f"{path} is damaged"
     except OSError as error:

@@ -176,7 +176,7 @@ class Tuner:
             self._at_best = window
         if due and not self.fixed and not self._untried:
             # The curve can be flat at the top and still peak at the bottom.
-            self._untried = [1, -1, -self._rungs.index(self.best)][: 3 if drifted else 2]
+            self._untried = [1, -self._rungs.index(self.best), -1] if drifted else [1, -1]
         self._searched = True
 
     def _next_trial(self) -> int | None:
