@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -93,9 +94,16 @@ def local_ray(gpus: Sequence[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def cluster_ray(address: str) -> Iterator[None]:
+    failure = f"cannot join the Ray cluster at {address}"
+    host, _, port = address.rpartition(":")
+    if port.isdecimal() and "://" not in host:
+        try:  # Ray would try again and again for many minutes, deaf to Ctrl-C.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, OverflowError, UnicodeError) as error:
+            raise ClusterError(f"{failure}: {error}") from None
     here = address.startswith(("127.", "localhost:"))
     with (
         _environment({**_QUIET, **(_LOOPBACK if here else {})}),
-        _connected(f"cannot join the Ray cluster at {address}", address=address),
+        _connected(failure, address=address),
     ):
         yield

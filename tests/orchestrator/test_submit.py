@@ -5,6 +5,7 @@ import os
 import pty
 import resource
 import signal
+import socket
 import subprocess
 
 import psutil
@@ -153,6 +154,14 @@ def test_a_sanitizer_that_is_nowhere_is_named(bench):
         pytest.skip("this machine has a toolkit")
     output = bench.run("submit", bench.gtest({"A.T": CLEAN}), code=3)[0]
     assert "compute-sanitizer was not found" in output
+
+
+def test_an_address_where_nothing_listens_is_named(bench):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        output = bench.run("submit", bench.script("check", ""), "--address", address, code=3)[0]
+    assert f"cannot join the Ray cluster at {address}" in output
 
 
 def test_a_dry_run_needs_no_gpu_and_stores_nothing(bench):
