@@ -127,6 +127,10 @@ class Store:
     def rows(self, sql: str, **parameters: object) -> list[Row]:
         return self.table(sql, **parameters)[1]
 
+    def has_run(self, run_id: str | None) -> bool:
+        """Whether that run is there and can be read."""
+        return bool(self.rows("SELECT 1 FROM runs WHERE run_id = $id", id=run_id))
+
     def run(self, reference: str) -> Row:
         """Find a run by its id, a unique prefix of one, or `latest`."""
         known = sorted(

@@ -56,13 +56,9 @@ class Overview:
 
     @cached_property
     def changes(self) -> list[Row]:
+        baseline = self.run["baseline"]
         return history.diff(
-            self.store, self.run, self.run["baseline"] if self._has_baseline() else None
-        )
-
-    def _has_baseline(self) -> bool:
-        return bool(
-            self.store.rows("SELECT 1 FROM runs WHERE run_id = $id", id=self.run["baseline"])
+            self.store, self.run, baseline if self.store.has_run(baseline) else None
         )
 
     @cached_property

@@ -59,6 +59,11 @@ class Lane:
         return self.group.constraints
 
     @property
+    def wide(self) -> bool:
+        """Whether each of its processes needs whole GPUs."""
+        return self.gpus > 1 or self.constraints.serial
+
+    @property
     def finished(self) -> bool:
         return not self.pending and not self.open_inquiries
 

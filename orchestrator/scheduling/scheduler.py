@@ -35,6 +35,11 @@ def _crowded_seconds(lane: Lane, tuner: Tuner) -> float:
     return lane.weigh([lane.pending[0]]) * tuner.best / tuner.speedup(tuner.best) if known else 0
 
 
+def _with_room(loads: dict[Slot, float]) -> list[Slot]:
+    """The least loaded first."""
+    return sorted((slot for slot, load in loads.items() if load < 1), key=loads.__getitem__)
+
+
 def _spoils_measurement(lane: Lane, tuner: Tuner, slot: Slot) -> bool:
     """A GPU stays with one large suite, and adds none of its processes before it has a speed."""
     batches = [flight for flight in slot.flights.values() if len(flight.job.ask.tests) > 1]
@@ -139,6 +144,9 @@ class Scheduler:
         seconds = _crowded_seconds(lane, tuner)
         return lane.next_had_findings or seconds > max(self.horizon / 3, 20 * tuner.startup)
 
+    def _on_host(self, slot: Slot) -> list[Flight]:
+        return [flight for other in self._nodes[slot.node] for flight in other.flights.values()]
+
     def _may_use(self, lane: Lane, slot: Slot) -> bool:
         site = lane.site
         elsewhere = site and site.host not in (None, slot.node) and self._nodes[str(site.host)]
@@ -148,7 +156,7 @@ class Scheduler:
         tuner = self.pace.tuner(lane, slot)
         if slot.load(now, share_of(weight, alone, tuner)) > _FULL or not self._may_use(lane, slot):
             return False
-        on_host = [flight for other in self._nodes[slot.node] for flight in other.flights.values()]
+        on_host = self._on_host(slot)
         if slot.flights and not tuner.fixed and len(on_host) >= slot.station.cores:
             return False
         return not on_host or slot.has_memory_for(tuner, on_host)
@@ -170,14 +178,10 @@ class Scheduler:
             slots = self._whole_gpus(job.lane, loads)
         else:
             alone = len(job.ask.tests) == 1
-            by_load = sorted(
-                (slot for slot, load in loads.items() if load < 1), key=loads.__getitem__
+            fitting = (
+                s for s in _with_room(loads) if self._fits(job.lane, s, now, job.weight, alone)
             )
-            slots = [
-                *itertools.islice(
-                    (s for s in by_load if self._fits(job.lane, s, now, job.weight, alone)), 1
-                )
-            ]
+            slots = list(itertools.islice(fitting, 1))
         if slots:
             self._claim(job, slots, loads, now, orders)
         return bool(slots)
@@ -185,11 +189,8 @@ class Scheduler:
     def _place_batch(
         self, lane: Lane, loads: dict[Slot, float], now: float, orders: Orders
     ) -> bool:
-        wide, pressing = lane.gpus > 1 or lane.constraints.serial, self._is_pressing(lane)
-        open_slots = sorted(
-            (slot for slot, load in loads.items() if load < 1), key=loads.__getitem__
-        )
-        for slot in self._whole_gpus(lane, loads)[:1] if wide else open_slots:
+        wide, pressing = lane.wide, self._is_pressing(lane)
+        for slot in self._whole_gpus(lane, loads)[:1] if wide else _with_room(loads):
             tuner = self.pace.tuner(lane, slot)
             alone, first = lane.next_runs_alone, lane.weigh([lane.pending[0]])
             weight = (
@@ -233,7 +234,7 @@ class Scheduler:
         slot, lane = slots[0], job.lane
         flight = Flight(next(self._ids), job, self.pace.tuner(lane, slot), now, now)
         slot.flights[flight.id] = flight
-        on_host = [each for other in self._nodes[slot.node] for each in other.flights.values()]
+        on_host = self._on_host(slot)
         for each in on_host:
             each.crowded |= len(on_host) > 1
         tests = tuple(lane.tests[name] for name in job.ask.tests)

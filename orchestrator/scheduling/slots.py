@@ -31,7 +31,7 @@ class Job:
     @property
     def wide(self) -> bool:
         """Whether it needs whole GPUs."""
-        return self.ask.exclusive or self.lane.gpus > 1 or self.lane.constraints.serial
+        return self.ask.exclusive or self.lane.wide
 
 
 @dataclass(eq=False)

@@ -173,7 +173,7 @@ class Sweep:
             return set() if request.fail_on == "never" else found
         store = self._open_store(verify=True)
         baseline = request.flags.baseline
-        if baseline and not store.rows("SELECT 1 FROM runs WHERE run_id = $id", id=baseline):
+        if baseline and not store.has_run(baseline):
             return found  # It has been damaged or pruned since the run began.
         rows = history.diff(store, store.run(self._writer.run["run_id"]), baseline)
         return found - {row["fingerprint"] for row in rows if row["status"] == "persisting"}
