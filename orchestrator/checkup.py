@@ -11,12 +11,10 @@ from pathlib import Path
 from ..queries import StoreError
 from ..queries.layout import Row, check_format, run_directories
 from ..workers.errors import GpuError, SanitizerError
-from ..workers.node.canary import canary_failure, canary_launch
+from ..workers.node.canary import CANARY_TIMEOUTS, canary_failure, run_canary
 from ..workers.node.gpus import Gpu, check_health, visible_gpus
 from ..workers.node.sanitizer import TOOLS, Sanitizer, describe, locate
-from ..workers.running.launch import run_launch
 from ..workers.running.processes import Processes
-from ..workers.running.watch import Watch
 
 
 def _row(check: str, status: str, detail: object) -> Row:
@@ -33,9 +31,9 @@ def _gpu(gpu: Gpu, sanitizer: Sanitizer | None) -> Iterator[Row]:
     if not sanitizer:
         return
     with closing(Processes(os.environ)) as processes, ThreadPoolExecutor(len(TOOLS)) as pool:
-        launches = map(canary_launch, TOOLS)
         reports = pool.map(
-            lambda each: run_launch(each, Watch(each), sanitizer, [gpu.uuid], processes), launches
+            lambda tool: run_canary(tool, sanitizer, gpu.uuid, processes, CANARY_TIMEOUTS[-1]),
+            TOOLS,
         )
         for tool, report in zip(TOOLS, reports, strict=True):
             failure = canary_failure(tool, report)

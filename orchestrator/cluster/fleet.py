@@ -32,7 +32,7 @@ class _Member:
 
 class Fleet:
     def __init__(self, setup: Setup, limit: int | None, timeout: float) -> None:
-        self._setup, self._limit, self._timeout = pickle.dumps(setup), limit, timeout
+        self._setup, self._limit, self._timeout = setup, limit, timeout
         self._actor_class = actor_class()
         self._members: dict[int, _Member] = {}
         self._calls: dict[Any, tuple[_Member, str]] = {}
@@ -67,7 +67,8 @@ class Fleet:
         while len(self._members) < wanted and self._stillbirths < _MAX_STILLBIRTHS:
             member = _Member(next(self._ids), self._actor_class.remote())
             self._members[member.id] = member
-            self._calls[member.actor.join.remote(__version__, self._setup)] = member, "join"
+            joining = member.actor.join.remote(__version__, pickle.dumps(self._setup))
+            self._calls[joining] = member, "join"
 
     def send(self, id: int, method: str, *arguments: object) -> None:
         """Call a `Worker` method. Any answer but None comes back as an event."""
@@ -88,6 +89,8 @@ class Fleet:
         del self._members[member.id]
         self._calls = {call: each for call, each in self._calls.items() if each[0] is not member}
         ray.kill(member.actor)
+        # Its GPU may be why, so its replacement runs the canaries again.
+        self._setup = replace(self._setup, vouched=frozenset())
         self._stillbirths += not member.has_worker
         return Left(member.id, member.name, cause, died=True)
 

@@ -9,9 +9,9 @@ from ..reports.words import duration
 from ..scheduling.lanes import Lane
 from ..scheduling.rulings import Verdict
 from ..settings.request import Request
+from .headstart import listing_here
 from .lessons import estimate, learn
 from .plan import Plan, make_plan
-from .run import listing_here
 
 COLUMNS = [
     "suite",

@@ -6,9 +6,9 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from ...queries import history
@@ -16,8 +16,8 @@ from ...queries.layout import PLAN, Row
 from ...queries.store import Store
 from ...queries.writer import RunWriter
 from ...workers.errors import NotFound
-from ...workers.frameworks.discovery import Discovery, discover
-from ...workers.running.processes import Processes
+from ...workers.frameworks.discovery import Discovery
+from ...workers.node.worker import Setup
 from ..cluster.session import ClusterError, cluster_ray, local_ray
 from ..errors import Exit, UsageError
 from ..scheduling.blame import Knowledge
@@ -28,6 +28,7 @@ from ..scheduling.scheduler import Scheduler
 from ..settings.request import Request
 from .admission import Admission
 from .engine import Engine
+from .headstart import canaries_here, listing_here
 from .lessons import learn, tuning_rows
 from .plan import Plan, contents, make_plan
 from .progress import Progress
@@ -38,12 +39,6 @@ from .stopping import Stop
 from .venue import Venue
 
 _MAX_INCIDENTS = 20
-
-
-@contextmanager
-def listing_here(request: Request, environment: dict[str, str]) -> Iterator[Future[Discovery]]:
-    with ThreadPoolExecutor(1) as pool, closing(Processes(environment)) as processes:
-        yield pool.submit(discover, request.sources(), environment, processes.capture)
 
 
 def begin_run(store: Path, request: Request, source: str = "sweep") -> RunWriter:
@@ -111,20 +106,20 @@ class Sweep:
         venue = self._venue
         if venue.address:
             with cluster_ray(venue.address):
-                return self._drive(stop, None)
-        with listing_here(self._request, dict(venue.setup.environment or {})) as listing:
+                return self._drive(stop, venue.setup, None)
+        with listing_here(self._request, venue.setup.environment or {}) as listing:
             if venue.obstacles:
                 self._adopt(listing.result())
                 return list(venue.obstacles)
-            with local_ray(venue.gpus):
-                return self._drive(stop, listing)
+            with canaries_here(venue) as passed, local_ray(venue.gpus):
+                return self._drive(stop, replace(venue.setup, vouched=frozenset(passed)), listing)
 
-    def _drive(self, stop: Stop, listing: Future[Discovery] | None) -> list[str]:
+    def _drive(self, stop: Stop, setup: Setup, listing: Future[Discovery] | None) -> list[str]:
         from ..cluster.fleet import Fleet
 
         stop.listen()
         settings, venue = self._request.settings, self._venue
-        with closing(Fleet(venue.setup, venue.limit, settings.node_timeout)) as fleet:
+        with closing(Fleet(setup, venue.limit, settings.node_timeout)) as fleet:
             admission = Admission(self._request.sources(), fleet.send, listing)
             self._engine = Engine(fleet, admission, self._recorder, self._progress, stop)
             obstacle = self._engine.run(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ...workers.errors import GpuError, SanitizerError
 from ...workers.frameworks.search import find
 from ...workers.node.gpus import Gpu, visible_gpus
-from ...workers.node.sanitizer import describe, locate
+from ...workers.node.sanitizer import Sanitizer, describe, locate
 from ...workers.node.worker import Setup
 from ..errors import UsageError
 from ..settings.request import Request
@@ -21,6 +21,8 @@ class Venue:
     limit: int | None = None
     #: Why nothing can be checked here.
     obstacles: tuple[str, ...] = ()
+    #: This machine's, unless the sweep runs elsewhere or from recordings.
+    sanitizer: Sanitizer | None = None
 
 
 def choose_venue(
@@ -42,7 +44,7 @@ def choose_venue(
         gpus = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))[:limit]
     except GpuError as error:
         obstacles.append(str(error))
-    path = None
+    path, sanitizer = None, None
     try:
         path = locate(request.sanitizer, os.environ)
         sanitizer = describe([path], os.environ)
@@ -53,4 +55,6 @@ def choose_venue(
             raise UsageError(str(error)) from None
         obstacles.append(str(error))
     uuids = tuple(gpu.uuid for gpu in gpus)
-    return Venue(replace(setup, sanitizer=path), gpus=uuids, obstacles=tuple(obstacles))
+    return Venue(
+        replace(setup, sanitizer=path), gpus=uuids, obstacles=tuple(obstacles), sanitizer=sanitizer
+    )

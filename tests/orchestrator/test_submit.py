@@ -254,3 +254,27 @@ def test_without_a_gpu_the_demo_replays_into_a_store_of_its_own(bench):
         "race",
         "uninitialized-read",
     ]
+
+
+def test_a_canary_that_passed_while_ray_started_is_not_run_again(bench):
+    with bench.start("submit", bench.gtest({"A.T": CLEAN})) as driver:
+        assert driver.wait(120) == 0
+    assert (bench.state / "canaries").read_text().split() == [str(driver.pid)]
+
+
+def test_a_canary_vouches_only_for_its_own_gpu(bench):
+    bench.env["STANDIN_GPUS"] = "2"
+    (bench.state / f"{GPU}.blind").touch()
+    suite = bench.gtest({f"A.{n}": [CLEAN, "sleep 300"] for n in range(12)})
+    bench.run("submit", suite, "--isolate", "--procs-per-gpu", 1)
+    assert bench.latest("DISTINCT gpu_uuid", "results") == [("GPU-11-standin",)]
+
+
+def test_a_dead_workers_replacement_runs_the_canary_again(bench):
+    worker = "p=$PPID; for i in 1 2; do p=$(cut -d' ' -f4 /proc/$p/stat); done"
+    blind = f".state/{GPU}.blind"
+    once = f"sh [ -e {blind} ] || {{ touch {blind}; {worker}; kill -9 $p; sleep 600; }}"
+    assert (
+        "the canary failed" in bench.run("submit", bench.gtest({"A.T": [CLEAN, once]}), code=3)[0]
+    )
+    assert bench.results() == {"A.T": ("not-run", "unchecked")}

@@ -109,6 +109,8 @@ def main(arguments):
     command = arguments[split:]
     session = Session({"--prefix": PREFIX, **flags})
     if command[-1].startswith("--gtest_filter=Demo."):  # The canary needs a real driver.
+        with open(os.path.join(os.environ["STANDIN_STATE"], "canaries"), "a") as started_by:
+            print(os.getppid(), file=started_by)
         test = "Demo.Fills" if session.blind else command[-1].partition("=")[2]
         session.write(read(DEMO, f"{session.tool}.{test}.log"))
         return 0

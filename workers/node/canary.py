@@ -5,7 +5,11 @@ from pathlib import Path
 
 from ..frameworks.model import Program, Test
 from ..parsing.model import Kind
+from ..running.launch import run_launch
 from ..running.model import Checks, Launch, Report
+from ..running.processes import Processes
+from ..running.watch import Watch
+from .sanitizer import Sanitizer
 
 _PROBE = Path(__file__).parent.parent / "probe" / "program.py"
 PROBE_COMMAND = (sys.executable, "-I", "-S", str(_PROBE))
@@ -21,11 +25,14 @@ _PLANTED = {
 CANARY_TIMEOUTS = (10, 120)
 
 
-def canary_launch(tool: str, timeout: float = CANARY_TIMEOUTS[-1]) -> Launch:
+def run_canary(
+    tool: str, sanitizer: Sanitizer, gpu: str, processes: Processes, timeout: float
+) -> Report:
     # Canaries start together, and need not contend for the driver's cache of compiled PTX.
     program = Program("gtest", PROBE_COMMAND, "/", {"CUDA_CACHE_DISABLE": "1"})
     checks = Checks(tool, timeout, min_timeout_outside_tests=timeout)
-    return Launch(-1, program, (Test(_PLANTED[tool][0]),), checks)
+    launch = Launch(-1, program, (Test(_PLANTED[tool][0]),), checks)
+    return run_launch(launch, Watch(launch), sanitizer, [gpu], processes)
 
 
 def canary_failure(tool: str, report: Report) -> str | None:

@@ -16,7 +16,7 @@ from ..running.launch import run_launch
 from ..running.model import Checks, Ending, Launch, Report, Sighting
 from ..running.processes import Processes
 from ..running.watch import Watch
-from .canary import CANARY_TIMEOUTS, canary_failure, canary_launch
+from .canary import CANARY_TIMEOUTS, canary_failure, run_canary
 from .gpus import Gpu, check_health, visible_gpus
 from .sanitizer import describe, locate
 from .usage import Memory, Meter
@@ -35,6 +35,8 @@ class Setup:
     patience: float = 120
     #: For the demo without a GPU: the command that replays recordings, and their GPU.
     replay: tuple[tuple[str, ...], Gpu] | None = None
+    #: Each GPU's UUID and tool whose canary has just passed, with this sanitizer and environment.
+    vouched: frozenset[tuple[str, str]] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Worker:
         tools = {checks.tool for checks in setup.checks}
         self._canary_locks = {tool: threading.Lock() for tool in tools}
         #: When the last canary that passed was started.
-        self._vouched: dict[str, float] = {}
+        self._vouched = {tool: 0.0 for gpu, tool in setup.vouched if gpu == self._gpu.uuid}
         for tool in tools:
             threading.Thread(target=self._vouch, args=(tool, 0.0), daemon=True).start()
 
@@ -164,18 +166,14 @@ class Worker:
         self._unfit = self._unfit or reason
         self._reports.put(None)
 
-    def _run(self, launch: Launch, watch: Watch) -> Report:
-        gpus = [self._gpu.uuid, *launch.more_gpus]
-        return run_launch(launch, watch, self._sanitizer, gpus, self._processes)
-
     def _vouch(self, tool: str, since: float) -> None:
         """Returns once a canary that began after `since` has passed, or the GPU is retired."""
         with self._canary_locks[tool]:
             if self._unfit or self._vouched.get(tool, -1) >= since:
                 return
             for timeout in CANARY_TIMEOUTS:
-                launch, began = canary_launch(tool, timeout), time.monotonic()
-                report = self._run(launch, Watch(launch))
+                began = time.monotonic()
+                report = run_canary(tool, self._sanitizer, self._gpu.uuid, self._processes, timeout)
                 if not (failure := canary_failure(tool, report)):
                     self._vouched[tool] = began
                     return
@@ -189,7 +187,8 @@ class Worker:
     def _serve(self, launch: Launch, watch: Watch) -> None:
         began = time.monotonic()
         try:
-            report = self._run(launch, watch)
+            gpus = [self._gpu.uuid, *launch.more_gpus]
+            report = run_launch(launch, watch, self._sanitizer, gpus, self._processes)
             self._check_health()
             self._vouch(launch.checks.tool, began if _casts_doubt_on_the_gpu(report) else 0.0)
         except GpuError as error:

@@ -1,0 +1,42 @@
+"""What a sweep on this machine gets done while Ray starts."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+from ...workers.frameworks.discovery import Discovery, discover
+from ...workers.node.canary import CANARY_TIMEOUTS, canary_failure, run_canary
+from ...workers.running.processes import Processes
+from ..settings.request import Request
+from .venue import Venue
+
+
+@contextmanager
+def listing_here(request: Request, environment: Mapping[str, str]) -> Iterator[Future[Discovery]]:
+    with ThreadPoolExecutor(1) as pool, closing(Processes(environment)) as processes:
+        yield pool.submit(discover, request.sources(), environment, processes.capture)
+
+
+@contextmanager
+def canaries_here(venue: Venue) -> Iterator[list[tuple[str, str]]]:
+    """Yields a list that gains a GPU's UUID and a tool as each canary passes.
+
+    A failure is not reported: the GPU's worker runs every canary that is not on the list.
+    """
+    passed: list[tuple[str, str]] = []
+    tools = {checks.tool for checks in venue.setup.checks}
+    wanted = [(gpu, tool) for gpu in venue.gpus for tool in tools]
+    with (
+        ThreadPoolExecutor(len(wanted) or 1) as pool,
+        closing(Processes(venue.setup.environment or {})) as processes,
+    ):
+
+        def attempt(gpu: str, tool: str) -> None:
+            if venue.sanitizer:
+                report = run_canary(tool, venue.sanitizer, gpu, processes, CANARY_TIMEOUTS[0])
+                if not canary_failure(tool, report):
+                    passed.append((gpu, tool))
+
+        for gpu, tool in wanted:
+            pool.submit(attempt, gpu, tool)
+        yield passed
