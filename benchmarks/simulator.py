@@ -118,10 +118,8 @@ class Device:
             ending = Ending.NORMAL if len(process.seen) == len(process.tests) else Ending.STOPPED
             if ending is Ending.STOPPED and process.workload.tool == "memcheck":
                 ending = Ending.WITHDRAWN
-            at_exit, took = process.workload.tool == "memcheck", process.exits - process.began
-            pulse.reports.append(
-                Report(process.id, ending, process.seen, reports_at_exit=at_exit, seconds=took)
-            )
+            took = process.exits - process.began
+            pulse.reports.append(Report(process.id, ending, process.seen, seconds=took))
         return pulse
 
 

@@ -5,13 +5,14 @@ inquiries, which run side by side, and is sent what they return. `casework` driv
 """
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from ...workers.frameworks.model import Outcome
 from ...workers.parsing.model import Kind
 from ...workers.running.model import Ending, Report, Seen, Sighting
+from .lanes import Lane
 from .rulings import Attribution, Evidence, Result, Ruling, blame, not_run, result_alone, result_of
 
 #: Processes that may be spent on finding the test behind one fingerprint, and behind all of them.
@@ -105,9 +106,9 @@ def _together(inquiries: Iterable[Steps[Ruling]]) -> Steps[Ruling]:
 class Inquirer:
     """For one suite under one tool."""
 
-    def __init__(self, knowledge: Knowledge, give_back: Callable[[Sequence[str]], None]) -> None:
+    def __init__(self, knowledge: Knowledge, lane: Lane) -> None:
         self._known = knowledge
-        self._give_back = give_back
+        self._lane = lane
         self._breakage_budget = LAUNCHES_PER_BREAKAGE
 
     def inquire(self, tests: Sequence[str], exclusive: bool = False) -> Steps[Ruling]:
@@ -115,14 +116,14 @@ class Inquirer:
         evidence: Evidence = yield Ask(tests, exclusive)
         report = evidence.report
         if report.ending is Ending.WITHDRAWN:
-            self._give_back(tests)
+            self._lane.give_back(tests)
             return Ruling()
         kept = tests
         if report.tests:  # The rest need not wait for what follows.
             kept = [test for test in tests if test in report.tests]
-            self._give_back([test for test in tests if test not in report.tests])
+            self._lane.give_back([test for test in tests if test not in report.tests])
         ruling = yield from self._judge(tests, evidence)
-        self._give_back([test for test in kept if test not in ruling.results])
+        self._lane.give_back([test for test in kept if test not in ruling.results])
         return ruling
 
     def _check(self, tests: Sequence[str]) -> Steps[Ruling]:
@@ -177,7 +178,7 @@ class Inquirer:
         others = [test for test in results if test not in alone]
         unverified = []
         if report.ending is Ending.BROKEN or (
-            report.ending is Ending.STOPPED and report.reports_at_exit
+            report.ending is Ending.STOPPED and self._lane.checks.reports_at_exit
         ):
             # Their leaks were never printed. One with a gap would only end the same way.
             unverified = [test for test in others if not results[test].gap]

@@ -25,7 +25,7 @@ class Docket:
         self.jobs: deque[Job] = deque()
         self.rulings: list[tuple[Lane, Ruling]] = []
         self._known = knowledge
-        self._inquirers = {lane: Inquirer(knowledge, lane.give_back) for lane in lanes}
+        self._inquirers = {lane: Inquirer(knowledge, lane) for lane in lanes}
         # A later batch may yet show that such a leak is a library's, so these wait for their lane.
         self._leaky: dict[Lane, Ruling] = {}
 

@@ -50,6 +50,7 @@ _CASE = re.compile(r"  (\w\S*)(?:  # .*)?")
 _MARK = re.compile(
     r"\[ (RUN     |      OK| FAILED | SKIPPED) \] (.+?)(?:, where .*?)?(?: \(\d+ ms\))?\s*$"
 )
+_SPECIAL = re.compile(r"[-:*]")
 _OUTCOMES = {"OK": Outcome.PASSED, "FAILED": Outcome.FAILED, "SKIPPED": Outcome.SKIPPED}
 _BODY = re.compile(r"(\w+)_Test(?:<.*>)?::TestBody\b")
 
@@ -78,7 +79,7 @@ def matching(names: dict[str, Test], pattern: str) -> list[Test]:
 
 
 def _filter(tests: Sequence[Test]) -> str:
-    return FILTER + ":".join(re.sub(r"[-:*]", "?", test.name) for test in tests)
+    return FILTER + ":".join(_SPECIAL.sub("?", test.name) for test in tests)
 
 
 def _plain(program: Program, *extra: str) -> Program:

@@ -32,6 +32,10 @@ class Test:
     #: Why it cannot run.
     broken: str | None = None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A batch carries thousands, and a dataclass with slots is slow to pickle by default."""
+        return Test, (self.name, self.file, self.skip, self.broken)
+
 
 @dataclass(frozen=True)
 class Expectation:

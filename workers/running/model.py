@@ -68,6 +68,11 @@ class Seen:
     faulted: bool = False
     out_of_memory: bool = False
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """As for `Test`."""
+        fields = self.outcome, self.seconds, self.reason, self.gap, self.faulted, self.out_of_memory
+        return Seen, fields
+
 
 @dataclass(slots=True)
 class Sighting:
@@ -88,7 +93,6 @@ class Report:
     outside: Seen = field(default_factory=Seen)
     sightings: list[Sighting] = field(default_factory=list)
     used_cuda: bool = True
-    reports_at_exit: bool = False
     flags: tuple[str, ...] = ()
     seconds: float = 0.0
     log: bytes = b""

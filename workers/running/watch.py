@@ -4,6 +4,7 @@ import re
 import signal
 import time
 from collections import defaultdict, deque
+from functools import cached_property
 
 from ..frameworks.model import Ended, Outcome, Started, Trouble
 from ..frameworks.registry import FRAMEWORKS
@@ -34,10 +35,8 @@ class Watch:
         self._framework = FRAMEWORKS[launch.program.kind]
         self._read_mark = self._framework.mark_reader(launch.program, launch.tests)
         self._waiting = {test.name for test in launch.tests}
-        self._bodies: dict[str | None, list[str]] = defaultdict(list)
-        for test in launch.tests:
-            if body := self._framework.body_of(test):
-                self._bodies[body].append(test.name)
+        self._tests = launch.tests
+        self._just_ended: list[Seen] = []
         self._report = Report(launch.id, Ending.NORMAL, outside=Seen(Outcome.PASSED))
         self._sightings: dict[tuple[object, ...], Sighting] = {}
         self._notices: set[Notice] = set()
@@ -49,6 +48,26 @@ class Watch:
     def deadline(self) -> float:
         floor = 0 if self.parser.place else self._checks.min_timeout_outside_tests
         return self._since + max(self._checks.timeout, floor)
+
+    @cached_property
+    def _bodies(self) -> dict[str | None, list[str]]:
+        """The tests that have each function as their body."""
+        bodies: dict[str | None, list[str]] = defaultdict(list)
+        for test in self._tests:
+            if body := self._framework.body_of(test):
+                bodies[body].append(test.name)
+        return bodies
+
+    def read(self, text: str, late: float) -> list[Seen]:
+        """Returns the tests that end in this text, which share the `late` seconds of its wait."""
+        self._since += late
+        self.parser.feed(text)
+        ended, self._just_ended = self._just_ended, []
+        for seen in ended:
+            seen.seconds += late / len(ended)
+        if not ended:
+            self._since -= late
+        return ended
 
     def _seen(self, place: str | None) -> Seen:
         return self._report.outside if place is None else self._report.tests[place]
@@ -89,6 +108,7 @@ class Watch:
         seen = self._report.tests[test]
         seen.outcome, seen.reason = outcome, reason
         seen.seconds = time.monotonic() - self._since
+        self._just_ended.append(seen)
         self.news.append(test)
         self._enter(None)
         self.withdraw_if_recalled()
