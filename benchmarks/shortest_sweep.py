@@ -11,8 +11,8 @@ import sys
 from common import all_clean, measure, scratch_bench, timed, timing, workloads_binary
 
 WORKLOADS = {
-    "launch-bound": ("memcheck", 28_000),
-    "host-bound": ("memcheck", 520),
+    "launch-bound": ("memcheck", 31_000),
+    "host-bound": ("memcheck", 760),
     "racecheck": ("racecheck", 100),
 }
 BARE_RAY = """

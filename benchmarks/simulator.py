@@ -15,6 +15,7 @@ from cudasan_batch.orchestrator.scheduling.docket import Docket
 from cudasan_batch.orchestrator.scheduling.lanes import Lane, Past
 from cudasan_batch.orchestrator.scheduling.pace import Pace
 from cudasan_batch.orchestrator.scheduling.scheduler import Scheduler
+from cudasan_batch.orchestrator.scheduling.tunings import recollect
 from cudasan_batch.workers.frameworks.model import Group, Outcome, Program, Test
 from cudasan_batch.workers.node.gpus import Gpu
 from cudasan_batch.workers.node.usage import Memory
@@ -153,7 +154,8 @@ def simulate(workloads, gpus=1, last=None, tick=0.1, fixed=None, lanes=None, cor
     for lane in lanes:
         if lane.key in pasts:
             lane.arrange(pasts[lane.key], statistics.fmean(pasts[lane.key].solo.values()))
-    scheduler = Scheduler(Docket(lanes, Knowledge()), Pace(fixed, tunings, pasts))
+    priors = {key: recollect(each, pasts[key[:2]].solo.values()) for key, each in tunings.items()}
+    scheduler = Scheduler(Docket(lanes, Knowledge()), Pace(fixed, priors, pasts))
     devices, now, launches = [Device() for _ in range(gpus)], 0.0, []
     solo = {lane.key: {} for lane in lanes}
     for index in range(gpus):
@@ -179,7 +181,11 @@ def simulate(workloads, gpus=1, last=None, tick=0.1, fixed=None, lanes=None, cor
             solo[lane.key].update({t: r.evidence.solo[t] for t, r in ruling.results.items()})
         scheduler.docket.rulings.clear()
     assert sum(map(len, solo.values())) == sum(len(lane.tests) for lane in lanes), "a test is lost"
-    learnt = {key: tuner.tuning() for key, tuner in scheduler.pace.tuners.items() if tuner.tuning()}
+    learnt = {
+        key: [tuner.tuning(), *tunings.get(key, [])]
+        for key, tuner in scheduler.pace.tuners.items()
+        if tuner.tuning()
+    }
     return Night(now, launches, {key: Past(each) for key, each in solo.items()}, learnt, devices)
 
 

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from ...workers.node.worker import Pulse
 from ...workers.running.model import Ending, Report
 from .lanes import Lane
+from .samples import Sample, Wait
 from .slots import Flight, Slot
-from .tuner import Sample, Tuner, Tuning
+from .tuner import Tuner
+from .tunings import Tuning
 
 #: A suite, a tool and a GPU model.
 TunerKey = tuple[str, str, str]
-#: In mean tests.
-_CAP = 3
 
 
 def _account(flight: Flight, sample: Sample, active: int, weight: float, tests: int) -> None:
@@ -24,13 +24,9 @@ def _account(flight: Flight, sample: Sample, active: int, weight: float, tests: 
     sample.weight += weight
     sample.tests += tests
     if not tuner.timed:
-        # Nothing says how long a test should take, so a very long one is charged only in part.
-        cap = _CAP / tuner.speed if tuner.speed else float("inf")
-        sample.credit += weight
-        sample.charge += share if flight.accrued < cap else 0
+        sample.waits[flight.id, flight.ended] = Wait(share, weight)
     elif tests and flight.ended and flight.epoch == tuner.epoch:
-        sample.credit += weight
-        sample.charge += flight.accrued + share
+        sample.waits[flight.id, flight.ended] = Wait(flight.accrued + share, weight)
     flight.accrued += share
 
 

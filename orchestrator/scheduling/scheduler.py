@@ -35,6 +35,18 @@ def _crowded_seconds(lane: Lane, tuner: Tuner) -> float:
     return lane.weigh([lane.pending[0]]) * tuner.best / tuner.speedup(tuner.best) if known else 0
 
 
+def _turn(tuner: Tuner) -> int:
+    """Any test without history may be the tail, so the suites that start the most at once go first.
+
+    This also keeps like with like, and a GPU need not drain whenever its suite changes.
+    """
+    return 0 if tuner.timed else -tuner.best
+
+
+def _has_room(loads: dict[Slot, float]) -> bool:
+    return any(load < 1 - 1e-9 for load in loads.values())
+
+
 def _with_room(loads: dict[Slot, float]) -> list[Slot]:
     """The least loaded first."""
     return sorted((slot for slot, load in loads.items() if load < 1), key=loads.__getitem__)
@@ -126,17 +138,29 @@ class Scheduler:
             while self._is_pressing(lane) and self.docket.is_ready(lane):
                 if not self._place_batch(lane, loads, now, orders):
                     break
-        for lane in self.docket.lanes:
-            if all(load >= 1 - 1e-9 for load in loads.values()):
-                break
-            while self.docket.is_ready(lane) and self._place_batch(lane, loads, now, orders):
-                pass
+        if _has_room(loads):
+            self._fill(loads, now, orders)
         for job, slots in list(self._waiting.items()):
             if not any(slot.flights for slot in slots):
                 del self._waiting[job]
                 self._start(job, slots, now, orders)
         self._recall(loads, now, orders)
         return orders
+
+    def _fill(self, loads: dict[Slot, float], now: float, orders: Orders) -> None:
+        def place(lane: Lane) -> bool:
+            ready = _has_room(loads) and self.docket.is_ready(lane)
+            return ready and self._place_batch(lane, loads, now, orders)
+
+        slot = next(iter(loads))
+        tuners = {lane: self.pace.tuner(lane, slot) for lane in self.docket.lanes}
+        # New suites take turns, so that each soon shows how many processes suit it.
+        new = [lane for lane, tuner in tuners.items() if tuner.unknown]
+        while new:
+            new = [lane for lane in new if place(lane)]
+        for lane in sorted(tuners, key=lambda lane: _turn(tuners[lane])):
+            while place(lane):
+                pass
 
     def _is_pressing(self, lane: Lane) -> bool:
         """Whether its next test had findings last time, or would become the tail if it waited."""
@@ -243,7 +267,7 @@ class Scheduler:
 
     def _recall(self, loads: dict[Slot, float], now: float, orders: Orders) -> None:
         queued = self.docket.jobs or any(lane.pending for lane in self.docket.lanes)
-        idle = not queued and any(load < 1 - 1e-9 for load in loads.values())
+        idle = not queued and _has_room(loads)
         for slot in loads:
             staying = [flight for flight in slot.flights.values() if not flight.recalled]
             alike = Counter(id(flight.tuner) for flight in staying if flight.active)

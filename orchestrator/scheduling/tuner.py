@@ -5,55 +5,31 @@ rungs while each is faster than the one before, and is repeated when the speed d
 long intervals.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import geometric_mean
+
+from .samples import Sample
+from .tunings import Tuning
 
 RUNGS = (1, 3, 7, 13, 25)
-DEFAULT_STARTUP = 0.8
 SMALL_SUITE = 64
 _WINDOW_SECONDS = 0.6
-#: The most tests in a measurement, with history and without. It never takes over 1% of a suite.
+#: The tests in a measurement, with history and without, unless that is over 1% of the suite.
 _WINDOW_TESTS = {True: 60, False: 400}
+#: A measurement with a larger standard error goes on, for up to this share of the suite.
+_NOISY, _NOISY_SHARE = 0.22, 0.04
+#: A verdict that fewer standard errors would overturn is measured again, within that same share.
+_CLEAR = 3
 #: More processes must be this much faster to be kept, and this much to overturn a comparison.
 _WORTHWHILE, _CONVINCING = 1.1, 1.25
+#: Fewer processes that keep this share of the speed are no clear loss.
+_FLAT = 0.8
 #: A speed this many times above or below the known one starts a new search.
 _DRIFT = 1.5
 #: The neighbouring rungs are tried again after this many times the length of a trial.
 _REST = 40
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """What one run leaves for the next."""
-
-    #: Speed at each number of processes over speed at one, with the best first.
-    speedup: dict[int, float]
-    startup: float = DEFAULT_STARTUP
-    gpu_bytes: float = 0
-    host_bytes: float = 0
-
-
-@dataclass
-class Sample:
-    """What ended on one GPU in some seconds."""
-
-    seconds: float = 0
-    weight: float = 0
-    tests: int = 0
-    #: The weight and GPU-seconds by which levels are compared. These leave out what would let
-    #: one long test decide the comparison.
-    credit: float = 0
-    charge: float = 0
-
-    def add(self, other: "Sample") -> None:
-        self.seconds += other.seconds
-        self.weight += other.weight
-        self.tests += other.tests
-        self.credit += other.credit
-        self.charge += other.charge
-
-    def spans(self, seconds: float, tests: float) -> bool:
-        return self.seconds >= seconds and self.tests >= tests and min(self.credit, self.charge) > 0
 
 
 @dataclass
@@ -87,11 +63,14 @@ class Tuner:
         self._speedup = dict(prior.speedup)
         self._trial: int | None = None
         self._untried: list[int] = []
+        #: Of a trial that is being repeated, with a measurement at the best level in between.
+        self._gains: list[float] = []
         self._score: float | None = None
         self._at_best, self._at_level, self._near_level = Sample(), Sample(), Sample()
         self._rest, self._rested = 0.0, 0.0
-        self._searched = self.compared
-        self._starts = 0
+        self._searched = self.compared and not prior.doubtful
+        self._trusted = set() if prior.doubtful else set(prior.speedup)
+        self._starts = self._tests_on_trial = 0
 
     @property
     def level(self) -> int:
@@ -101,6 +80,11 @@ class Tuner:
     @property
     def searching(self) -> bool:
         return self._trial is not None or not (self._searched or self.fixed)
+
+    @property
+    def unknown(self) -> bool:
+        """Whether it is large enough to measure, and has yet to be."""
+        return self.searching and not self.compared and self.size > SMALL_SUITE
 
     @property
     def compared(self) -> bool:
@@ -142,7 +126,7 @@ class Tuner:
         if active > level or (level > self.best and active <= self.best):
             return
         if not self._trial:
-            self._at_best.add(sample)
+            self._at_best.add(Sample(sample.seconds, sample.weight, sample.tests))
         self._near_level.add(sample)
         if active >= 0.7 * level:
             self._at_level.add(sample)
@@ -154,16 +138,20 @@ class Tuner:
             window = self._near_level  # Memory, or short batches, keep the level out of reach.
         else:
             return
+        score, error = window.score(self.timed)
+        if error > _NOISY and window.tests < _NOISY_SHARE * self.size:
+            return
         self._at_level, self._near_level = Sample(), Sample()
         if self._trial:
-            self._judge_trial(self._trial, window)
+            self._tests_on_trial += window.tests
+            self._judge_trial(self._trial, score, error)
         else:
-            self._review(window)
-        self._trial = self._next_trial() if time_left > 5 * self.startup else None
+            self._review(window, score)
+        interlude = self._trial and self._gains
+        self._trial = self._next_trial() if time_left > 5 * self.startup and not interlude else None
         self.epoch += self.level != level
 
-    def _review(self, window: Sample) -> None:
-        score = window.credit / window.charge
+    def _review(self, window: Sample, score: float) -> None:
         known = self._score or (self.speedup(self.best) if self.timed and self.compared else None)
         drifted = known is not None and not 1 / _DRIFT < score / known < _DRIFT
         # Uneven tests look like drift, so it cannot start search after search.
@@ -175,8 +163,7 @@ class Tuner:
         if drifted:
             self._at_best = window
         if due and not self.fixed and not self._untried:
-            # The curve can be flat at the top and still peak at the bottom.
-            self._untried = [1, -self._rungs.index(self.best), -1] if drifted else [1, -1]
+            self._untried = [1, -1]
         self._searched = True
 
     def _next_trial(self) -> int | None:
@@ -188,16 +175,26 @@ class Tuner:
             del self._untried[0]
         return None
 
-    def _judge_trial(self, trial: int, window: Sample) -> None:
+    def _judge_trial(self, trial: int, score: float, error: float) -> None:
         assert self._score
-        score = window.credit / window.charge
-        gain = score / self._score
+        self._gains.append(score / self._score)
+        gain = geometric_mean(self._gains)
+        needed = _CONVINCING if trial in self._trusted else _WORTHWHILE
+        if trial < self.best:
+            needed /= _WORTHWHILE
+        unclear = abs(math.log(gain / needed)) < _CLEAR * error / math.sqrt(len(self._gains))
+        if unclear and self._tests_on_trial < _NOISY_SHARE * self.size:
+            return
+        self._gains.clear()
+        self._trusted |= {trial, self.best}
         self._rest, self._rested = _REST * self._rested, 0
-        needed = _CONVINCING if trial in self._speedup else _WORTHWHILE
         self._speedup[trial] = self.speedup(self.best) * gain
         self._speedup = {level: each / self._speedup[1] for level, each in self._speedup.items()}
-        if gain > (needed if trial > self.best else needed / _WORTHWHILE):
+        if gain > needed:
             self.best, self._untried, self._score = trial, self._untried[:1], score
             self._at_best.seconds /= gain
+        elif 1 < trial < self.best and gain > _FLAT:
+            # The curve can be flat at the top and still peak at the bottom.
+            self._untried = [-self._rungs.index(self.best)]
         else:
             del self._untried[0]

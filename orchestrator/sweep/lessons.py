@@ -9,7 +9,8 @@ from ...queries.layout import Row
 from ...queries.store import Store
 from ..scheduling.lanes import Lane, Past
 from ..scheduling.pace import TunerKey
-from ..scheduling.tuner import Tuner, Tuning
+from ..scheduling.tuner import Tuner
+from ..scheduling.tunings import REMEMBERED_RUNS, Tuning, recollect
 
 #: For each tool, so that a filtered or broken run in between does not wipe the slate.
 _RUNS_CONSULTED = 5
@@ -36,6 +37,22 @@ def _past(rows: list[Row]) -> Past:
     )
 
 
+def _recent_tunings(store: Store) -> dict[TunerKey, list[Tuning]]:
+    """Newest first."""
+    tunings = defaultdict(list)
+    for row in store.rows(
+        """SELECT * FROM (SELECT run_id, unnest(tuning, max_depth := 2) FROM runs)
+           QUALIFY row_number() OVER (PARTITION BY suite, tool, gpu_name ORDER BY run_id DESC) <= $n
+           ORDER BY run_id DESC""",
+        n=REMEMBERED_RUNS,
+    ):
+        speedup = dict(zip(row["procs"], row["speedup"], strict=True))
+        tunings[row["suite"], row["tool"], row["gpu_name"]].append(
+            Tuning(speedup, row["startup_s"], row["gpu_bytes"], row["host_bytes"])
+        )
+    return tunings
+
+
 def learn(store: Store, lanes: Sequence[Lane]) -> Lessons:
     by_suite: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in store.rows(
@@ -55,21 +72,16 @@ def learn(store: Store, lanes: Sequence[Lane]) -> Lessons:
         runs=_RUNS_CONSULTED,
     ):
         by_suite[row["suite"], row["tool"]].append(row)
-    latest = store.rows(
-        """SELECT unnest(arg_max(learnt, run_id))
-           FROM (SELECT run_id, unnest(tuning) AS learnt FROM runs)
-           GROUP BY learnt.suite, learnt.tool, learnt.gpu_name"""
+    wanted = {lane.key for lane in lanes}
+    pasts = {key: _past(rows) for key, rows in by_suite.items()}
+    return Lessons(
+        pasts,
+        {
+            key: recollect(tunings, pasts.get(key[:2], Past()).solo.values())
+            for key, tunings in _recent_tunings(store).items()
+            if key[:2] in wanted
+        },
     )
-    tunings = {
-        (row["suite"], row["tool"], row["gpu_name"]): Tuning(
-            dict(zip(row["procs"], row["speedup"], strict=True)),
-            row["startup_s"],
-            row["gpu_bytes"],
-            row["host_bytes"],
-        )
-        for row in latest
-    }
-    return Lessons({key: _past(rows) for key, rows in by_suite.items()}, tunings)
 
 
 def tuning_rows(tuners: Mapping[TunerKey, Tuner]) -> list[Row]:

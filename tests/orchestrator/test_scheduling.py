@@ -1,15 +1,17 @@
 """The scheduler against simulated GPUs. Every second here is a simulated one."""
 
+import random
 from dataclasses import replace
 
 import pytest
 from simulator import CURVES, Workload, fixed_split, simulate, standard
 
 from cudasan_batch.orchestrator.scheduling.lanes import Past
+from cudasan_batch.orchestrator.scheduling.tunings import REMEMBERED_RUNS, Tuning
 
 
 def chosen(night):
-    return next(iter(next(iter(night.tunings.values())).speedup))
+    return next(iter(next(iter(night.tunings.values()))[0].speedup))
 
 
 @pytest.mark.parametrize(
@@ -30,6 +32,41 @@ def test_a_remembered_number_that_has_stopped_being_right_is_dropped():
     changed = replace(workload, curve=CURVES["launch-bound"])
     assert chosen(first) == 13
     assert chosen(simulate([changed], last=first)) == 1
+
+
+def two_sizes(curve, seed):
+    """One test in ten is a thousand times as long, as with tests over a range of sizes."""
+    rng = random.Random(seed)
+    seconds = [rng.uniform(0.5, 1.5) * rng.choice([1, *[0.001] * 9]) for _ in range(5000)]
+    return Workload("suite", "racecheck", seconds, CURVES[curve])
+
+
+def test_tests_of_two_sizes_seldom_lead_to_too_many_processes():
+    choices = [chosen(simulate([two_sizes("launch-bound", seed)], tick=0.25)) for seed in range(8)]
+    assert choices.count(1) >= 6
+
+
+@pytest.mark.parametrize(
+    ("workload", "nights"),
+    [
+        (two_sizes("host-bound", 0), 1),
+        (Workload("suite", "racecheck", [0.05] * 1000, CURVES["host-bound"]), REMEMBERED_RUNS),
+    ],
+    ids=["uneven", "even"],
+)
+def test_a_wrong_choice_that_shows_no_drift_does_not_last(workload, nights):
+    night = simulate([workload], fixed=1)
+    night.tunings[workload.name, workload.tool, "model"] = [Tuning({1: 1.0, 3: 0.9})]
+    choices = [chosen(night := simulate([workload], last=night)) for _ in range(nights)]
+    assert choices == [*[1] * (nights - 1), 13]
+
+
+def test_without_history_the_suite_that_starts_the_fewest_tests_at_once_ends_the_sweep():
+    suites = [Workload(name, "racecheck", [0.2] * 4000, CURVES[name]) for name in CURVES]
+    launches = simulate(suites, gpus=3, tick=0.25).launches
+    assert {launch.program.argv[0] for *_, launch in launches[:3]} == set(CURVES)
+    last_start = {launch.program.argv[0]: now for now, _, launch in launches}
+    assert sorted(last_start, key=last_start.get) == ["host-bound", "racecheck", "launch-bound"]
 
 
 def test_contention_does_not_inflate_remembered_durations():

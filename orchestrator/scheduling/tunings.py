@@ -1,0 +1,30 @@
+"""What a tuner leaves for the next run, and how far that run trusts it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, median
+
+DEFAULT_STARTUP = 0.8
+#: A choice is tried again after this many runs without a trial.
+REMEMBERED_RUNS = 7
+_UNEVEN = 1.5
+
+
+@dataclass(frozen=True)
+class Tuning:
+    #: Speed at each number of processes over speed at one, with the best first.
+    speedup: dict[int, float]
+    startup: float = DEFAULT_STARTUP
+    gpu_bytes: float = 0
+    host_bytes: float = 0
+    #: Whether the next run should compare the rungs again.
+    doubtful: bool = False
+
+
+def recollect(tunings: Sequence[Tuning], solo: Collection[float]) -> Tuning:
+    """Where a run starts, given the last runs' tunings, newest first, and its tests' durations."""
+    latest = tunings[0]
+    stale = sum(each.speedup == latest.speedup for each in tunings) >= REMEMBERED_RUNS
+    # A first run can only count tests, which says little if they differ widely in length.
+    rough = len(tunings) == 1 and bool(solo) and fmean(solo) > _UNEVEN * median(solo)
+    return replace(latest, doubtful=stale or rough)
