@@ -1,5 +1,6 @@
 """Tests that may share a process under one tool, waiting their turn."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +11,8 @@ from ...workers.frameworks.model import Constraints, Group, Program, Test
 from ...workers.running.model import Checks
 
 MAX_BATCH = 50_000
+#: GoogleTest copies its filter for every test. This many bytes in all take as long as a start.
+_FILTER_COPIES = 6e9
 #: A test this many times the mean goes to the front. The rest keep their order, and with it
 #: their fixtures and files.
 _HEAVY = 4
@@ -52,6 +55,8 @@ class Lane:
         self.key = self.group.suite, self.checks.tool
         self.open_inquiries = 0
         self.passed = True
+        mean_name = statistics.fmean([len(test) + 1 for test in self.tests] or [1])
+        self._most = min(MAX_BATCH, math.sqrt(_FILTER_COPIES / mean_name))
         self.arrange(Past())
 
     @property
@@ -99,9 +104,14 @@ class Lane:
     def take(self, weight: float) -> list[str]:
         """At least one test, and up to the first that reaches `weight`."""
         alone = self.next_runs_alone
+        whole = len(self.pending) == self.program.listed and weight >= self.pending_weight
+        if whole and not alone and len(self.pending) <= MAX_BATCH:
+            batch, self.pending_weight = list(self.pending), 0
+            self.pending.clear()
+            return batch
         batch = [self.pending.popleft()]
         taken = self._weights[batch[0]]
-        while not alone and self.pending and taken < weight and len(batch) < MAX_BATCH:
+        while not alone and self.pending and taken < weight and len(batch) < self._most:
             # One long test after another would make the tail, so a large overshoot waits.
             if taken + self._weights[self.pending[0]] > 1.5 * weight:
                 break

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <string>
 
 static void cuda(std::string cue = "") {
@@ -25,3 +26,12 @@ TEST_CASE("has sections", "[fast]") {
 TEST_CASE("crashes") { cuda(); raise(SIGSEGV); }
 TEST_CASE("fails") { cuda(); FAIL(); }
 TEST_CASE("is hidden", "[.]") { FAIL(); }
+
+static void more() { cuda(); }
+static const bool registered = [] {
+  for (int n = getenv("MORE_CASES") ? atoi(getenv("MORE_CASES")) : 0; n > 0; --n) {
+    const auto* name = new std::string("more " + std::to_string(n));
+    Catch::AutoReg(Catch::makeTestInvoker(more), CATCH_INTERNAL_LINEINFO, "", {*name, "[more]"});
+  }
+  return true;
+}();

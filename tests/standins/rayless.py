@@ -1,5 +1,6 @@
 """The real plan, scheduler and worker in this process, for tests that are not about Ray."""
 
+import gzip
 import importlib.util
 import os
 import time
@@ -29,6 +30,8 @@ class Swept:
     results: dict = field(default_factory=dict)
     batch: list = field(default_factory=list)
     launches: list = field(default_factory=list)
+    #: By launch id.
+    logs: dict = field(default_factory=dict)
     unfit: str | None = None
 
     def add(self, result):
@@ -76,6 +79,8 @@ def _drive(worker, plan, procs):
             worker.start(launch)
         assert scheduler.done or not scheduler.idle, "stuck"
         pulse = worker.poll(0.1)
+        for report in pulse.reports:
+            swept.logs[report.launch] = gzip.decompress(report.log).decode(errors="replace")
         if not (unfit := pulse.unfit):
             scheduler.hear(0, pulse, time.monotonic(), {})
         swept.unfit = unfit

@@ -38,9 +38,47 @@ def test_every_shape_of_googletest_case(bench):
     }
 
 
+def command_line(swept):
+    return swept.logs[1].partition("\n")[0].replace("'", "").split(" ")
+
+
 def test_a_selection_too_long_for_one_argument(bench):
-    swept = sweep(bench, bench.gtest({f"A.{'Long' * 20}{n}": CLEAN for n in range(3000)}))
+    cases = {f"A.{'Long' * 20}{n}": CLEAN for n in range(3000)}
+    swept = sweep(bench, bench.gtest({**cases, "B.Other": "sh touch ran"}), filter="A.*")
     assert (len(swept.launches), list(swept.verdicts.values())) == (1, [PASSED] * 3000)
+    assert command_line(swept)[-1].startswith("--gtest_flagfile")
+    assert not (bench.path / "ran").exists()
+
+
+def test_all_of_a_large_googletest_program_runs_without_a_selection(bench):
+    cases = {f"A.T{n}": CLEAN for n in range(300)}
+    bench.gtest({**cases, "A.DISABLED_T": "sh touch ran", "B.Other": "sh touch ran"})
+    swept = sweep(bench, "./suite --gtest_filter=A.*")
+    assert swept.verdicts == {**dict.fromkeys(cases, PASSED), "A.DISABLED_T": ("skipped",) * 2}
+    assert command_line(swept)[-1] == "--gtest_filter=A.*"
+    assert not (bench.path / "ran").exists()
+
+
+@pytest.mark.parametrize("major", [2, 3])
+def test_all_of_a_large_catch2_program_runs_without_a_selection(bench, major):
+    bench.env["MORE_CASES"] = "300"
+    suites.catch2_suite(bench, major)
+    swept = sweep(bench, f"./catch{major} [more]")
+    assert (len(swept.launches), list(swept.verdicts.values())) == (1, [PASSED] * 300)
+    assert "-f" not in command_line(swept)
+    assert swept.logs[1].count("<TestCase ") == 300
+
+
+@pytest.mark.parametrize(("second", "whole"), [("B.*", True), ("B.T1*", False)])
+def test_ctest_entries_need_a_selection_unless_they_add_up_to_their_program(bench, second, whole):
+    many = bench.gtest({f"{suite}.T{n}": CLEAN for suite in "AB" for n in range(200)}, "many")
+    entries = f"""
+        add_test(NAME a COMMAND "{many}" --gtest_filter=A.*)
+        add_test(NAME b COMMAND "{many}" --gtest_filter={second})
+    """
+    swept = sweep(bench, suites.ctest_directory(bench, entries))
+    assert swept.logs[1].count("[ RUN ") == len(swept.results) == (400 if whole else 311)
+    assert command_line(swept)[-1].endswith("/many") == whole
 
 
 def test_directories_and_globs_give_suites_with_lasting_names(bench):

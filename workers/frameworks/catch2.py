@@ -102,12 +102,14 @@ class Catch2(Framework):
         return [Test(name) for name in dict.fromkeys(name.strip() for name in names)]
 
     def select(self, program: Program, tests: Sequence[Test], scratch: Path) -> Program:
-        selection = scratch / "tests"
-        selection.write_text("".join(f'"{_escape(t.name)}"\n' for t in tests), encoding="utf-8")
-        options = split_arguments(program.argv[1:])[0]
+        options, selection = split_arguments(program.argv[1:])
+        if not program.needs_no_selection(tests):
+            file = scratch / "tests"
+            file.write_text("".join(f'"{_escape(t.name)}"\n' for t in tests), encoding="utf-8")
+            selection = ["-f", str(file)]
         if self._major > 2 and "--allow-running-no-tests" not in options:
             options.append("--allow-running-no-tests")  # Or it fails when all of them skip.
-        argv = (program.argv[0], *options, "--order", "decl", "-r", "xml", "-f", str(selection))
+        argv = (program.argv[0], *selection, *options, "--order", "decl", "-r", "xml")
         return replace(program, argv=argv, env={**program.env, **_SHARDING})
 
     def mark_reader(self, program: Program, tests: Sequence[Test]) -> MarkReader:

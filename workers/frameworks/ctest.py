@@ -148,10 +148,16 @@ class _Binaries:
         )
         return whole, [case] if case else list(self._list(program).values())
 
+    def counted(self, group: Group) -> Group:
+        """Notes it if the entries that were merged are all that their program lists."""
+        listing = self._listings.get(repr(group.program))
+        if isinstance(listing, dict) and set(listing.values()) == set(group.tests):
+            return replace(group, program=group.program.listing(group.tests))
+        return group
 
-def _groups(name: str, entries: list[_Entry], capture: Capture) -> Iterator[Group]:
+
+def _groups(name: str, entries: list[_Entry], binaries: _Binaries) -> Iterator[Group]:
     """One group for each entry."""
-    binaries = _Binaries(capture)
     for entry in entries:
         suite, program, tests = name, entry.program, [Test(entry.name)]
         fixture = entry.constraints.sets_up or entry.constraints.cleans_up
@@ -211,9 +217,10 @@ def read_directory(
         raise listing_failed(status, output + errors)
     entries = _by_label([_entry(test, suite, base) for test in listing], *labels)
     depended_on = {each for entry in entries for each in entry.constraints.depends}
+    binaries = _Binaries(capture)
     return [
         replace(group, ctest_directory=suite.cwd)
         if group.program.env != suite.env or group.constraints.requires
         else group
-        for group in _merged(_groups(name, entries, capture), depended_on)
+        for group in map(binaries.counted, _merged(_groups(name, entries, binaries), depended_on))
     ]

@@ -56,7 +56,7 @@ def _list(
             groups = [Group(found.name, program, (Test(found.name),))]
         else:
             tests = FRAMEWORKS[program.kind].list_tests(program, capture)
-            groups = [Group(found.name, program, tuple(tests))]
+            groups = [Group(found.name, program.listing(tests), tuple(tests))]
         if not any(group.tests for group in groups):
             raise Unlistable("it lists no tests")
     except Unlistable as error:

@@ -108,6 +108,8 @@ class GoogleTest(Framework):
         ]
 
     def select(self, program: Program, tests: Sequence[Test], scratch: Path) -> Program:
+        if program.needs_no_selection(tests):
+            return _plain(program)
         selection = _filter(tests)  # The last filter wins, so this overrides the suite's own.
         if len(selection.encode()) > _MAX_ARGUMENT:
             (scratch / "flags").write_text(f"{selection}\n", encoding="utf-8")

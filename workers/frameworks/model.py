@@ -1,15 +1,17 @@
 """What a suite consists of, whatever its framework."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
+from typing import Self
 
 from ..errors import Unlistable
 from ..parsing.model import Stack
 
 #: Changes to an environment. None removes a variable.
 Changes = Mapping[str, str | None]
+_LONG_SELECTION = 200
 
 
 class Outcome(StrEnum):
@@ -57,6 +59,15 @@ class Program:
     expectation: Expectation = Expectation()
     #: For pytest, the arguments that are files, directories or node ids.
     targets: tuple[str, ...] = ()
+    #: How many tests it runs as it stands, if a batch of that many can only be those.
+    listed: int = 0
+
+    def listing(self, tests: Iterable[Test]) -> Self:
+        return replace(self, listed=sum(not test.skip for test in tests))
+
+    def needs_no_selection(self, tests: Sequence[Test]) -> bool:
+        """The time that a framework spends on a selection grows with the square of its length."""
+        return len(tests) == self.listed >= _LONG_SELECTION
 
 
 @dataclass(frozen=True)

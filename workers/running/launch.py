@@ -24,16 +24,6 @@ from .watch import PREFIX, Watch
 _TICK = 0.2
 #: Between a closed pipe and the exit that follows it.
 _PAUSE = 0.002
-#: After a test this quick, output is left to gather: a reader that wakes for each slows them all.
-_QUICK_TEST, _GATHER = 0.002, 0.01
-_PIPE_BYTES = 2**16
-
-
-def _gather() -> float:
-    """Returns the seconds that it took."""
-    began = time.monotonic()
-    time.sleep(_GATHER)
-    return time.monotonic() - began
 
 
 def _follow(process: "subprocess.Popen[bytes]", watch: Watch, log: CappedLog) -> int:
@@ -42,17 +32,14 @@ def _follow(process: "subprocess.Popen[bytes]", watch: Watch, log: CappedLog) ->
     readable = select.poll()
     readable.register(pipe, select.POLLIN)
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    late = 0.0
     while not watch.stopped:
         # Asked first, so that all it wrote is read. A daemon that it left may hold the pipe open.
         exited = process.poll() is not None
         if readable.poll(0 if exited else _TICK * 1000):
-            data = os.read(pipe, _PIPE_BYTES)
+            data = os.read(pipe, 2**16)
             if data:
                 log.write(data.replace(PREFIX.encode(), DEFAULT_PREFIX.encode()))
-                ended = watch.read(decoder.decode(data), late)
-                quick = ended and ended[-1].seconds < _QUICK_TEST and len(data) < _PIPE_BYTES / 4
-                late = _gather() if quick else 0
+                watch.parser.feed(decoder.decode(data))
             elif exited:
                 break
             else:

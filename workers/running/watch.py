@@ -36,7 +36,6 @@ class Watch:
         self._read_mark = self._framework.mark_reader(launch.program, launch.tests)
         self._waiting = {test.name for test in launch.tests}
         self._tests = launch.tests
-        self._just_ended: list[Seen] = []
         self._report = Report(launch.id, Ending.NORMAL, outside=Seen(Outcome.PASSED))
         self._sightings: dict[tuple[object, ...], Sighting] = {}
         self._notices: set[Notice] = set()
@@ -57,17 +56,6 @@ class Watch:
             if body := self._framework.body_of(test):
                 bodies[body].append(test.name)
         return bodies
-
-    def read(self, text: str, late: float) -> list[Seen]:
-        """Returns the tests that end in this text, which share the `late` seconds of its wait."""
-        self._since += late
-        self.parser.feed(text)
-        ended, self._just_ended = self._just_ended, []
-        for seen in ended:
-            seen.seconds += late / len(ended)
-        if not ended:
-            self._since -= late
-        return ended
 
     def _seen(self, place: str | None) -> Seen:
         return self._report.outside if place is None else self._report.tests[place]
@@ -108,7 +96,6 @@ class Watch:
         seen = self._report.tests[test]
         seen.outcome, seen.reason = outcome, reason
         seen.seconds = time.monotonic() - self._since
-        self._just_ended.append(seen)
         self.news.append(test)
         self._enter(None)
         self.withdraw_if_recalled()
