@@ -46,7 +46,7 @@ class Workload:
 
     def lane(self, **options):
         tests = {str(index): Test(str(index)) for index in range(len(self.seconds))}
-        program = Program("gtest", (self.name,), "/")
+        program = Program("gtest", (self.name,), "/", listed=len(tests))
         return Lane(
             Group(self.name, program, ()), program, Checks(self.tool, 1e9), tests, **options
         )
@@ -154,7 +154,10 @@ def simulate(workloads, gpus=1, last=None, tick=0.1, fixed=None, lanes=None, cor
     for lane in lanes:
         if lane.key in pasts:
             lane.arrange(pasts[lane.key], statistics.fmean(pasts[lane.key].solo.values()))
-    priors = {key: recollect(each, pasts[key[:2]].solo.values()) for key, each in tunings.items()}
+    priors = {
+        key: recollect(each, pasts.get(key[:2], Past()).solo.values())
+        for key, each in tunings.items()
+    }
     scheduler = Scheduler(Docket(lanes, Knowledge()), Pace(fixed, priors, pasts))
     devices, now, launches = [Device() for _ in range(gpus)], 0.0, []
     solo = {lane.key: {} for lane in lanes}

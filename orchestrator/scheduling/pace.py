@@ -88,7 +88,8 @@ class Pace:
             first = flight.job.lane.weigh(flight.job.ask.tests[:1]) * tuner.timed
             flight.under_way |= bool(ended) or min(first / 2, now - flight.began) > tuner.startup
             if ended:
-                tuner.longest_silence = max(tuner.longest_silence, now - flight.heard)
+                flight.longest_silence = max(flight.longest_silence, now - flight.heard)
+                tuner.longest_silence = max(tuner.longest_silence, flight.longest_silence)
                 flight.ended += len(ended)
                 flight.ended_weight += weight
                 flight.heard, flight.epoch, flight.accrued = now, tuner.epoch, 0

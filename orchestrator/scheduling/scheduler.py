@@ -256,7 +256,9 @@ class Scheduler:
 
     def _start(self, job: Job, slots: list[Slot], now: float, orders: Orders) -> None:
         slot, lane = slots[0], job.lane
-        flight = Flight(next(self._ids), job, self.pace.tuner(lane, slot), now, now)
+        flight = Flight(
+            next(self._ids), job, self.pace.tuner(lane, slot), now, now, len(self.slots)
+        )
         slot.flights[flight.id] = flight
         on_host = self._on_host(slot)
         for each in on_host:

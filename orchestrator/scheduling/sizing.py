@@ -6,14 +6,19 @@ from .tuner import SMALL_SUITE, Tuner
 
 #: Results are stored when their process ends, so this also bounds what a crash can lose.
 _LONGEST_SECONDS = 120
-#: In process starts: a sweep shorter than this is shared out in one round.
-_ONE_ROUND = 30
+#: In process starts: a shorter sweep is shared out in one round, or in two if that pays.
+_SHORT_SWEEP, _TWO_ROUNDS = 30, 6
 #: In process starts: the shortest batch.
 _SHORTEST = 3
 
 
 def _longest(tuner: Tuner) -> float:
     return max(_LONGEST_SECONDS, 60 * tuner.startup)
+
+
+def _ends_unevenly(tuner: Tuner) -> bool:
+    """Whether its processes start together, and a late one runs no faster once it is alone."""
+    return tuner.timed and tuner.speedup(tuner.best) > 0.7 * tuner.best
 
 
 def batch_weight(lane: Lane, tuner: Tuner, gpus: int, horizon: float) -> float:
@@ -25,10 +30,14 @@ def batch_weight(lane: Lane, tuner: Tuner, gpus: int, horizon: float) -> float:
     pace = tuner.speed / tuner.best
     if tuner.searching:
         seconds = horizon / 4  # Leave work for the processes that may yet be added.
-    elif horizon < _ONE_ROUND * tuner.startup:
+    elif gpus * tuner.best == 1:
         seconds = horizon
-    else:
+    elif horizon >= _SHORT_SWEEP * tuner.startup:
         seconds = horizon / 2
+    elif horizon >= _TWO_ROUNDS * tuner.startup and _ends_unevenly(tuner):
+        seconds = 0.7 * horizon
+    else:
+        seconds = horizon
     weight = pace * min(max(seconds, _SHORTEST * tuner.startup), _longest(tuner))
     # A remainder that is worth less than a start comes along.
     return lane.pending_weight if lane.pending_weight < weight + pace * tuner.startup else weight
@@ -52,8 +61,8 @@ def worth_recalling(
         return left > lost / 2 + tuner.startup
     if left > 4 * _longest(tuner) and lost < _longest(tuner) / 10:
         return True
-    shared = max(
-        horizon + lost / processes, lost / (flight.ended + 1), now - flight.heard, left / waiting
-    )
+    # No number of processes shortens the longest test that would run again, or is running.
+    longest = max(flight.longest_silence if lost else 0, now - flight.heard)
+    shared = max(horizon + lost / processes, longest, left / waiting)
     shared = max(shared, (_SHORTEST + 1) * tuner.startup)  # Or the same batch would be made again.
     return left - shared - tuner.startup > max(tuner.startup, horizon * (0.2 if idle else 1))

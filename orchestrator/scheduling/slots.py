@@ -42,6 +42,9 @@ class Flight:
     began: float
     #: When it last ended a test.
     heard: float
+    #: In the sweep when it began.
+    gpus: int
+    longest_silence: float = 0
     ended: int = 0
     ended_weight: float = 0
     #: Whether it is past its start.
@@ -68,7 +71,8 @@ class Flight:
         tuner = self.tuner
         expected = self.job.lane.longest * tuner.best / tuner.speedup(tuner.best) * tuner.timed
         usual = max(tuner.longest_silence, expected)
-        if usual and not tuner.fixed and now - self.heard > 10 + 3 * usual:
+        # Company would slow a test that is only long, and one GPU of many is cheap to spare.
+        if usual and not tuner.fixed and now - self.heard > (10 + 3 * usual) * self.gpus:
             return 0  # It has probably hung, and must not hold the GPU until its time-out.
         return share_of(self.job.weight, len(self.job.ask.tests) == 1, tuner)
 

@@ -20,8 +20,9 @@ _WINDOW_SECONDS = 0.6
 _WINDOW_TESTS = {True: 60, False: 400}
 #: A measurement with a larger standard error goes on, for up to this share of the suite.
 _NOISY, _NOISY_SHARE = 0.22, 0.04
-#: A verdict that fewer standard errors would overturn is measured again, within that same share.
-_CLEAR = 3
+#: A verdict that fewer standard errors would overturn is measured again, until trials have had that
+#: same share, or these few tests.
+_CLEAR, _FEW_TESTS = 3, 10
 #: More processes must be this much faster to be kept, and this much to overturn a comparison.
 _WORTHWHILE, _CONVINCING = 1.1, 1.25
 #: Fewer processes that keep this share of the speed are no clear loss.
@@ -183,7 +184,7 @@ class Tuner:
         if trial < self.best:
             needed /= _WORTHWHILE
         unclear = abs(math.log(gain / needed)) < _CLEAR * error / math.sqrt(len(self._gains))
-        if unclear and self._tests_on_trial < _NOISY_SHARE * self.size:
+        if unclear and self._tests_on_trial < max(_NOISY_SHARE * self.size, _FEW_TESTS):
             return
         self._gains.clear()
         self._trusted |= {trial, self.best}

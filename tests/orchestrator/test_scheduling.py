@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from simulator import CURVES, Workload, fixed_split, simulate, standard
+from simulator import CURVES, Night, Workload, fixed_split, simulate, standard
 
 from cudasan_batch.orchestrator.scheduling.lanes import Past
 from cudasan_batch.orchestrator.scheduling.tunings import REMEMBERED_RUNS, Tuning
@@ -91,6 +91,31 @@ def test_last_nights_findings_go_first_and_then_the_longest():
 def test_an_idle_gpu_takes_over_from_a_long_batch(tool):
     workload = Workload("suite", tool, [0.01] * 30 + [10] * 30, CURVES["launch-bound"])
     assert simulate([workload], gpus=2, fixed=1).seconds < 200
+
+
+def test_a_long_test_is_not_run_again_to_share_out_the_short_ones_behind_it():
+    workload = Workload("suite", "memcheck", [0.2] * 1200, CURVES["launch-bound"])
+    workload.seconds[60] = 400
+    night = simulate([workload], gpus=4, fixed=1, tick=0.25)
+    assert night.seconds < 500
+
+
+def test_a_silent_test_keeps_its_gpu_longer_the_more_gpus_there_are():
+    def company(gpus):
+        workload = Workload("suite", "racecheck", [1] * 300 * gpus, CURVES["launch-bound"])
+        workload.seconds[40] = 60
+        return simulate([workload], gpus=gpus, last=last, tick=0.25).devices[0].most
+
+    last = Night(0, [], {}, {("suite", "racecheck", "model"): [Tuning({1: 1.0, 3: 0.6})]}, [])
+    assert (company(1), company(8)) == (2, 1)
+
+
+@pytest.mark.parametrize(("listed", "size"), [(30_000, 30_000), (0, 7746)])
+def test_a_batch_stays_short_enough_to_name_unless_it_is_the_whole_program(listed, size):
+    lane = standard("launch-bound").lane()
+    names = [f"{n:099}" for n in range(30_000)]
+    lane = replace(lane, program=replace(lane.program, listed=listed), tests=dict.fromkeys(names))
+    assert len(lane.take(lane.weight)) == size
 
 
 def test_memory_and_cores_limit_the_processes():
