@@ -11,7 +11,7 @@ import sys
 from common import all_clean, measure, scratch_bench, timed, timing, workloads_binary
 
 WORKLOADS = {
-    "launch-bound": ("memcheck", 31_000),
+    "launch-bound": ("memcheck", 33_000),
     "host-bound": ("memcheck", 760),
     "racecheck": ("racecheck", 100),
 }

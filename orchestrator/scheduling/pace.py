@@ -46,7 +46,12 @@ class Pace:
         if key not in self.tuners:
             limit = max(1, slot.station.cores // slot.station.gpus_on_host)
             self.tuners[key] = Tuner(
-                limit, len(lane.tests), self._fixed, self._priors.get(key), lane.key in self._timed
+                limit,
+                len(lane.tests),
+                self._fixed,
+                self._priors.get(key),
+                lane.key in self._timed,
+                lane.weight,
             )
         return self.tuners[key]
 

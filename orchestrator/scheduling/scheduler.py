@@ -14,7 +14,7 @@ from .pace import Pace
 from .rulings import Evidence
 from .sizing import batch_weight, worth_recalling
 from .slots import Flight, Job, Slot, share_of
-from .tuner import SMALL_SUITE, Tuner
+from .tuner import Tuner
 
 #: For each lane and GPU. A recall can undo work, so there must be an end to them.
 _MAX_RECALLS = 60
@@ -58,7 +58,7 @@ def _spoils_measurement(lane: Lane, tuner: Tuner, slot: Slot) -> bool:
     if tuner.speed is None and sum(each.job.lane is lane for each in batches) >= tuner.level:
         return not lane.next_runs_alone
     return not tuner.fixed and any(
-        each.tuner is not tuner and each.tuner.size > SMALL_SUITE and each.job.lane.pending
+        each.tuner is not tuner and each.tuner.measurable and each.job.lane.pending
         for each in batches
     )
 

@@ -2,7 +2,7 @@
 
 from .lanes import Lane
 from .slots import Flight
-from .tuner import SMALL_SUITE, Tuner
+from .tuner import Tuner
 
 #: Results are stored when their process ends, so this also bounds what a crash can lose.
 _LONGEST_SECONDS = 120
@@ -25,7 +25,7 @@ def batch_weight(lane: Lane, tuner: Tuner, gpus: int, horizon: float) -> float:
     """`horizon` is the seconds that all remaining work would take, evenly shared."""
     if tuner.speed is None:
         # Nothing is known yet, so be bold: a recall takes back what turns out to be too much.
-        shares = gpus * tuner.level * (1 if tuner.fixed or len(lane.tests) <= SMALL_SUITE else 2)
+        shares = gpus * tuner.level * (1 if tuner.fixed or not tuner.measurable else 2)
         return lane.weight / shares
     pace = tuner.speed / tuner.best
     if tuner.searching:
@@ -59,6 +59,10 @@ def worth_recalling(
     lost = now - flight.began - tuner.startup if flight.job.lane.checks.reports_at_exit else 0
     if surplus:
         return left > lost / 2 + tuner.startup
+    # A trial of more processes has nothing to run, as when a small suite proves to be a long one.
+    starved = idle and tuner.level > tuner.best and processes == tuner.best == 1
+    if starved and tuner.measurable and left > max(2 * lost, _SHORT_SWEEP * tuner.startup):
+        return True
     if left > 4 * _longest(tuner) and lost < _longest(tuner) / 10:
         return True
     # No number of processes shortens the longest test that would run again, or is running.

@@ -8,7 +8,7 @@ from ...workers.node.worker import Station
 from .blame import Ask
 from .casework import Resume
 from .lanes import Lane
-from .tuner import SMALL_SUITE, Tuner
+from .tuner import Tuner
 
 #: A GPU admits 4 to 5 process starts a second, and each takes most of a second.
 STARTS_AT_ONCE = 4
@@ -82,7 +82,7 @@ def share_of(weight: float, alone: bool, tuner: Tuner) -> float:
     if tuner.fixed:
         return 1 / tuner.fixed
     # Nothing can be learnt from these, so they do not get a GPU to themselves to learn it on.
-    unmeasurable = not tuner.compared and (alone or tuner.size <= SMALL_SUITE)
+    unmeasurable = not tuner.compared and (alone or not tuner.measurable)
     mostly_start = not tuner.speed or weight / tuner.speed < tuner.startup
     return 1 / (max(tuner.level, STARTS_AT_ONCE) if unmeasurable or mostly_start else tuner.level)
 

@@ -14,7 +14,8 @@ from .samples import Sample
 from .tunings import Tuning
 
 RUNGS = (1, 3, 7, 13, 25)
-SMALL_SUITE = 64
+#: A suite of up to this many tests is not measured, unless it has enough and they are long.
+_SMALL_SUITE, _ENOUGH_TESTS, _LONG_SECONDS = 64, 16, 30
 _WINDOW_SECONDS = 0.6
 #: The tests in a measurement, with history and without, unless that is over 1% of the suite.
 _WINDOW_TESTS = {True: 60, False: 400}
@@ -44,6 +45,8 @@ class Tuner:
     prior: Tuning | None = None
     #: Whether weights are seconds.
     timed: bool = False
+    #: The suite's.
+    weight: float = 0
 
     def __post_init__(self) -> None:
         prior = self.prior or Tuning({1: 1.0})
@@ -83,9 +86,16 @@ class Tuner:
         return self._trial is not None or not (self._searched or self.fixed)
 
     @property
+    def measurable(self) -> bool:
+        if self.size > _SMALL_SUITE or self.size < _ENOUGH_TESTS:
+            return self.size > _SMALL_SUITE
+        speed = 1 if self.timed else self.speed
+        return bool(speed and self.weight / speed > _LONG_SECONDS)
+
+    @property
     def unknown(self) -> bool:
         """Whether it is large enough to measure, and has yet to be."""
-        return self.searching and not self.compared and self.size > SMALL_SUITE
+        return self.searching and not self.compared and self.measurable
 
     @property
     def compared(self) -> bool:

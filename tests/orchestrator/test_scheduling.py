@@ -124,6 +124,18 @@ def test_memory_and_cores_limit_the_processes():
     assert simulate([standard("host-bound")], cores=5).devices[0].most == 5
 
 
+@pytest.mark.parametrize(
+    ("curve", "first", "later"),
+    [("launch-bound", 1.6, 1.05), ("racecheck", 1.2, 1.05), ("host-bound", 3.5, 2)],
+)
+def test_a_small_suite_of_long_tests_is_tuned(curve, first, later):
+    workload = Workload("suite", "racecheck", [4, 5, 6] * 20, CURVES[curve])
+    best = min(fixed_split(workload, processes, tick=0.1) for processes in (1, 3, 7, 13))
+    night = simulate([workload])
+    assert night.seconds < first * best
+    assert simulate([workload], last=simulate([workload], last=night)).seconds < later * best
+
+
 def test_many_small_suites_overlap_their_starts():
     suites = [
         Workload(f"suite{n}", "memcheck", [0.001] * 20, CURVES["launch-bound"]) for n in range(40)
