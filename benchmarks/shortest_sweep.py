@@ -15,6 +15,7 @@ WORKLOADS = {
     "host-bound": ("memcheck", 760),
     "racecheck": ("racecheck", 100),
 }
+FIRST, LATER = "without history", "with history"
 BARE_RAY = """
 from cudasan_batch.orchestrator.cluster.session import local_ray
 with local_ray(["0"]): pass
@@ -36,49 +37,56 @@ def fixed_cost(program, repeats):
         )
 
 
-def compare(program, name, splits):
+def sweep(bench, program, name, label):
     tool, cases = WORKLOADS[name]
-    seconds = {}
+    whole = measure(bench, "submit", "--tool", tool, program).seconds
+    all_clean(bench, cases)
+    parts, (tuning,) = timing(bench), bench.latest("tuning", "runs")[0][0]
+    print(f"{name} {label}: {parts['sweep']:.1f} s + {whole - parts['sweep']:.1f} s fixed")
+    print(f"  {len(bench.latest('DISTINCT log', 'results'))} batches, {parts}, {tuning}")
+    return parts["sweep"]
+
+
+def bare(bench, program, name, split):
+    flags = bench.latest("DISTINCT sanitizer_args", "results")[0][0].split()
+    shard = ["env", f"GTEST_TOTAL_SHARDS={split}"]
+    run = ["compute-sanitizer", *flags, "--error-exitcode=1", program]
+    commands = [[*shard, f"GTEST_SHARD_INDEX={index}", *run] for index in range(split)]
+    seconds = timed(commands, env=bench.env)
+    print(f"{name} split {split}: {seconds:.1f} s")
+    return seconds
+
+
+def compare(program, name, splits, repeats):
+    """The sweep with history and the best split take turns, and their medians count."""
     with scratch_bench(standins=False) as bench:
-        bench.env |= {"WORKLOAD": name, "CASES": str(cases)}
-        for history in ("without history", "with history"):
-            whole = measure(bench, "submit", "--tool", tool, program).seconds
-            all_clean(bench, cases)
-            parts, (tuning,) = timing(bench), bench.latest("tuning", "runs")[0][0]
-            seconds[history] = parts["sweep"]
-            starts = len(bench.latest("DISTINCT log", "results"))
-            print(
-                f"{name} {history}: {parts['sweep']:.1f} s + {whole - parts['sweep']:.1f} s fixed"
-            )
-            print(f"  {starts} batches, {parts}, {tuning}")
-        flags = bench.latest("DISTINCT sanitizer_args", "results")[0][0].split()
-        for split in splits:
-            shard = ["env", f"GTEST_TOTAL_SHARDS={split}"]
-            run = ["compute-sanitizer", *flags, "--error-exitcode=1", program]
-            commands = [[*shard, f"GTEST_SHARD_INDEX={index}", *run] for index in range(split)]
-            seconds[split] = timed(commands, env=bench.env)
-            print(f"{name} split {split}: {seconds[split]:.1f} s")
-    if splits:
-        best = min(seconds[split] for split in splits)
-        print(
-            name,
-            {each: f"{seconds[each] / best:.2f}" for each in ("without history", "with history")},
-        )
+        bench.env |= {"WORKLOAD": name, "CASES": str(WORKLOADS[name][1])}
+        times = {label: [sweep(bench, program, name, label)] for label in (FIRST, LATER)}
+        times |= {split: [bare(bench, program, name, split)] for split in splits}
+        best = min(splits, key=times.get)
+        for _ in range(repeats - 1):
+            times[LATER].append(sweep(bench, program, name, LATER))
+            times[best].append(bare(bench, program, name, best))
+    seconds = {key: statistics.median(each) for key, each in times.items()}
+    print(name, {label: f"{seconds[label] / seconds[best]:.2f}" for label in (FIRST, LATER)})
     return seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="*", default=list(WORKLOADS), choices=list(WORKLOADS))
-    parser.add_argument("--splits", nargs="*", type=int, default=[1, 3, 7, 13])
+    parser.add_argument("--splits", nargs="+", type=int, default=[1, 3, 7, 13])
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--fixed-cost-repeats", type=int, default=3)
     options = parser.parse_args()
     program = workloads_binary()
     if options.fixed_cost_repeats:
         fixed_cost(program, options.fixed_cost_repeats)
-    measured = [compare(program, name, options.splits) for name in options.workloads]
+    measured = [
+        compare(program, name, options.splits, options.repeats) for name in options.workloads
+    ]
     for split in options.splits if measured else []:
-        theirs, ours = (sum(each[key] for each in measured) for key in (split, "with history"))
+        theirs, ours = (sum(each[key] for each in measured) for key in (split, LATER))
         print(f"together, split {split}: {theirs:.1f} s to {ours:.1f} s, {theirs / ours:.2f} times")
 
 
