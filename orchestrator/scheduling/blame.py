@@ -129,6 +129,16 @@ class Inquirer:
     def _check(self, tests: Sequence[str]) -> Steps[Ruling]:
         return (yield from self._judge(tests, (yield Ask(tests))))
 
+    def _check_all(self, tests: Sequence[str]) -> Steps[Ruling]:
+        return (yield from self._judge_all(tests, (yield Ask(tests))))
+
+    def _judge_all(self, tests: Sequence[str], evidence: Evidence) -> Steps[Ruling]:
+        """For a second look: a finding is no test's only if every one of them has run again."""
+        ruling = yield from self._judge(tests, evidence)
+        while left := [test for test in tests if test not in ruling.results]:
+            ruling.update((yield from self._check(left)))
+        return ruling
+
     def _judge(self, tests: Sequence[str], evidence: Evidence) -> Steps[Ruling]:
         """Rules on at least one of the tests."""
         report = evidence.report
@@ -185,7 +195,7 @@ class Inquirer:
             for test in unverified:
                 del results[test]
         again = yield from _together(
-            [*alone.values(), *([self._check(unverified)] if unverified else [])]
+            [*alone.values(), *([self._check_all(unverified)] if unverified else [])]
         )
         ruling.update(again)
         found = again.fingerprints()
@@ -249,7 +259,7 @@ class Inquirer:
             counts = [each[fingerprint] for each in in_pieces if each[fingerprint]]
             if len(counts) > 1 and sum(counts) > in_whole[fingerprint]:
                 self._known.ambient.add(fingerprint)
-        return (yield from _together(map(self._judge, parts, pieces)))
+        return (yield from _together(map(self._judge_all, parts, pieces)))
 
     def _after_breakage(
         self, tests: Sequence[str], ruling: Ruling, evidence: Evidence

@@ -162,6 +162,24 @@ def test_one_leak_in_both_halves_is_not_mistaken_for_a_librarys(bench):
     assert not swept.batch
 
 
+DIES_ON_ITS_SECOND_RUN = [CLEAN, "sh echo >>runs; [ $(wc -l <runs) != 2 ] || kill -9 $PPID"]
+
+
+def test_a_crash_during_the_search_does_not_turn_a_tests_leak_into_a_warning(bench):
+    cases = {f"A.{n}": CLEAN for n in range(12)}
+    cases |= {"A.1": DIES_ON_ITS_SECOND_RUN, "A.4": "@cuda leak lost"}
+    swept = sweep(bench, bench.gtest(cases))
+    assert (swept.blamed, swept.batch) == ({("A.4", "leak", "confirmed")}, [])
+
+
+def test_a_crash_during_a_rerun_does_not_leave_a_finding_on_the_batch(bench):
+    error = "@cuda now memcheck.api_error"
+    cases = {"A.First": error, "A.Faults": OVERRUN, "B.Dies": DIES_ON_ITS_SECOND_RUN}
+    swept = sweep(bench, bench.gtest({**cases, "B.Again": error, "B.Faults": OVERRUN}))
+    assert {test for test, *_ in swept.blamed} == {"A.First", "A.Faults", "B.Again", "B.Faults"}
+    assert not swept.batch
+
+
 def test_a_host_stack_that_names_the_test_saves_the_search(bench):
     cases = {f"A.T{n}": CLEAN for n in range(60)} | {"A.T41": "@cuda leak A_T41_Test::TestBody"}
     swept = sweep(bench, bench.gtest(cases))
