@@ -174,7 +174,7 @@ def test_a_crash_during_the_search_does_not_turn_a_tests_leak_into_a_warning(ben
 
 def test_a_crash_during_a_rerun_does_not_leave_a_finding_on_the_batch(bench):
     error = "@cuda now memcheck.api_error"
-    cases = {"A.First": error, "A.Faults": OVERRUN, "B.Dies": DIES_ON_ITS_SECOND_RUN}
+    cases = {"A.First": error, "A.Faults": [OVERRUN, "segv"], "B.Dies": DIES_ON_ITS_SECOND_RUN}
     swept = sweep(bench, bench.gtest({**cases, "B.Again": error, "B.Faults": OVERRUN}))
     assert {test for test, *_ in swept.blamed} == {"A.First", "A.Faults", "B.Again", "B.Faults"}
     assert not swept.batch

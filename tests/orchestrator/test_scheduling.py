@@ -6,7 +6,11 @@ from dataclasses import replace
 import pytest
 from simulator import CURVES, Night, Workload, fixed_split, simulate, standard
 
+from cudasan_batch.orchestrator.scheduling.blame import Ask
 from cudasan_batch.orchestrator.scheduling.lanes import Past
+from cudasan_batch.orchestrator.scheduling.sizing import worth_recalling
+from cudasan_batch.orchestrator.scheduling.slots import Flight, Job
+from cudasan_batch.orchestrator.scheduling.tuner import Tuner
 from cudasan_batch.orchestrator.scheduling.tunings import REMEMBERED_RUNS, Tuning
 
 
@@ -24,6 +28,14 @@ def test_the_best_number_of_processes_is_found_and_remembered(name, best):
     assert (chosen(first), chosen(second), second.devices[0].most) == (best, best, best)
     assert first.seconds < 1.5 * fixed_split(workload, best)
     assert second.seconds < 1.15 * fixed_split(workload, best)
+
+
+@pytest.mark.parametrize(
+    ("name", "rounds"), [("launch-bound", 1), ("racecheck", 1), ("host-bound", 2)]
+)
+def test_a_short_sweep_has_a_second_round_only_if_processes_hardly_slow_one_another(name, rounds):
+    night = simulate([standard(name)], last=simulate([standard(name)]))
+    assert round(len(night.launches) / chosen(night)) == rounds
 
 
 def test_a_remembered_number_that_has_stopped_being_right_is_dropped():
@@ -62,11 +74,15 @@ def test_a_wrong_choice_that_shows_no_drift_does_not_last(workload, nights):
 
 
 def test_without_history_the_suite_that_starts_the_fewest_tests_at_once_ends_the_sweep():
-    suites = [Workload(name, "racecheck", [0.2] * 4000, CURVES[name]) for name in CURVES]
+    sizes = {"launch-bound": 6000, "racecheck": 5000, "host-bound": 4000}
+    suites = [Workload(name, "racecheck", [0.2] * sizes[name], CURVES[name]) for name in sizes]
     launches = simulate(suites, gpus=3, tick=0.25).launches
     assert {launch.program.argv[0] for *_, launch in launches[:3]} == set(CURVES)
-    last_start = {launch.program.argv[0]: now for now, _, launch in launches}
-    assert sorted(last_start, key=last_start.get) == ["host-bound", "racecheck", "launch-bound"]
+    gpus = {
+        name: {gpu for _, gpu, each in launches if each.program.argv == (name,)} for name in sizes
+    }
+    assert gpus["host-bound"] < gpus["racecheck"] == {0, 1, 2}
+    assert launches[-1][2].program.argv == ("launch-bound",)
 
 
 def test_contention_does_not_inflate_remembered_durations():
@@ -93,11 +109,18 @@ def test_an_idle_gpu_takes_over_from_a_long_batch(tool):
     assert simulate([workload], gpus=2, fixed=1).seconds < 200
 
 
-def test_a_long_test_is_not_run_again_to_share_out_the_short_ones_behind_it():
-    workload = Workload("suite", "memcheck", [0.2] * 1200, CURVES["launch-bound"])
-    workload.seconds[60] = 400
-    night = simulate([workload], gpus=4, fixed=1, tick=0.25)
-    assert night.seconds < 500
+@pytest.mark.parametrize(
+    ("tool", "longest", "recalled"),
+    [("memcheck", 400, False), ("memcheck", 8, True), ("racecheck", 400, True)],
+)
+def test_a_long_test_is_not_run_again_to_share_out_the_short_ones_behind_it(
+    tool, longest, recalled
+):
+    lane = Workload("suite", tool, [1] * 100, CURVES["launch-bound"]).lane()
+    job = Job(lane, Ask(list(lane.tests)), print, follow_up=False)
+    flight = Flight(1, job, Tuner(16, 100, timed=True), began=0, heard=460, gpus=32)
+    flight.ended, flight.ended_weight, flight.longest_silence = 60, 60, longest
+    assert worth_recalling(flight, 460, 1, processes=32, idle=True, surplus=False) == recalled
 
 
 def test_a_silent_test_keeps_its_gpu_longer_the_more_gpus_there_are():
