@@ -6,7 +6,6 @@ speed of one. The curves are fitted to the H100 figures in docs/performance.md.
 
 import argparse
 import random
-import statistics
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -16,6 +15,7 @@ from cudasan_batch.orchestrator.scheduling.lanes import Lane, Past
 from cudasan_batch.orchestrator.scheduling.pace import Pace
 from cudasan_batch.orchestrator.scheduling.scheduler import Scheduler
 from cudasan_batch.orchestrator.scheduling.tunings import recollect
+from cudasan_batch.orchestrator.sweep.lessons import Lessons
 from cudasan_batch.workers.frameworks.model import Group, Outcome, Program, Test
 from cudasan_batch.workers.node.gpus import Gpu
 from cudasan_batch.workers.node.usage import Memory
@@ -151,13 +151,11 @@ def simulate(workloads, gpus=1, last=None, tick=0.1, fixed=None, lanes=None, cor
     by_name = {workload.name: workload for workload in workloads}
     lanes = lanes or [workload.lane() for workload in workloads]
     pasts, tunings = (last.pasts, last.tunings) if last else ({}, {})
-    for lane in lanes:
-        if lane.key in pasts:
-            lane.arrange(pasts[lane.key], statistics.fmean(pasts[lane.key].solo.values()))
     priors = {
         key: recollect(each, pasts.get(key[:2], Past()).solo.values())
         for key, each in tunings.items()
     }
+    Lessons(pasts, priors).arrange(lanes)
     scheduler = Scheduler(Docket(lanes, Knowledge()), Pace(fixed, priors, pasts))
     devices, now, launches = [Device() for _ in range(gpus)], 0.0, []
     solo = {lane.key: {} for lane in lanes}

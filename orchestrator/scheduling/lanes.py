@@ -104,14 +104,11 @@ class Lane:
     def take(self, weight: float) -> list[str]:
         """At least one test, and up to the first that reaches `weight`."""
         alone = self.next_runs_alone
-        whole = len(self.pending) == self.program.listed and weight >= self.pending_weight
-        if whole and not alone and len(self.pending) <= MAX_BATCH:
-            batch, self.pending_weight = list(self.pending), 0
-            self.pending.clear()
-            return batch
+        whole = len(self.pending) == self.program.listed <= MAX_BATCH
+        most = MAX_BATCH if whole and weight >= self.pending_weight else self._most
         batch = [self.pending.popleft()]
         taken = self._weights[batch[0]]
-        while not alone and self.pending and taken < weight and len(batch) < self._most:
+        while not alone and self.pending and taken < weight and len(batch) < most:
             # One long test after another would make the tail, so a large overshoot waits.
             if taken + self._weights[self.pending[0]] > 1.5 * weight:
                 break

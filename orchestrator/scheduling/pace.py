@@ -118,5 +118,5 @@ class Pace:
             self.spent["tests"] += in_tests
             self.spent["process starts and exits"] += max(0, report.seconds - in_tests)
         company = flight.company / flight.active_seconds if flight.active_seconds else 1
-        slowdown = company / flight.tuner.speedup(company)
+        slowdown = flight.tuner.slowdown(company)
         return {test: each / slowdown for test, each in seconds.items()}

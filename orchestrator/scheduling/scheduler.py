@@ -32,7 +32,7 @@ class Orders:
 def _crowded_seconds(lane: Lane, tuner: Tuner) -> float:
     """How long the lane's next test would take beside others, if history tells."""
     known = lane.pending and tuner.timed
-    return lane.weigh([lane.pending[0]]) * tuner.best / tuner.speedup(tuner.best) if known else 0
+    return lane.weigh([lane.pending[0]]) * tuner.slowdown(tuner.best) if known else 0
 
 
 def _turn(tuner: Tuner) -> int:

@@ -69,7 +69,7 @@ class Flight:
 
     def share(self, now: float) -> float:
         tuner = self.tuner
-        expected = self.job.lane.longest * tuner.best / tuner.speedup(tuner.best) * tuner.timed
+        expected = self.job.lane.longest * tuner.slowdown(tuner.best) * tuner.timed
         usual = max(tuner.longest_silence, expected)
         # Company would slow a test that is only long, and one GPU of many is cheap to spare.
         if usual and not tuner.fixed and now - self.heard > (10 + 3 * usual) * self.gpus:

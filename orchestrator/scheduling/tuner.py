@@ -87,10 +87,9 @@ class Tuner:
 
     @property
     def measurable(self) -> bool:
-        if self.size > _SMALL_SUITE or self.size < _ENOUGH_TESTS:
-            return self.size > _SMALL_SUITE
         speed = 1 if self.timed else self.speed
-        return bool(speed and self.weight / speed > _LONG_SECONDS)
+        long = bool(speed and self.weight / speed > _LONG_SECONDS)
+        return self.size > _SMALL_SUITE or (self.size >= _ENOUGH_TESTS and long)
 
     @property
     def unknown(self) -> bool:
@@ -115,6 +114,10 @@ class Tuner:
             if low <= processes <= high:
                 return slow + (fast - slow) * (processes - low) / (high - low)
         return points[-1][1] if processes > 1 else 1.0
+
+    def slowdown(self, processes: float) -> float:
+        """How many times as long a test takes among that many processes."""
+        return processes / self.speedup(processes)
 
     def tuning(self) -> Tuning | None:
         if self.fixed or not (self.prior or self._starts):

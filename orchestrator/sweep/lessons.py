@@ -72,14 +72,12 @@ def learn(store: Store, lanes: Sequence[Lane]) -> Lessons:
         runs=_RUNS_CONSULTED,
     ):
         by_suite[row["suite"], row["tool"]].append(row)
-    wanted = {lane.key for lane in lanes}
     pasts = {key: _past(rows) for key, rows in by_suite.items()}
     return Lessons(
         pasts,
         {
             key: recollect(tunings, pasts.get(key[:2], Past()).solo.values())
             for key, tunings in _recent_tunings(store).items()
-            if key[:2] in wanted
         },
     )
 
