@@ -24,18 +24,19 @@ def canaries_here(venue: Venue) -> Iterator[list[tuple[str, str]]]:
     A failure is not reported: the GPU's worker runs every canary that is not on the list.
     """
     passed: list[tuple[str, str]] = []
-    tools = {checks.tool for checks in venue.setup.checks}
-    wanted = [(gpu, tool) for gpu in venue.gpus for tool in tools]
+    if not (sanitizer := venue.sanitizer):
+        yield passed
+        return
+    wanted = {(gpu, checks.tool) for gpu in venue.gpus for checks in venue.setup.checks}
     with (
         ThreadPoolExecutor(len(wanted) or 1) as pool,
         closing(Processes(venue.setup.environment or {})) as processes,
     ):
 
         def attempt(gpu: str, tool: str) -> None:
-            if venue.sanitizer:
-                report = run_canary(tool, venue.sanitizer, gpu, processes, CANARY_TIMEOUTS[0])
-                if not canary_failure(tool, report):
-                    passed.append((gpu, tool))
+            report = run_canary(tool, sanitizer, gpu, processes, CANARY_TIMEOUTS[0])
+            if not canary_failure(tool, report):
+                passed.append((gpu, tool))
 
         for gpu, tool in wanted:
             pool.submit(attempt, gpu, tool)
