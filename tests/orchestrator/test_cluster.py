@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from standins.bench import CLEAN, Bench, wait_until
+from standins.bench import CLEAN, KILL_WORKER, Bench, wait_until
 from standins.cluster import running_cluster
 from standins.ordeal import contents, ordeal
 
@@ -99,10 +99,7 @@ def test_unfit_nodes_are_left_out_with_the_cause_named(bench, cluster):
 
 def test_a_test_that_kills_its_worker_is_named_and_a_lost_gpu_ends_the_run(bench, cluster):
     cluster.add_node([0])
-    # Its parents are the test program, the sanitizer and the worker.
-    kills = (
-        "sh p=$PPID; for i in 1 2; do p=$(cut -d' ' -f4 /proc/$p/stat); done; kill -9 $p; sleep 600"
-    )
+    kills = f"sh {KILL_WORKER}"
     bench.run("submit", bench.gtest({"A.T": CLEAN, "A.Kills": [CLEAN, kills]}), code=3)
     assert bench.results() == {"A.T": ("passed", "clean"), "A.Kills": ("crashed", "unchecked")}
     assert "its worker died" in bench.sql("SELECT reason FROM results WHERE test = 'A.Kills'")[0][0]

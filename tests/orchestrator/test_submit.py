@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from standins import suites
-from standins.bench import CLEAN, OVERRUN, RACE, wait_until
+from standins.bench import CLEAN, KILL_WORKER, OVERRUN, RACE, wait_until
 
 GPU = "GPU-00-standin"
 
@@ -271,9 +271,8 @@ def test_a_canary_vouches_only_for_its_own_gpu(bench):
 
 
 def test_a_dead_workers_replacement_runs_the_canary_again(bench):
-    worker = "p=$PPID; for i in 1 2; do p=$(cut -d' ' -f4 /proc/$p/stat); done"
     blind = f".state/{GPU}.blind"
-    once = f"sh [ -e {blind} ] || {{ touch {blind}; {worker}; kill -9 $p; sleep 600; }}"
+    once = f"sh [ -e {blind} ] || {{ touch {blind}; {KILL_WORKER}; }}"
     assert (
         "the canary failed" in bench.run("submit", bench.gtest({"A.T": [CLEAN, once]}), code=3)[0]
     )
