@@ -6,8 +6,9 @@ speed of one. The curves are fitted to the H100 figures in docs/performance.md.
 
 import argparse
 import random
+from collections import Counter
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 
 from cudasan_batch.orchestrator.scheduling.blame import Knowledge
 from cudasan_batch.orchestrator.scheduling.docket import Docket
@@ -145,20 +146,22 @@ class Night:
     tunings: dict
     devices: list
 
+    @property
+    def chosen(self):
+        """The number of processes that the first suite will start from."""
+        return next(iter(next(iter(self.tunings.values()))[0].speedup))
+
 
 def simulate(workloads, gpus=1, last=None, tick=0.1, fixed=None, lanes=None, cores=16):
     """One sweep. `last` is the night before."""
     by_name = {workload.name: workload for workload in workloads}
     lanes = lanes or [workload.lane() for workload in workloads]
     pasts, tunings = (last.pasts, last.tunings) if last else ({}, {})
-    priors = {
-        key: recollect(each, pasts.get(key[:2], Past()).solo.values())
-        for key, each in tunings.items()
-    }
+    priors = {key: recollect(each, pasts.get(key[:2], Past())) for key, each in tunings.items()}
     Lessons(pasts, priors).arrange(lanes)
     scheduler = Scheduler(Docket(lanes, Knowledge()), Pace(fixed, priors, pasts))
     devices, now, launches = [Device() for _ in range(gpus)], 0.0, []
-    solo = {lane.key: {} for lane in lanes}
+    solo, seconds = {lane.key: {} for lane in lanes}, Counter()
     for index in range(gpus):
         node, beside = str(index // 8), min(gpus, 8)
         station = Station(
@@ -180,6 +183,9 @@ def simulate(workloads, gpus=1, last=None, tick=0.1, fixed=None, lanes=None, cor
         for lane, ruling in scheduler.docket.rulings:
             assert solo[lane.key].keys().isdisjoint(ruling.results), "a test has two results"
             solo[lane.key].update({t: r.evidence.solo[t] for t, r in ruling.results.items()})
+            seconds[lane.key] += sum(
+                r.evidence.report.tests[t].seconds for t, r in ruling.results.items()
+            )
         scheduler.docket.rulings.clear()
     assert sum(map(len, solo.values())) == sum(len(lane.tests) for lane in lanes), "a test is lost"
     learnt = {
@@ -187,7 +193,24 @@ def simulate(workloads, gpus=1, last=None, tick=0.1, fixed=None, lanes=None, cor
         for key, tuner in scheduler.pace.tuners.items()
         if tuner.tuning()
     }
-    return Night(now, launches, {key: Past(each) for key, each in solo.items()}, learnt, devices)
+    pasts = {key: Past(each, seconds=seconds[key]) for key, each in solo.items()}
+    return Night(now, launches, pasts, learnt, devices)
+
+
+def nights(workloads, count, night=None, **options):
+    return [night := simulate(workloads, last=night, **options) for _ in range(count)]
+
+
+def best_split(workload, tick=0.02):
+    return min(fixed_split(workload, min(n, len(workload.seconds)), tick) for n in (1, 3, 7, 13))
+
+
+def small(name, tests, seed=0):
+    """Tests of 2.5 to 7.5 s."""
+    rng, tool = random.Random(seed), standard(name).tool
+    return Workload(
+        f"{name}{seed}", tool, [rng.uniform(2.5, 7.5) for _ in range(tests)], CURVES[name]
+    )
 
 
 def heavy_tailed(tests, suites, seed):
@@ -210,6 +233,10 @@ def lower_bound(workloads, gpus):
     return max(work / gpus, max(max(each.seconds) for each in workloads))
 
 
+def ratios(swept, best):
+    return " ".join(f"{night.seconds / best:.2f}" for night in swept)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tests", type=int, default=1_000_000)
@@ -219,10 +246,16 @@ def main():
     print("SIMULATED. Sweep time over the best fixed split's, without and with history:")
     for name in CURVES:
         workload = standard(name, options.seed)
-        best = min(fixed_split(workload, processes) for processes in (1, 3, 7, 13))
-        first = simulate([workload])
-        second = simulate([workload], last=first)
-        print(f"  {name}: {first.seconds / best:.2f}, {second.seconds / best:.2f}", flush=True)
+        print(f"  {name}: {ratios(nights([workload], 2), best_split(workload))}", flush=True)
+    print("SIMULATED. A small suite over its best fixed split, night after night:")
+    for name, tests in product(CURVES, (12, 40)):
+        workload = small(name, tests, options.seed)
+        print(f"  {name}, {tests} tests: {ratios(nights([workload], 12), best_split(workload))}")
+    print("SIMULATED. Twelve small suites on one GPU over the lower bound, night after night:")
+    for name, tests in product(CURVES, (12, 40)):
+        workloads = [small(name, tests, 12 * options.seed + n) for n in range(12)]
+        swept = nights(workloads, 6, tick=0.25)
+        print(f"  {name}, {tests} tests: {ratios(swept, lower_bound(workloads, 1))}", flush=True)
     workloads, night = heavy_tailed(options.tests, 20, options.seed), None
     bound = lower_bound(workloads, options.gpus)
     for history in ("without", "with"):

@@ -27,6 +27,13 @@ class Past:
     had_findings: frozenset[str] = frozenset()
     #: These ended their process, which costs the tests before them another run.
     cut_short: frozenset[str] = frozenset()
+    #: What they took in all, in whatever company they had.
+    seconds: float = math.inf
+
+    @property
+    def alone(self) -> bool:
+        """Whether company hardly changed their durations."""
+        return sum(self.solo.values()) > 0.8 * self.seconds
 
 
 @dataclass

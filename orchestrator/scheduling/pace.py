@@ -19,8 +19,6 @@ TunerKey = tuple[str, str, str]
 def _account(flight: Flight, sample: Sample, active: int, weight: float, tests: int) -> None:
     """Add one process's part to a GPU's sample."""
     tuner, share = flight.tuner, sample.seconds / active
-    flight.company += active * sample.seconds
-    flight.active_seconds += sample.seconds
     sample.weight += weight
     sample.tests += tests
     if not tuner.timed:
@@ -28,6 +26,16 @@ def _account(flight: Flight, sample: Sample, active: int, weight: float, tests: 
     elif tests and flight.ended and flight.epoch == tuner.epoch:
         sample.waits[flight.id, flight.ended] = Wait(flight.accrued + share, weight)
     flight.accrued += share
+
+
+def _without_start(report: Report, startup: float) -> dict[str, float]:
+    """Each test's seconds. The first also paid for CUDA's start."""
+    seconds = {test: seen.seconds for test, seen in report.tests.items()}
+    if len(seconds) > 1:
+        first, *others = seconds
+        usual = statistics.fmean(seconds[test] for test in others)
+        seconds[first] = max(seconds[first] - 2 * startup, min(seconds[first], usual))
+    return seconds
 
 
 class Pace:
@@ -78,6 +86,9 @@ class Pace:
         self._busy_seconds += sample.seconds * bool(slot.flights)
         self._tests_ended += sum(map(len, pulse.ended.values()))
         active = [flight for flight in slot.flights.values() if flight.active]
+        working = [flight for flight in slot.flights.values() if flight.is_working(now)]
+        for flight in working:
+            flight.company.add(len(working), sample.seconds)
         for flight in slot.flights.values():
             tuner, ended = flight.tuner, pulse.ended.get(flight.id, [])
             if held := pulse.held.get(flight.id):
@@ -95,6 +106,7 @@ class Pace:
             if ended:
                 flight.longest_silence = max(flight.longest_silence, now - flight.heard)
                 tuner.longest_silence = max(tuner.longest_silence, flight.longest_silence)
+                flight.company.end(ended)
                 flight.ended += len(ended)
                 flight.ended_weight += weight
                 flight.heard, flight.epoch, flight.accrued = now, tuner.epoch, 0
@@ -103,20 +115,21 @@ class Pace:
 
     def solo_seconds(self, flight: Flight, report: Report) -> dict[str, float]:
         """What each test would take with the GPU to itself, so that contention misleads no plan."""
-        seconds = {test: seen.seconds for test, seen in report.tests.items()}
-        if len(seconds) > 1:
-            # The first test also pays for CUDA's start.
-            first, *others = seconds
-            usual = statistics.fmean(seconds[test] for test in others)
-            seconds[first] = max(
-                seconds[first] - 2 * flight.tuner.startup, min(seconds[first], usual)
-            )
+        tuner, lane = flight.tuner, flight.job.lane
+        seconds = _without_start(report, tuner.startup)
         in_tests = sum(seconds.values())
         if flight.job.follow_up or report.ending is Ending.WITHDRAWN:
             self.spent["reruns"] += report.seconds
         else:
             self.spent["tests"] += in_tests
             self.spent["process starts and exits"] += max(0, report.seconds - in_tests)
-        company = flight.company / flight.active_seconds if flight.active_seconds else 1
-        slowdown = flight.tuner.slowdown(company)
-        return {test: each / slowdown for test, each in seconds.items()}
+        typical = report.ending is Ending.NORMAL and not flight.job.follow_up
+        if typical and len(seconds) > 1:
+            tuner.ended(report.seconds - in_tests)
+        if not tuner.night_trial:
+            return flight.company.discount(seconds, tuner.slowdown)
+        if typical:
+            tuner.night_trial.weight += lane.weigh(seconds)
+            tuner.night_trial.gpu_seconds += sum(flight.company.discount(seconds, float).values())
+        # The slowdown is what is being measured, so history stands.
+        return {test: lane.weigh([test]) for test in seconds}

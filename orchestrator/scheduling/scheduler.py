@@ -1,6 +1,7 @@
 """Places work on GPUs. It is told the time and the news, and touches no clock, process or file."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -224,7 +225,8 @@ class Scheduler:
             )
             # Beside others, a very long test would outlast the sweep, or its time-out.
             slowed = _crowded_seconds(lane, tuner)
-            limit = min(0.7 * self.horizon, lane.checks.timeout / 2)
+            tail = math.inf if tuner.night_trial else 0.7 * self.horizon
+            limit = min(tail, lane.checks.timeout / 2)
             critical = slowed > max(limit, 1.5 * first + 20 * tuner.startup)
             # Unless one is reserved, no GPU need ever be empty for it.
             critical |= pressing and tuner.level == 1 and slowed > 20 * tuner.startup

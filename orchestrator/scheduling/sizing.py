@@ -29,7 +29,8 @@ def batch_weight(lane: Lane, tuner: Tuner, gpus: int, horizon: float) -> float:
         return lane.weight / shares
     pace = tuner.speed / tuner.best
     if tuner.searching:
-        seconds = horizon / 4  # Leave work for the processes that may yet be added.
+        # Leave some of the suite for the processes that may yet be added.
+        seconds = min(horizon, lane.weight / tuner.speed if tuner.measurable else horizon) / 4
     elif gpus * tuner.best == 1:
         seconds = horizon
     elif horizon >= _SHORT_SWEEP * tuner.startup:

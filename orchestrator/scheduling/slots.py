@@ -7,8 +7,10 @@ from ...workers.node.usage import Memory
 from ...workers.node.worker import Station
 from .blame import Ask
 from .casework import Resume
+from .company import Company
 from .lanes import Lane
 from .tuner import Tuner
+from .tunings import DEFAULT_STARTUP
 
 #: A GPU admits 4 to 5 process starts a second, and each takes most of a second.
 STARTS_AT_ONCE = 4
@@ -52,9 +54,7 @@ class Flight:
     crowded: bool = False
     recalled: bool = False
     held: Memory = field(default_factory=Memory)
-    #: The processes that were in their tests, summed over the seconds that this one was.
-    company: float = 0
-    active_seconds: float = 0
+    company: Company = field(default_factory=Company)
     #: Its share of the GPU's seconds since `heard`, and the tuner's epoch then.
     accrued: float = 0
     epoch: int = 0
@@ -62,6 +62,10 @@ class Flight:
     @property
     def active(self) -> bool:
         return self.under_way and self.ended < len(self.job.ask.tests)
+
+    def is_working(self, now: float) -> bool:
+        """Whether it is active, or probably in a long first test."""
+        return self.active or (not self.ended and now - self.began > 2 * DEFAULT_STARTUP)
 
     @property
     def weight_left(self) -> float:

@@ -2,7 +2,7 @@
 
 A test weighs what it took alone last time, or 1 if the suite has no history. The search climbs the
 rungs while each is faster than the one before, and is repeated when the speed drifts and at
-long intervals.
+long intervals. A small suite climbs one rung a run instead.
 """
 
 import math
@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import geometric_mean
 
+from .night_trial import NightTrial, plan_trial
 from .samples import Sample
-from .tunings import Tuning
+from .tunings import DEFAULT_STARTUP, Tuning
 
 RUNGS = (1, 3, 7, 13, 25)
 #: A suite of up to this many tests is not measured, unless it has enough and they are long.
 _SMALL_SUITE, _ENOUGH_TESTS, _LONG_SECONDS = 64, 16, 30
+#: In process starts: a shorter suite is not worth a trial that takes a whole run.
+_NIGHT_STARTS = 6
 _WINDOW_SECONDS = 0.6
 #: The tests in a measurement, with history and without, unless that is over 1% of the suite.
 _WINDOW_TESTS = {True: 60, False: 400}
@@ -32,6 +35,10 @@ _FLAT = 0.8
 _DRIFT = 1.5
 #: The neighbouring rungs are tried again after this many times the length of a trial.
 _REST = 40
+
+
+def _normalised(speeds: dict[int, float]) -> dict[int, float]:
+    return {level: each / speeds[1] for level, each in speeds.items()}
 
 
 @dataclass
@@ -75,6 +82,13 @@ class Tuner:
         self._searched = self.compared and not prior.doubtful
         self._trusted = set() if prior.doubtful else set(prior.speedup)
         self._starts = self._tests_on_trial = 0
+        self.night_trial: NightTrial | None = None
+        long = self.timed and self.weight / self.speedup(self.best) > _NIGHT_STARTS * self.startup
+        if long and not self.fixed:
+            self.night_trial = plan_trial(prior, self.best, self._rungs, self.size)
+        if trial := self.night_trial:
+            self._speedup[trial.level] = self.speedup(trial.level)
+            self.best, self._searched = trial.level, True
 
     @property
     def level(self) -> int:
@@ -122,7 +136,17 @@ class Tuner:
     def tuning(self) -> Tuning | None:
         if self.fixed or not (self.prior or self._starts):
             return None
-        speedup = {self.best: self.speedup(self.best), **self._speedup}
+        best, curve, trial = self.best, self._speedup, self.night_trial
+        if trial and not trial.gpu_seconds:
+            return self.prior
+        if trial:
+            speed = trial.weight / trial.gpu_seconds
+            needed = _WORTHWHILE if trial.level > trial.incumbent else 1
+            best = (
+                trial.level if speed > needed * self.speedup(trial.incumbent) else trial.incumbent
+            )
+            curve = _normalised({**curve, trial.level: speed})
+        speedup = {best: self.speedup(best), **curve}
         return Tuning(speedup, self.startup, self.gpu_bytes, self.host_bytes)
 
     def started(self, seconds: float) -> None:
@@ -133,11 +157,16 @@ class Tuner:
         seconds = seconds if first else min(seconds, 2 * self.startup)
         self.startup += share * (max(seconds, 0.05) - self.startup)
 
+    def ended(self, overhead: float) -> None:
+        """A process spent this long outside its tests. A long first test may have hidden that."""
+        if self.startup > 2 * (overhead := max(overhead, DEFAULT_STARTUP)):
+            self.startup = overhead
+
     def observe(self, active: int, sample: Sample, time_left: float, gpus: int) -> None:
         """`active` processes were in their tests on one of `gpus` GPUs."""
         level = self.level
         self._rested += sample.seconds / gpus
-        if active > level or (level > self.best and active <= self.best):
+        if self.night_trial or active > level or (level > self.best and active <= self.best):
             return
         if not self._trial:
             self._at_best.add(Sample(sample.seconds, sample.weight, sample.tests))
@@ -172,7 +201,9 @@ class Tuner:
         rest = max(self._rest, _REST * (2 * self.startup + self.longest_silence)) / (
             4 if drifted else 1
         )
-        due = not self._searched or self._rested > rest or (drifted and not self._score)
+        # In a suite of few tests, a trial would be a large part of every run.
+        again = self._rested > rest and (drifted or self.size > _REST * _FEW_TESTS)
+        due = not self._searched or again or (drifted and not self._score)
         self._score = score if drifted or known is None else (known + score) / 2
         if drifted:
             self._at_best = window
@@ -203,7 +234,7 @@ class Tuner:
         self._trusted |= {trial, self.best}
         self._rest, self._rested = _REST * self._rested, 0
         self._speedup[trial] = self.speedup(self.best) * gain
-        self._speedup = {level: each / self._speedup[1] for level, each in self._speedup.items()}
+        self._speedup = _normalised(self._speedup)
         if gain > needed:
             self.best, self._untried, self._score = trial, self._untried[:1], score
             self._at_best.seconds /= gain

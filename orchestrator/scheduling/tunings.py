@@ -1,8 +1,10 @@
 """What a tuner leaves for the next run, and how far that run trusts it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
+
+from .lanes import Past
 
 DEFAULT_STARTUP = 0.8
 #: A choice is tried again after this many runs without a trial.
@@ -19,12 +21,16 @@ class Tuning:
     host_bytes: float = 0
     #: Whether the next run should compare the rungs again.
     doubtful: bool = False
+    #: Whether remembered durations were measured alone, or corrected by a measured slowdown.
+    calibrated: bool = False
 
 
-def recollect(tunings: Sequence[Tuning], solo: Collection[float]) -> Tuning:
+def recollect(tunings: Sequence[Tuning], past: Past) -> Tuning:
     """Where a run starts, given the last runs' tunings, newest first, and its tests' durations."""
-    latest = tunings[0]
+    latest, solo = tunings[0], past.solo.values()
     stale = sum(each.speedup == latest.speedup for each in tunings) >= REMEMBERED_RUNS
     # A first run can only count tests, which says little if they differ widely in length.
     rough = len(tunings) == 1 and bool(solo) and fmean(solo) > _UNEVEN * median(solo)
-    return replace(latest, doubtful=stale or rough)
+    # It also stores durations before it knows by how much their company slowed them.
+    calibrated = len(tunings) > 1 if len(latest.speedup) > 1 else past.alone
+    return replace(latest, doubtful=stale or rough, calibrated=calibrated)

@@ -34,6 +34,7 @@ def _past(rows: list[Row]) -> Past:
         {row["test"]: row["solo_s"] for row in rows},
         frozenset(row["test"] for row in rows if row["found"]),
         frozenset(row["test"] for row in rows if not row["complete"]),
+        sum(row["duration_s"] or row["solo_s"] for row in rows),
     )
 
 
@@ -62,6 +63,7 @@ def learn(store: Store, lanes: Sequence[Lane]) -> Lessons:
                QUALIFY row_number() OVER (PARTITION BY tool ORDER BY run_id DESC) <= $runs
            )
            SELECT suite, tool, test, arg_max(solo_s, run_id) AS solo_s,
+                  arg_max(duration_s, run_id) AS duration_s,
                   arg_max(verdict = 'findings', run_id) AS found,
                   arg_max(complete, run_id) AS complete
            FROM results SEMI JOIN recent USING (run_id, tool)
@@ -76,7 +78,7 @@ def learn(store: Store, lanes: Sequence[Lane]) -> Lessons:
     return Lessons(
         pasts,
         {
-            key: recollect(tunings, pasts.get(key[:2], Past()).solo.values())
+            key: recollect(tunings, pasts.get(key[:2], Past()))
             for key, tunings in _recent_tunings(store).items()
         },
     )
@@ -97,6 +99,17 @@ def tuning_rows(tuners: Mapping[TunerKey, Tuner]) -> list[Row]:
         for (suite, tool, gpu_name), tuner in tuners.items()
         if (tuning := tuner.tuning())
     ]
+
+
+def trial_notes(tuners: Mapping[TunerKey, Tuner]) -> list[str]:
+    """Such a run can be slower than the one before, so it says why."""
+    tried = [
+        f"{tuner.night_trial.level} for {suite} under {tool}"
+        for (suite, tool, _), tuner in tuners.items()
+        if tuner.night_trial
+    ]
+    named = ", ".join(tried[:4]) + ", ..." * (len(tried) > 4)
+    return [f"Processes per GPU on trial for this whole run: {named}."] if tried else []
 
 
 def estimate(lessons: Lessons, lane: Lane) -> float | None:

@@ -29,7 +29,7 @@ from ..settings.request import Request
 from .admission import Admission
 from .engine import Engine
 from .headstart import canaries_here, listing_here
-from .lessons import learn, tuning_rows
+from .lessons import learn, trial_notes, tuning_rows
 from .plan import Plan, contents, make_plan
 from .progress import Progress
 from .provenance import git_columns
@@ -207,12 +207,14 @@ class Sweep:
         tally.add(lacking, [])
         code = tally.exit_code(self._failing(), problems, interrupted)
         incidents = list(dict.fromkeys(self._engine.incidents if self._engine else []))
+        scheduler = self._engine and self._engine.scheduler
+        trials = trial_notes(scheduler.pace.tuners) if scheduler else []
         self._writer.publish(
             "interrupted" if unfinished else "finished",
             lacking,
             exit_code=code,
             problems=problems,
-            notes=[*incidents[:_MAX_INCIDENTS], *plan.notes],
+            notes=[*incidents[:_MAX_INCIDENTS], *plan.notes, *trials],
             suppressions=self._recorder.suppressions.rows(tally.suppressed),
             whole_suites=[] if self._request.narrowing else tally.whole_suites(),
             **self._measurements(),

@@ -1,11 +1,14 @@
 """What the next sweep reads from the store."""
 
+import os
+
 import pytest
 from simulator import standard
 
 from cudasan_batch.orchestrator.sweep.lessons import learn
 from cudasan_batch.queries.store import Store
 from cudasan_batch.queries.writer import RunWriter
+from standins.bench import CLEAN
 
 KEY = {"suite": "racecheck", "tool": "racecheck"}
 
@@ -30,3 +33,25 @@ def test_the_latest_tuning_is_doubted_if_it_was_rough_or_is_old(tmp_path, gains,
         writer.publish("finished", tuning=[tuning])
     (tuning,) = learn(Store(tmp_path, pytest.fail), [standard("racecheck").lane()]).tunings.values()
     assert (list(tuning.speedup.items()), tuning.doubtful) == ([(3, 1.5), (1, 1.0)], doubtful)
+
+
+@pytest.mark.parametrize(("duration", "calibrated"), [(1.1, True), (4, False), (None, True)])
+def test_durations_are_a_baseline_only_if_the_tests_ran_alone(tmp_path, duration, calibrated):
+    writer = RunWriter.create(tmp_path, {"source": "sweep", "tools": ["racecheck"]})
+    writer.add([{**KEY, "test": "0", "solo_s": 1, "duration_s": duration}], [])
+    writer.publish("finished", tuning=[{**KEY, "gpu_name": "H100", "procs": [1], "speedup": [1.0]}])
+    (tuning,) = learn(Store(tmp_path, pytest.fail), [standard("racecheck").lane()]).tunings.values()
+    assert tuning.calibrated == calibrated
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core allows one process")
+def test_a_small_suite_tries_more_processes_for_a_whole_run_and_says_so(bench):
+    key, tests = {"suite": "suite", "tool": "memcheck"}, [f"A.{n}" for n in range(6)]
+    writer = RunWriter.create(bench.store, {"source": "sweep", "tools": ["memcheck"]})
+    writer.add([{**key, "test": test, "solo_s": 5, "complete": True} for test in tests], [])
+    tuning = {"procs": [1], "speedup": [1.0], "startup_s": 1, "gpu_bytes": 0, "host_bytes": 0}
+    writer.publish("finished", tuning=[{**key, "gpu_name": "NVIDIA H100 80GB HBM3", **tuning}])
+    output, _ = bench.run("submit", bench.gtest(dict.fromkeys(tests, CLEAN)))
+    ((tuning,),) = bench.latest("tuning[1]", "runs")
+    assert tuning["procs"][0] > 1
+    assert f"on trial for this whole run: {tuning['procs'][0]} for suite" in output

@@ -14,10 +14,6 @@ from cudasan_batch.orchestrator.scheduling.tuner import Tuner
 from cudasan_batch.orchestrator.scheduling.tunings import REMEMBERED_RUNS, Tuning
 
 
-def chosen(night):
-    return next(iter(next(iter(night.tunings.values()))[0].speedup))
-
-
 @pytest.mark.parametrize(
     ("name", "best"), [("launch-bound", 1), ("host-bound", 13), ("racecheck", 3)]
 )
@@ -25,7 +21,7 @@ def test_the_best_number_of_processes_is_found_and_remembered(name, best):
     workload = standard(name)
     first = simulate([workload])
     second = simulate([workload], last=first)
-    assert (chosen(first), chosen(second), second.devices[0].most) == (best, best, best)
+    assert (first.chosen, second.chosen, second.devices[0].most) == (best, best, best)
     assert first.seconds < 1.5 * fixed_split(workload, best)
     assert second.seconds < 1.15 * fixed_split(workload, best)
 
@@ -35,15 +31,15 @@ def test_the_best_number_of_processes_is_found_and_remembered(name, best):
 )
 def test_a_short_sweep_has_a_second_round_only_if_processes_hardly_slow_one_another(name, rounds):
     night = simulate([standard(name)], last=simulate([standard(name)]))
-    assert round(len(night.launches) / chosen(night)) == rounds
+    assert round(len(night.launches) / night.chosen) == rounds
 
 
 def test_a_remembered_number_that_has_stopped_being_right_is_dropped():
     workload = Workload("suite", "racecheck", [0.05] * 3000, CURVES["host-bound"])
     first = simulate([workload])
     changed = replace(workload, curve=CURVES["launch-bound"])
-    assert chosen(first) == 13
-    assert chosen(simulate([changed], last=first)) == 1
+    assert first.chosen == 13
+    assert simulate([changed], last=first).chosen == 1
 
 
 def two_sizes(curve, seed):
@@ -54,7 +50,7 @@ def two_sizes(curve, seed):
 
 
 def test_tests_of_two_sizes_seldom_lead_to_too_many_processes():
-    choices = [chosen(simulate([two_sizes("launch-bound", seed)], tick=0.25)) for seed in range(8)]
+    choices = [simulate([two_sizes("launch-bound", seed)], tick=0.25).chosen for seed in range(8)]
     assert choices.count(1) >= 6
 
 
@@ -69,7 +65,7 @@ def test_tests_of_two_sizes_seldom_lead_to_too_many_processes():
 def test_a_wrong_choice_that_shows_no_drift_does_not_last(workload, nights):
     night = simulate([workload], fixed=1)
     night.tunings[workload.name, workload.tool, "model"] = [Tuning({1: 1.0, 3: 0.9})]
-    choices = [chosen(night := simulate([workload], last=night)) for _ in range(nights)]
+    choices = [(night := simulate([workload], last=night)).chosen for _ in range(nights)]
     assert choices == [*[1] * (nights - 1), 13]
 
 
@@ -89,6 +85,14 @@ def test_contention_does_not_inflate_remembered_durations():
     workload = standard("racecheck")
     (past,) = simulate([workload], last=simulate([workload])).pasts.values()
     assert sum(past.solo.values()) == pytest.approx(sum(workload.seconds), rel=0.15)
+
+
+def test_each_test_is_corrected_for_the_company_that_it_had_itself():
+    workload = Workload("suite", "memcheck", [4, 5, 6] * 33, CURVES["launch-bound"])
+    night = simulate([workload])
+    (past,) = night.pasts.values()
+    assert night.devices[0].most == 3
+    assert [past.solo[str(n)] for n in range(99)] == pytest.approx(workload.seconds, rel=0.3)
 
 
 def test_last_nights_findings_go_first_and_then_the_longest():
@@ -145,18 +149,6 @@ def test_memory_and_cores_limit_the_processes():
     large = replace(standard("host-bound"), gpu_bytes=20 * 2**30)
     assert simulate([large]).devices[0].most == 3
     assert simulate([standard("host-bound")], cores=5).devices[0].most == 5
-
-
-@pytest.mark.parametrize(
-    ("curve", "first", "later"),
-    [("launch-bound", 1.6, 1.05), ("racecheck", 1.2, 1.05), ("host-bound", 3.5, 2)],
-)
-def test_a_small_suite_of_long_tests_is_tuned(curve, first, later):
-    workload = Workload("suite", "racecheck", [4, 5, 6] * 20, CURVES[curve])
-    best = min(fixed_split(workload, processes, tick=0.1) for processes in (1, 3, 7, 13))
-    night = simulate([workload])
-    assert night.seconds < first * best
-    assert simulate([workload], last=simulate([workload], last=night)).seconds < later * best
 
 
 def test_many_small_suites_overlap_their_starts():

@@ -1,0 +1,66 @@
+"""Suites with too few tests to tune in one run. Every second here is a simulated one."""
+
+from dataclasses import replace
+
+import pytest
+from simulator import CURVES, best_split, lower_bound, nights, simulate, small
+
+from cudasan_batch.orchestrator.scheduling.tuner import Tuner
+from cudasan_batch.orchestrator.scheduling.tunings import REMEMBERED_RUNS, Tuning
+
+
+@pytest.mark.parametrize(
+    ("name", "processes", "choices"),
+    [
+        ("launch-bound", [1, 3, 1, 1, 1], [1, 1, 1, 1, 1]),
+        ("racecheck", [1, 3, 7, 3, 3], [1, 3, 3, 3, 3]),
+        ("host-bound", [1, 3, 7, 13, 13], [1, 3, 7, 13, 13]),
+    ],
+)
+def test_it_climbs_one_rung_a_night_and_stays_at_the_best(name, processes, choices):
+    workload = small(name, 14)
+    swept = nights([workload], 5)
+    assert [night.devices[0].most for night in swept] == processes
+    assert [night.chosen for night in swept] == choices
+    assert swept[-1].seconds < 1.1 * best_split(workload, tick=0.1)
+
+
+@pytest.mark.parametrize("name", CURVES)
+@pytest.mark.parametrize("tests", [40, 100])
+def test_a_climb_that_its_first_night_left_unfinished_goes_on(name, tests):
+    workload = small(name, tests)
+    assert nights([workload], 5)[-1].seconds < 1.15 * best_split(workload, tick=0.1)
+
+
+def test_a_night_of_trial_leaves_the_remembered_durations_alone():
+    first, second = nights([small("launch-bound", 14)], 2)
+    assert [past.solo for past in second.pasts.values()] == [p.solo for p in first.pasts.values()]
+
+
+def test_a_long_first_test_is_not_taken_for_the_cost_of_a_start():
+    workload = replace(small("launch-bound", 12), seconds=[30] * 12)
+    ((tuning,),) = simulate([workload]).tunings.values()
+    assert tuning.startup < 2
+
+
+def test_a_choice_that_has_stopped_being_right_is_tried_again():
+    workload = small("launch-bound", 14)
+    settled = nights([workload], 2)[-1]
+    later = nights([replace(workload, curve=CURVES["host-bound"])], REMEMBERED_RUNS, settled)
+    assert [night.chosen for night in later] == [*[1] * (REMEMBERED_RUNS - 1), 3]
+
+
+def test_durations_from_a_crowded_night_are_no_baseline():
+    workload = small("host-bound", 14)
+    assert simulate([workload], last=simulate([workload], fixed=4)).chosen == 1
+
+
+def test_a_trial_that_ran_nothing_changes_nothing():
+    prior = Tuning({1: 1.0}, calibrated=True)
+    tuner = Tuner(16, 14, prior=prior, timed=True, weight=70)
+    assert (tuner.level, tuner.tuning()) == (3, prior)
+
+
+def test_suites_that_share_a_sweep_each_keep_tests_for_their_own_trial():
+    workloads = [small("host-bound", 40, seed) for seed in range(12)]
+    assert nights(workloads, 4, tick=0.25)[-1].seconds < 1.3 * lower_bound(workloads, 1)
