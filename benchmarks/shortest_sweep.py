@@ -7,6 +7,7 @@ the fixed cost, which is compared with a bare start and stop of Ray.
 import argparse
 import statistics
 import sys
+from collections import defaultdict
 
 from common import all_clean, measure, scratch_bench, timed, timing, workloads_binary
 
@@ -58,15 +59,17 @@ def bare(bench, program, name, split):
 
 
 def compare(program, name, splits, repeats):
-    """The sweep with history and the best split take turns, and their medians count."""
-    with scratch_bench(standins=False) as bench:
-        bench.env |= {"WORKLOAD": name, "CASES": str(WORKLOADS[name][1])}
-        times = {label: [sweep(bench, program, name, label)] for label in (FIRST, LATER)}
-        times |= {split: [bare(bench, program, name, split)] for split in splits}
-        best = min(splits, key=times.get)
-        for _ in range(repeats - 1):
-            times[LATER].append(sweep(bench, program, name, LATER))
-            times[best].append(bare(bench, program, name, best))
+    """Both sweeps and the best split take turns, and their medians count."""
+    times, tried = defaultdict(list), splits
+    for _ in range(repeats):
+        with scratch_bench(standins=False) as bench:
+            bench.env |= {"WORKLOAD": name, "CASES": str(WORKLOADS[name][1])}
+            for label in (FIRST, LATER):
+                times[label].append(sweep(bench, program, name, label))
+            for split in tried:
+                times[split].append(bare(bench, program, name, split))
+        best = min(tried, key=times.get)
+        tried = [best]
     seconds = {key: statistics.median(each) for key, each in times.items()}
     print(name, {label: f"{seconds[label] / seconds[best]:.2f}" for label in (FIRST, LATER)})
     return seconds
