@@ -5,6 +5,7 @@ speed of one. The curves are fitted to the H100 figures in docs/performance.md.
 """
 
 import argparse
+import math
 import random
 from collections import Counter
 from dataclasses import dataclass, field
@@ -68,7 +69,9 @@ class Process:
     workload: Workload
     tests: list[str]
     began: float
-    ready: float
+    ready: float = math.inf
+    #: The part of its start that is still to do.
+    starting: float = 1
     done: float = 0
     since: float = 0
     exits: float | None = None
@@ -98,15 +101,23 @@ class Process:
 
 class Device:
     def __init__(self, memory=80 * 2**30):
-        self.processes, self.gate, self.memory, self.most = {}, 0.0, memory, 0
+        self.processes, self.memory, self.most = {}, memory, 0
 
     def start(self, id, workload, tests, now):
-        self.gate = max(self.gate, now) + 1 / STARTS_PER_SECOND
-        ready = max(now + START_SECONDS, self.gate + START_SECONDS - 1 / STARTS_PER_SECOND)
-        self.processes[id] = Process(id, workload, tests, now, ready)
+        self.processes[id] = Process(id, workload, tests, now)
         self.most = max(self.most, len(self.processes))
 
+    def _admit(self, now, seconds):
+        """Processes that start together share the driver, and all get going late."""
+        starting = [process for process in self.processes.values() if process.starting > 0]
+        for process in starting:
+            rate = min(1 / START_SECONDS, STARTS_PER_SECOND / len(starting))
+            if process.starting <= rate * seconds:
+                process.ready = now + process.starting / rate
+            process.starting -= rate * seconds
+
     def step(self, now, seconds):
+        self._admit(now, seconds)
         pulse = Pulse()
         busy = [p for p in self.processes.values() if p.ready < now + seconds and p.exits is None]
         for process in busy:

@@ -182,7 +182,8 @@ class Scheduler:
         if slot.load(now, share_of(weight, alone, tuner)) > _FULL or not self._may_use(lane, slot):
             return False
         on_host = self._on_host(slot)
-        if slot.flights and not tuner.fixed and len(on_host) >= slot.station.cores:
+        crowded = len(on_host) >= slot.station.cores or not slot.can_start(now)
+        if slot.flights and not tuner.fixed and crowded:
             return False
         return not on_host or slot.has_memory_for(tuner, on_host)
 
@@ -225,6 +226,7 @@ class Scheduler:
             )
             # Beside others, a very long test would outlast the sweep, or its time-out.
             slowed = _crowded_seconds(lane, tuner)
+            # A trial has yet to measure its slowdown, and only the time-out overrules it.
             tail = math.inf if tuner.night_trial else 0.7 * self.horizon
             limit = min(tail, lane.checks.timeout / 2)
             critical = slowed > max(limit, 1.5 * first + 20 * tuner.startup)

@@ -36,7 +36,7 @@ def batch_weight(lane: Lane, tuner: Tuner, gpus: int, horizon: float) -> float:
     elif horizon >= _SHORT_SWEEP * tuner.startup:
         seconds = horizon / 2
     elif horizon >= _TWO_ROUNDS * tuner.startup and _ends_unevenly(tuner):
-        seconds = 0.7 * horizon
+        seconds = 0.8 * horizon
     else:
         seconds = horizon
     weight = pace * min(max(seconds, _SHORTEST * tuner.startup), _longest(tuner))

@@ -110,6 +110,11 @@ class Slot:
         shares = [*filter(None, (flight.share(now) for flight in self.flights.values())), *newcomer]
         return len(shares) * max(shares, default=0)
 
+    def can_start(self, now: float) -> bool:
+        """More starts at once are no faster in all, and the first of them only get going later."""
+        young = (f for f in self.flights.values() if now - f.began < DEFAULT_STARTUP)
+        return sum(not flight.under_way for flight in young) < STARTS_AT_ONCE
+
     def has_memory_for(self, tuner: Tuner, on_host: Iterable[Flight]) -> bool:
         """Processes that have not yet grown to their usual size are counted at that size."""
         gpu = sum(max(0, f.tuner.gpu_bytes - f.held.gpu) for f in self.flights.values())

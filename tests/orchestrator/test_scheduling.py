@@ -1,6 +1,7 @@
 """The scheduler against simulated GPUs. Every second here is a simulated one."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -32,6 +33,14 @@ def test_the_best_number_of_processes_is_found_and_remembered(name, best):
 def test_a_short_sweep_has_a_second_round_only_if_processes_hardly_slow_one_another(name, rounds):
     night = simulate([standard(name)], last=simulate([standard(name)]))
     assert round(len(night.launches) / night.chosen) == rounds
+
+
+def test_starts_take_turns_so_that_a_round_does_not_wait_for_all_of_them():
+    workload = standard("host-bound")
+    night = simulate([workload], last=simulate([workload]))
+    assert max(Counter(now for now, *_ in night.launches).values()) == 4
+    assert night.seconds < 1.05 * fixed_split(workload, 13)
+    assert [now for now, *_ in simulate([workload], fixed=13).launches[:13]] == [0] * 13
 
 
 def test_a_remembered_number_that_has_stopped_being_right_is_dropped():

@@ -32,6 +32,15 @@ def test_a_climb_that_its_first_night_left_unfinished_goes_on(name, tests):
     assert nights([workload], 5)[-1].seconds < 1.15 * best_split(workload, tick=0.1)
 
 
+def test_long_tests_stay_in_company_during_a_trial():
+    workload = replace(small("host-bound", 13), seconds=[30] * 13)
+    assert [night.chosen for night in nights([workload], 4, tick=0.25)] == [1, 3, 7, 13]
+
+
+def test_a_settled_suite_of_few_tests_has_no_trial_in_every_run():
+    assert nights([small("launch-bound", 100)], 3)[-1].devices[0].most == 1
+
+
 def test_a_night_of_trial_leaves_the_remembered_durations_alone():
     first, second = nights([small("launch-bound", 14)], 2)
     assert [past.solo for past in second.pasts.values()] == [p.solo for p in first.pasts.values()]
