@@ -8,8 +8,8 @@ import argparse
 import math
 import random
 from collections import Counter
-from dataclasses import dataclass, field
-from itertools import pairwise, product
+from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise, product
 
 from cudasan_batch.orchestrator.scheduling.blame import Knowledge
 from cudasan_batch.orchestrator.scheduling.docket import Docket
@@ -39,6 +39,8 @@ class Workload:
     seconds: list[float]
     curve: dict[int, float]
     gpu_bytes: float = 2**30
+    #: The number of tests in each of its lanes, if it has several.
+    parts: tuple[int, ...] = ()
 
     def speed(self, processes):
         for (low, slow), (high, fast) in pairwise(sorted(self.curve.items())):
@@ -52,6 +54,14 @@ class Workload:
         return Lane(
             Group(self.name, program, ()), program, Checks(self.tool, 1e9), tests, **options
         )
+
+    def lanes(self):
+        """As with time-outs that differ, or the plain executables of a CTest directory."""
+        whole = self.lane()
+        if not self.parts:
+            return [whole]
+        tests, program = iter(whole.tests.items()), replace(whole.program, listed=0)
+        return [replace(whole, program=program, tests=dict(islice(tests, n))) for n in self.parts]
 
 
 def standard(name, seed=0):
@@ -160,17 +170,17 @@ class Night:
     @property
     def chosen(self):
         """The number of processes that the first suite will start from."""
-        return next(iter(next(iter(self.tunings.values()))[0].speedup))
+        return next(iter(self.tunings.values()))[0].best
 
 
 def simulate(workloads, gpus=1, last=None, tick=0.1, fixed=None, lanes=None, cores=16):
     """One sweep. `last` is the night before."""
     by_name = {workload.name: workload for workload in workloads}
-    lanes = lanes or [workload.lane() for workload in workloads]
+    lanes = lanes or [lane for workload in workloads for lane in workload.lanes()]
     pasts, tunings = (last.pasts, last.tunings) if last else ({}, {})
     priors = {key: recollect(each, pasts.get(key[:2], Past())) for key, each in tunings.items()}
     Lessons(pasts, priors).arrange(lanes)
-    scheduler = Scheduler(Docket(lanes, Knowledge()), Pace(fixed, priors, pasts))
+    scheduler = Scheduler(Docket(lanes, Knowledge()), Pace(fixed, priors, lanes))
     devices, now, launches = [Device() for _ in range(gpus)], 0.0, []
     solo, seconds = {lane.key: {} for lane in lanes}, Counter()
     for index in range(gpus):
@@ -200,9 +210,7 @@ def simulate(workloads, gpus=1, last=None, tick=0.1, fixed=None, lanes=None, cor
         scheduler.docket.rulings.clear()
     assert sum(map(len, solo.values())) == sum(len(lane.tests) for lane in lanes), "a test is lost"
     learnt = {
-        key: [tuner.tuning(), *tunings.get(key, [])]
-        for key, tuner in scheduler.pace.tuners.items()
-        if tuner.tuning()
+        key: [tuning, *tunings.get(key, [])] for key, tuning in scheduler.pace.tunings().items()
     }
     pasts = {key: Past(each, seconds=seconds[key]) for key, each in solo.items()}
     return Night(now, launches, pasts, learnt, devices)
@@ -222,6 +230,23 @@ def small(name, tests, seed=0):
     return Workload(
         f"{name}{seed}", tool, [rng.uniform(2.5, 7.5) for _ in range(tests)], CURVES[name]
     )
+
+
+def executables(name, count, seed=0):
+    """One suite, in which each test is a program of its own."""
+    return replace(small(name, count, seed), parts=(1,) * count)
+
+
+def brief(name, seed=0):
+    """300 tests that take 3 s in all."""
+    workload = small(name, 300, seed)
+    return replace(workload, seconds=[each / 500 for each in workload.seconds])
+
+
+def best_fixed(workloads, **options):
+    """Seconds with history and the best `--procs-per-gpu`."""
+    first = simulate(workloads, fixed=1, **options)
+    return min(simulate(workloads, last=first, fixed=n, **options).seconds for n in (1, 3, 7, 13))
 
 
 def heavy_tailed(tests, suites, seed):
@@ -244,6 +269,17 @@ def lower_bound(workloads, gpus):
     return max(work / gpus, max(max(each.seconds) for each in workloads))
 
 
+def many_programs(seed):
+    seeds = range(100 * seed, 100 * seed + 60)
+    for name in CURVES:
+        yield f"{name}, 200 executables", [executables(name, 200, seed)]
+        yield f"{name}, 12 suites of 12", [small(name, 12, each) for each in seeds[:12]]
+        yield f"{name}, 12 suites of 40", [small(name, 40, each) for each in seeds[:12]]
+        yield f"{name}, 60 brief suites", [brief(name, each) for each in seeds]
+    pair = product(("launch-bound", "host-bound"), seeds[:12])
+    yield "both memcheck curves, 24 suites of 12", [small(name, 12, each) for name, each in pair]
+
+
 def ratios(swept, best):
     return " ".join(f"{night.seconds / best:.2f}" for night in swept)
 
@@ -262,11 +298,10 @@ def main():
     for name, tests in product(CURVES, (12, 40)):
         workload = small(name, tests, options.seed)
         print(f"  {name}, {tests} tests: {ratios(nights([workload], 12), best_split(workload))}")
-    print("SIMULATED. Twelve small suites on one GPU over the lower bound, night after night:")
-    for name, tests in product(CURVES, (12, 40)):
-        workloads = [small(name, tests, 12 * options.seed + n) for n in range(12)]
-        swept = nights(workloads, 6, tick=0.25)
-        print(f"  {name}, {tests} tests: {ratios(swept, lower_bound(workloads, 1))}", flush=True)
+    print("SIMULATED. Many programs on one GPU over the best --procs-per-gpu, night after night:")
+    for label, workloads in many_programs(options.seed):
+        swept, best = nights(workloads, 5, tick=0.25), best_fixed(workloads, tick=0.25)
+        print(f"  {label}: {ratios(swept, best)}", flush=True)
     workloads, night = heavy_tailed(options.tests, 20, options.seed), None
     bound = lower_bound(workloads, options.gpus)
     for history in ("without", "with"):

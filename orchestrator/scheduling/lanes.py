@@ -17,6 +17,8 @@ _FILTER_COPIES = 6e9
 #: their fixtures and files.
 _HEAVY = 4
 _MIN_WEIGHT = 1e-5
+#: A suite and a tool.
+SuiteKey = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,21 @@ class Lane:
     def wide(self) -> bool:
         """Whether each of its processes needs whole GPUs."""
         return self.gpus > 1 or self.constraints.serial
+
+    @property
+    def particular(self) -> bool:
+        """Whether it may have to wait while a GPU has room."""
+        return bool(self.wide or self.site or self.constraints.locks)
+
+    @property
+    def timed(self) -> bool:
+        """Whether its weights are seconds."""
+        return bool(self._past.solo)
+
+    @property
+    def single(self) -> bool:
+        """Whether each of its processes runs one test."""
+        return self.isolate or len(self.tests) == 1
 
     @property
     def finished(self) -> bool:

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ...workers.node.worker import Pulse
 from ...workers.running.model import Ending, Report
+from .cohorts import make_profiles
 from .lanes import Lane
+from .profiles import Profile
 from .samples import Sample, Wait
 from .slots import Flight, Slot
 from .tuner import Tuner
@@ -23,8 +25,8 @@ def _account(flight: Flight, sample: Sample, active: int, weight: float, tests: 
     sample.tests += tests
     if not tuner.timed:
         sample.waits[flight.id, flight.ended] = Wait(share, weight)
-    elif tests and flight.ended and flight.epoch == tuner.epoch:
-        sample.waits[flight.id, flight.ended] = Wait(flight.accrued + share, weight)
+    elif tests and (flight.ended or flight.whole) and flight.epoch == tuner.epoch:
+        sample.waits[flight.id, flight.ended] = Wait(flight.accrued + share, weight, flight.steady)
     flight.accrued += share
 
 
@@ -40,28 +42,29 @@ def _without_start(report: Report, startup: float) -> dict[str, float]:
 
 class Pace:
     def __init__(
-        self, fixed: int | None, priors: Mapping[TunerKey, Tuning], timed: Iterable[tuple[str, str]]
+        self, fixed: int | None, priors: Mapping[TunerKey, Tuning], lanes: Sequence[Lane]
     ) -> None:
-        """`timed` are the suites and tools whose weights are seconds."""
-        self._fixed, self._priors, self._timed = fixed, priors, set(timed)
-        self.tuners: dict[TunerKey, Tuner] = {}
+        self._fixed, self._priors, self._lanes = fixed, priors, lanes
+        self.profiles: dict[TunerKey, Profile] = {}
         #: Process-seconds, by what they went on.
         self.spent: dict[str, float] = defaultdict(float)
         self._busy_seconds, self._tests_ended = 0.0, 0
 
+    def profile(self, lane: Lane, slot: Slot) -> Profile:
+        station, model = slot.station, slot.station.gpu.name
+        if (*lane.key, model) not in self.profiles:
+            priors = {key[:2]: prior for key, prior in self._priors.items() if key[2] == model}
+            limit = max(1, station.cores // station.gpus_on_host)
+            for key, profile in make_profiles(self._lanes, priors, limit, self._fixed).items():
+                self.profiles[*key, model] = profile
+        return self.profiles[*lane.key, model]
+
     def tuner(self, lane: Lane, slot: Slot) -> Tuner:
-        key = (*lane.key, slot.station.gpu.name)
-        if key not in self.tuners:
-            limit = max(1, slot.station.cores // slot.station.gpus_on_host)
-            self.tuners[key] = Tuner(
-                limit,
-                len(lane.tests),
-                self._fixed,
-                self._priors.get(key),
-                lane.key in self._timed,
-                lane.weight,
-            )
-        return self.tuners[key]
+        return self.profile(lane, slot).tuner
+
+    def tunings(self) -> dict[TunerKey, Tuning]:
+        """For the next run."""
+        return {key: tuning for key, each in self.profiles.items() if (tuning := each.tuning())}
 
     def horizon(self, lanes: Iterable[Lane], slots: Sequence[Slot]) -> float:
         """Seconds for the work whose speed is known, if every GPU were kept busy."""
@@ -76,7 +79,7 @@ class Pace:
 
     def unmeasured(self, lanes: Iterable[Lane]) -> float:
         """A guess at the GPU-seconds that `horizon` leaves out, from the tests seen so far."""
-        measured = {key[:2] for key, tuner in self.tuners.items() if tuner.speed}
+        measured = {key[:2] for key, each in self.profiles.items() if each.tuner.speed}
         tests = sum(len(lane.pending) for lane in lanes if lane.key not in measured)
         return tests * self._busy_seconds / max(1, self._tests_ended)
 
@@ -87,16 +90,16 @@ class Pace:
         self._tests_ended += sum(map(len, pulse.ended.values()))
         active = [flight for flight in slot.flights.values() if flight.active]
         working = [flight for flight in slot.flights.values() if flight.is_working(now)]
+        present = sum(flight.share(now) > 0 for flight in slot.flights.values())
         for flight in working:
             flight.company.add(len(working), sample.seconds)
         for flight in slot.flights.values():
             tuner, ended = flight.tuner, pulse.ended.get(flight.id, [])
-            if held := pulse.held.get(flight.id):
-                flight.held = held
-                tuner.gpu_bytes = max(tuner.gpu_bytes, held.gpu)
-                tuner.host_bytes = max(tuner.host_bytes, held.host)
+            flight.held = pulse.held.get(flight.id, flight.held)
+            flight.profile.hold(flight.held)
             weight = flight.job.lane.weigh(ended)
             if flight.active:
+                flight.steady &= tuner.is_at_level(present)
                 _account(flight, sample, len(active), weight, len(ended))
             elif ended and len(flight.job.ask.tests) > 1 and not (tuner.timed and weight > 1):
                 tuner.started(now - flight.began - weight * tuner.timed)
@@ -109,9 +112,10 @@ class Pace:
                 flight.company.end(ended)
                 flight.ended += len(ended)
                 flight.ended_weight += weight
-                flight.heard, flight.epoch, flight.accrued = now, tuner.epoch, 0
-        if len({id(flight.tuner) for flight in active}) == 1:
-            active[0].tuner.observe(len(active), sample, horizon, gpus)
+                flight.heard, flight.epoch = now, tuner.epoch
+                flight.accrued, flight.steady = 0, True
+        if len({flight.tuner for flight in active}) == 1:
+            active[0].tuner.observe(len(active), present, sample, horizon, gpus)
 
     def solo_seconds(self, flight: Flight, report: Report) -> dict[str, float]:
         """What each test would take with the GPU to itself, so that contention misleads no plan."""
@@ -127,7 +131,10 @@ class Pace:
         if typical and len(seconds) > 1:
             tuner.ended(report.seconds - in_tests)
         if not tuner.night_trial:
-            return flight.company.discount(seconds, tuner.slowdown)
+            solo = flight.company.discount(seconds, tuner.slowdown)
+            if typical:
+                flight.profile.compare(sum(solo.values()), lane.weigh(solo))
+            return solo
         if typical:
             tuner.night_trial.weight += lane.weigh(seconds)
             tuner.night_trial.gpu_seconds += sum(flight.company.discount(seconds, float).values())

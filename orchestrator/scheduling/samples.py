@@ -15,6 +15,8 @@ class Wait:
 
     seconds: float = 0
     weight: float = 0
+    #: Whether the GPU had about the intended number of processes throughout.
+    steady: bool = True
 
 
 @dataclass
@@ -26,13 +28,14 @@ class Sample:
     #: The part that can be scored, by launch and the number of tests that it had ended.
     waits: dict[tuple[int, int], Wait] = field(default_factory=lambda: defaultdict(Wait))
 
-    def add(self, other: "Sample") -> None:
+    def add(self, other: "Sample", steady_only: bool = False) -> None:
         self.seconds += other.seconds
         self.weight += other.weight
         self.tests += other.tests
         for key, wait in other.waits.items():
-            self.waits[key].seconds += wait.seconds
-            self.waits[key].weight += wait.weight
+            if wait.steady or not steady_only:
+                self.waits[key].seconds += wait.seconds
+                self.waits[key].weight += wait.weight
 
     def spans(self, seconds: float, tests: float) -> bool:
         scorable = (wait.seconds and wait.weight for wait in self.waits.values())

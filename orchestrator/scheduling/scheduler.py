@@ -149,12 +149,19 @@ class Scheduler:
         return orders
 
     def _fill(self, loads: dict[Slot, float], now: float, orders: Orders) -> None:
-        def place(lane: Lane) -> bool:
-            ready = _has_room(loads) and self.docket.is_ready(lane)
-            return ready and self._place_batch(lane, loads, now, orders)
-
         slot = next(iter(loads))
         tuners = {lane: self.pace.tuner(lane, slot) for lane in self.docket.lanes}
+        # A CTest directory may have thousands of lanes, and one refusal answers for all of them.
+        refused: set[Tuner] = set()
+
+        def place(lane: Lane) -> bool:
+            if tuners[lane] in refused or not (_has_room(loads) and self.docket.is_ready(lane)):
+                return False
+            placed = self._place_batch(lane, loads, now, orders)
+            if not (placed or lane.particular):
+                refused.add(tuners[lane])
+            return placed
+
         # New suites take turns, so that each soon shows how many processes suit it.
         new = [lane for lane, tuner in tuners.items() if tuner.unknown]
         while new:
@@ -185,7 +192,7 @@ class Scheduler:
         crowded = len(on_host) >= slot.station.cores or not slot.can_start(now)
         if slot.flights and not tuner.fixed and crowded:
             return False
-        return not on_host or slot.has_memory_for(tuner, on_host)
+        return not on_host or slot.has_memory_for(self.pace.profile(lane, slot).footprint, on_host)
 
     def _whole_gpus(self, lane: Lane, loads: dict[Slot, float]) -> list[Slot]:
         """The GPUs of one node that will be empty soonest, if any node has enough unreserved."""
@@ -261,7 +268,7 @@ class Scheduler:
     def _start(self, job: Job, slots: list[Slot], now: float, orders: Orders) -> None:
         slot, lane = slots[0], job.lane
         flight = Flight(
-            next(self._ids), job, self.pace.tuner(lane, slot), now, now, len(self.slots)
+            next(self._ids), job, self.pace.profile(lane, slot), now, now, len(self.slots)
         )
         slot.flights[flight.id] = flight
         on_host = self._on_host(slot)
@@ -276,7 +283,7 @@ class Scheduler:
         idle = not queued and _has_room(loads)
         for slot in loads:
             staying = [flight for flight in slot.flights.values() if not flight.recalled]
-            alike = Counter(id(flight.tuner) for flight in staying if flight.active)
+            alike = Counter(flight.tuner for flight in staying if flight.active)
             for flight in reversed(staying):  # The youngest has the least to lose.
                 lane, tuner = flight.job.lane, flight.tuner
                 if (
@@ -286,12 +293,12 @@ class Scheduler:
                     or not tuner.speed
                 ):
                     continue
-                surplus = alike[id(tuner)] > tuner.level
+                surplus = alike[tuner] > tuner.level
                 processes = tuner.best * len(self.slots)
                 if not worth_recalling(flight, now, self.horizon, processes, idle, surplus):
                     continue
                 if self._recalls[lane] < _MAX_RECALLS * len(self.slots):
                     self._recalls[lane] += 1
                     flight.recalled, idle = True, False
-                    alike[id(tuner)] -= 1
+                    alike[tuner] -= 1
                     orders.recalls.append((slot.id, flight.id))

@@ -30,7 +30,7 @@ def batch_weight(lane: Lane, tuner: Tuner, gpus: int, horizon: float) -> float:
     pace = tuner.speed / tuner.best
     if tuner.searching:
         # Leave some of the suite for the processes that may yet be added.
-        seconds = min(horizon, lane.weight / tuner.speed if tuner.measurable else horizon) / 4
+        seconds = min(horizon, tuner.weight / tuner.speed if tuner.measurable else horizon) / 4
     elif gpus * tuner.best == 1:
         seconds = horizon
     elif horizon >= _SHORT_SWEEP * tuner.startup:

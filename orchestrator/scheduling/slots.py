@@ -9,6 +9,7 @@ from .blame import Ask
 from .casework import Resume
 from .company import Company
 from .lanes import Lane
+from .profiles import Profile
 from .tuner import Tuner
 from .tunings import DEFAULT_STARTUP
 
@@ -40,7 +41,7 @@ class Job:
 class Flight:
     id: int
     job: Job
-    tuner: Tuner
+    profile: Profile
     began: float
     #: When it last ended a test.
     heard: float
@@ -55,13 +56,24 @@ class Flight:
     recalled: bool = False
     held: Memory = field(default_factory=Memory)
     company: Company = field(default_factory=Company)
-    #: Its share of the GPU's seconds since `heard`, and the tuner's epoch then.
+    #: Its share of the GPU's seconds since `heard`.
     accrued: float = 0
-    epoch: int = 0
+    #: Whether the GPU has had about the intended number of processes since then.
+    steady: bool = True
+
+    def __post_init__(self) -> None:
+        self.tuner = self.profile.tuner
+        #: The tuner's, as of `heard`.
+        self.epoch = self.tuner.epoch
+
+    @property
+    def whole(self) -> bool:
+        """Whether it is measured with its start, which its one test's weight includes."""
+        return self.job.lane.single and self.tuner.timed and not self.job.follow_up
 
     @property
     def active(self) -> bool:
-        return self.under_way and self.ended < len(self.job.ask.tests)
+        return (self.under_way or self.whole) and self.ended < len(self.job.ask.tests)
 
     def is_working(self, now: float) -> bool:
         """Whether it is active, or probably in a long first test."""
@@ -86,8 +98,10 @@ def share_of(weight: float, alone: bool, tuner: Tuner) -> float:
     if tuner.fixed:
         return 1 / tuner.fixed
     # Nothing can be learnt from these, so they do not get a GPU to themselves to learn it on.
-    unmeasurable = not tuner.compared and (alone or not tuner.measurable)
-    mostly_start = not tuner.speed or weight / tuner.speed < tuner.startup
+    unmeasurable = not tuner.compared and ((alone and not tuner.timed) or not tuner.measurable)
+    # Until rungs are compared, a weight from a crowded run may be several times too low.
+    doubt = 2 if tuner.timed and tuner.unknown else 1
+    mostly_start = not tuner.speed or doubt * weight / tuner.speed < tuner.startup
     return 1 / (max(tuner.level, STARTS_AT_ONCE) if unmeasurable or mostly_start else tuner.level)
 
 
@@ -115,10 +129,9 @@ class Slot:
         young = (f for f in self.flights.values() if now - f.began < DEFAULT_STARTUP)
         return sum(not flight.under_way for flight in young) < STARTS_AT_ONCE
 
-    def has_memory_for(self, tuner: Tuner, on_host: Iterable[Flight]) -> bool:
+    def has_memory_for(self, needed: Memory, on_host: Iterable[Flight]) -> bool:
         """Processes that have not yet grown to their usual size are counted at that size."""
-        gpu = sum(max(0, f.tuner.gpu_bytes - f.held.gpu) for f in self.flights.values())
-        host = sum(max(0, f.tuner.host_bytes - f.held.host) for f in on_host)
-        return (not self.flights or (gpu + tuner.gpu_bytes) * _MEMORY_MARGIN <= self.free.gpu) and (
-            host + tuner.host_bytes
-        ) * _MEMORY_MARGIN <= self.free.host
+        gpu = sum(max(0, f.profile.footprint.gpu - f.held.gpu) for f in self.flights.values())
+        host = sum(max(0, f.profile.footprint.host - f.held.host) for f in on_host)
+        fits_gpu = not self.flights or (gpu + needed.gpu) * _MEMORY_MARGIN <= self.free.gpu
+        return fits_gpu and (host + needed.host) * _MEMORY_MARGIN <= self.free.host

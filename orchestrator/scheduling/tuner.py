@@ -16,7 +16,7 @@ from .tunings import DEFAULT_STARTUP, Tuning
 
 RUNGS = (1, 3, 7, 13, 25)
 #: A suite of up to this many tests is not measured, unless it has enough and they are long.
-_SMALL_SUITE, _ENOUGH_TESTS, _LONG_SECONDS = 64, 16, 30
+_SMALL_SUITE, ENOUGH_TESTS, LONG_SECONDS = 64, 16, 30
 #: In process starts: a shorter suite is not worth a trial that takes a whole run.
 _NIGHT_STARTS = 6
 _WINDOW_SECONDS = 0.6
@@ -38,10 +38,11 @@ _REST = 40
 
 
 def _normalised(speeds: dict[int, float]) -> dict[int, float]:
-    return {level: each / speeds[1] for level, each in speeds.items()}
+    """Over the speed of one process. None runs faster for having company."""
+    return {level: min(level, each / speeds[1]) for level, each in speeds.items()}
 
 
-@dataclass
+@dataclass(eq=False)
 class Tuner:
     #: The most processes that the cores allow.
     limit: int
@@ -57,20 +58,17 @@ class Tuner:
 
     def __post_init__(self) -> None:
         prior = self.prior or Tuning({1: 1.0})
-        self.startup, self.gpu_bytes, self.host_bytes = (
-            prior.startup,
-            prior.gpu_bytes,
-            prior.host_bytes,
-        )
+        self.startup = prior.startup
         self._rungs = [rung for rung in RUNGS if rung <= self.limit]
         if 1.5 * self._rungs[-1] <= self.limit < RUNGS[-1]:
             self._rungs.append(self.limit)
-        remembered = next(iter(prior.speedup))
-        self.best = self.fixed or max(rung for rung in self._rungs if rung <= remembered)
+        self.best = self.fixed or max(rung for rung in self._rungs if rung <= prior.best)
         #: Changes with the level, so that a test which straddles two is measured in neither.
         self.epoch = 0
         #: The longest that a process has gone without ending a test, and then ended one.
         self.longest_silence = 0.0
+        #: Seconds alone for each second of weight, in the tests that the last verdict rested on.
+        self.scale = 1.0
         self._speedup = dict(prior.speedup)
         self._trial: int | None = None
         self._untried: list[int] = []
@@ -79,7 +77,8 @@ class Tuner:
         self._score: float | None = None
         self._at_best, self._at_level, self._near_level = Sample(), Sample(), Sample()
         self._rest, self._rested = 0.0, 0.0
-        self._searched = self.compared and not prior.doubtful
+        unfinished = max(prior.speedup) == self.best < self._rungs[-1]
+        self._searched = self.compared and not (prior.doubtful or unfinished)
         self._trusted = set() if prior.doubtful else set(prior.speedup)
         self._starts = self._tests_on_trial = 0
         self.night_trial: NightTrial | None = None
@@ -102,8 +101,8 @@ class Tuner:
     @property
     def measurable(self) -> bool:
         speed = 1 if self.timed else self.speed
-        long = bool(speed and self.weight / speed > _LONG_SECONDS)
-        return self.size > _SMALL_SUITE or (self.size >= _ENOUGH_TESTS and long)
+        long = bool(speed and self.weight / speed > LONG_SECONDS)
+        return self.size > _SMALL_SUITE or (self.size >= ENOUGH_TESTS and long)
 
     @property
     def unknown(self) -> bool:
@@ -122,6 +121,9 @@ class Tuner:
             return self._score or self.speedup(self.best)
         return seen.weight / seen.seconds if seen.tests and seen.seconds else None
 
+    def is_at_level(self, processes: int) -> bool:
+        return 0.7 * self.level <= processes <= self.level
+
     def speedup(self, processes: float) -> float:
         points = sorted(self._speedup.items())
         for (low, slow), (high, fast) in pairwise(points):
@@ -134,7 +136,7 @@ class Tuner:
         return processes / self.speedup(processes)
 
     def tuning(self) -> Tuning | None:
-        if self.fixed or not (self.prior or self._starts):
+        if self.fixed:
             return None
         best, curve, trial = self.best, self._speedup, self.night_trial
         if trial and not trial.gpu_seconds:
@@ -147,7 +149,7 @@ class Tuner:
             )
             curve = _normalised({**curve, trial.level: speed})
         speedup = {best: self.speedup(best), **curve}
-        return Tuning(speedup, self.startup, self.gpu_bytes, self.host_bytes)
+        return Tuning(speedup, self.startup)
 
     def started(self, seconds: float) -> None:
         """A process took this long to get going. Crowding or a long first test adds to it."""
@@ -162,17 +164,21 @@ class Tuner:
         if self.startup > 2 * (overhead := max(overhead, DEFAULT_STARTUP)):
             self.startup = overhead
 
-    def observe(self, active: int, sample: Sample, time_left: float, gpus: int) -> None:
-        """`active` processes were in their tests on one of `gpus` GPUs."""
+    def observe(
+        self, active: int, present: int, sample: Sample, time_left: float, gpus: int
+    ) -> None:
+        """Of the processes `present` on one of `gpus` GPUs, `active` made this sample."""
         level = self.level
         self._rested += sample.seconds / gpus
         if self.night_trial or active > level or (level > self.best and active <= self.best):
             return
         if not self._trial:
             self._at_best.add(Sample(sample.seconds, sample.weight, sample.tests))
+        if present > level:
+            return
         self._near_level.add(sample)
-        if active >= 0.7 * level:
-            self._at_level.add(sample)
+        if self.is_at_level(active):
+            self._at_level.add(sample, steady_only=True)
         seconds = _WINDOW_SECONDS * (1 if self.searching else 5)
         tests = max(2 * level + 1, min(self.size / 100, _WINDOW_TESTS[self.timed]))
         if self._at_level.spans(seconds, tests):
@@ -204,6 +210,8 @@ class Tuner:
         # In a suite of few tests, a trial would be a large part of every run.
         again = self._rested > rest and (drifted or self.size > _REST * _FEW_TESTS)
         due = not self._searched or again or (drifted and not self._score)
+        if drifted and not self._score:
+            self.scale = self.speedup(self.best) / score
         self._score = score if drifted or known is None else (known + score) / 2
         if drifted:
             self._at_best = window
@@ -243,3 +251,4 @@ class Tuner:
             self._untried = [-self._rungs.index(self.best)]
         else:
             del self._untried[0]
+        self.scale = self.speedup(self.best) / self._score

@@ -1,9 +1,10 @@
 """What a tuner leaves for the next run, and how far that run trusts it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
+from ...workers.node.usage import Memory
 from .lanes import Past
 
 DEFAULT_STARTUP = 0.8
@@ -17,12 +18,16 @@ class Tuning:
     #: Speed at each number of processes over speed at one, with the best first.
     speedup: dict[int, float]
     startup: float = DEFAULT_STARTUP
-    gpu_bytes: float = 0
-    host_bytes: float = 0
+    #: The most that one process has held.
+    footprint: Memory = field(default_factory=Memory)
     #: Whether the next run should compare the rungs again.
     doubtful: bool = False
     #: Whether remembered durations were measured alone, or corrected by a measured slowdown.
     calibrated: bool = False
+
+    @property
+    def best(self) -> int:
+        return next(iter(self.speedup))
 
 
 def recollect(tunings: Sequence[Tuning], past: Past) -> Tuning:

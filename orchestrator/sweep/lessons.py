@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from ...queries.layout import Row
 from ...queries.store import Store
-from ..scheduling.lanes import Lane, Past
+from ...workers.node.usage import Memory
+from ..scheduling.lanes import Lane, Past, SuiteKey
 from ..scheduling.pace import TunerKey
-from ..scheduling.tuner import Tuner
+from ..scheduling.profiles import Profile
 from ..scheduling.tunings import REMEMBERED_RUNS, Tuning, recollect
 
 #: For each tool, so that a filtered or broken run in between does not wipe the slate.
@@ -18,8 +19,7 @@ _RUNS_CONSULTED = 5
 
 @dataclass(frozen=True)
 class Lessons:
-    #: By suite and tool.
-    pasts: dict[tuple[str, str], Past]
+    pasts: dict[SuiteKey, Past]
     tunings: dict[TunerKey, Tuning]
 
     def arrange(self, lanes: Sequence[Lane]) -> None:
@@ -49,13 +49,13 @@ def _recent_tunings(store: Store) -> dict[TunerKey, list[Tuning]]:
     ):
         speedup = dict(zip(row["procs"], row["speedup"], strict=True))
         tunings[row["suite"], row["tool"], row["gpu_name"]].append(
-            Tuning(speedup, row["startup_s"], row["gpu_bytes"], row["host_bytes"])
+            Tuning(speedup, row["startup_s"], Memory(row["gpu_bytes"], row["host_bytes"]))
         )
     return tunings
 
 
 def learn(store: Store, lanes: Sequence[Lane]) -> Lessons:
-    by_suite: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    by_suite: dict[SuiteKey, list[Row]] = defaultdict(list)
     for row in store.rows(
         """WITH recent AS (
                SELECT run_id, tool FROM runs, unnest(tools) AS used(tool)
@@ -84,7 +84,7 @@ def learn(store: Store, lanes: Sequence[Lane]) -> Lessons:
     )
 
 
-def tuning_rows(tuners: Mapping[TunerKey, Tuner]) -> list[Row]:
+def tuning_rows(tunings: Mapping[TunerKey, Tuning]) -> list[Row]:
     return [
         {
             "suite": suite,
@@ -93,20 +93,19 @@ def tuning_rows(tuners: Mapping[TunerKey, Tuner]) -> list[Row]:
             "procs": list(tuning.speedup),
             "speedup": list(tuning.speedup.values()),
             "startup_s": tuning.startup,
-            "gpu_bytes": tuning.gpu_bytes,
-            "host_bytes": tuning.host_bytes,
+            "gpu_bytes": tuning.footprint.gpu,
+            "host_bytes": tuning.footprint.host,
         }
-        for (suite, tool, gpu_name), tuner in tuners.items()
-        if (tuning := tuner.tuning())
+        for (suite, tool, gpu_name), tuning in tunings.items()
     ]
 
 
-def trial_notes(tuners: Mapping[TunerKey, Tuner]) -> list[str]:
+def trial_notes(profiles: Mapping[TunerKey, Profile]) -> list[str]:
     """Such a run can be slower than the one before, so it says why."""
     tried = [
-        f"{tuner.night_trial.level} for {suite} under {tool}"
-        for (suite, tool, _), tuner in tuners.items()
-        if tuner.night_trial
+        f"{trial.level} for {suite} under {tool}"
+        for (suite, tool, _), profile in profiles.items()
+        if (trial := profile.tuner.night_trial)
     ]
     named = ", ".join(tried[:4]) + ", ..." * (len(tried) > 4)
     return [f"Processes per GPU on trial for this whole run: {named}."] if tried else []

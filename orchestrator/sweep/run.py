@@ -155,7 +155,7 @@ class Sweep:
         knowledge = Knowledge(ambient=set(self._recorder.tally.ambient))
         return Scheduler(
             Docket(lanes, knowledge),
-            Pace(self._request.procs_per_gpu, lessons.tunings, lessons.pasts),
+            Pace(self._request.procs_per_gpu, lessons.tunings, lanes),
         )
 
     def _open_store(self, verify: bool = False) -> Store:
@@ -185,7 +185,7 @@ class Sweep:
         }
         return {
             "timing": [{"part": part, "seconds": seconds} for part, seconds in parts.items()],
-            "tuning": tuning_rows(engine.scheduler.pace.tuners),
+            "tuning": tuning_rows(engine.scheduler.pace.tunings()),
         }
 
     def _conclude(self, obstacles: list[str], interrupted: bool) -> Exit:
@@ -208,7 +208,7 @@ class Sweep:
         code = tally.exit_code(self._failing(), problems, interrupted)
         incidents = list(dict.fromkeys(self._engine.incidents if self._engine else []))
         scheduler = self._engine and self._engine.scheduler
-        trials = trial_notes(scheduler.pace.tuners) if scheduler else []
+        trials = trial_notes(scheduler.pace.profiles) if scheduler else []
         self._writer.publish(
             "interrupted" if unfinished else "finished",
             lacking,

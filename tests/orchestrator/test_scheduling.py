@@ -9,6 +9,7 @@ from simulator import CURVES, Night, Workload, fixed_split, simulate, standard
 
 from cudasan_batch.orchestrator.scheduling.blame import Ask
 from cudasan_batch.orchestrator.scheduling.lanes import Past
+from cudasan_batch.orchestrator.scheduling.profiles import Profile
 from cudasan_batch.orchestrator.scheduling.sizing import worth_recalling
 from cudasan_batch.orchestrator.scheduling.slots import Flight, Job
 from cudasan_batch.orchestrator.scheduling.tuner import Tuner
@@ -131,7 +132,7 @@ def test_a_long_test_is_not_run_again_to_share_out_the_short_ones_behind_it(
 ):
     lane = Workload("suite", tool, [1] * 100, CURVES["launch-bound"]).lane()
     job = Job(lane, Ask(list(lane.tests)), print, follow_up=False)
-    flight = Flight(1, job, Tuner(16, 100, timed=True), began=0, heard=460, gpus=32)
+    flight = Flight(1, job, Profile(Tuner(16, 100, timed=True)), began=0, heard=460, gpus=32)
     flight.ended, flight.ended_weight, flight.longest_silence = 60, 60, longest
     assert worth_recalling(flight, 460, 1, processes=32, idle=True, surplus=False) == recalled
 

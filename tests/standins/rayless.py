@@ -71,7 +71,7 @@ def sweep(bench, *suites, **flags):
 
 def _drive(worker, plan, procs):
     swept = Swept(plan)
-    scheduler = Scheduler(Docket(plan.lanes, Knowledge()), Pace(procs, {}, []))
+    scheduler = Scheduler(Docket(plan.lanes, Knowledge()), Pace(procs, {}, plan.lanes))
     scheduler.add_gpu(0, worker.station(), "here", time.monotonic())
     while not scheduler.done and not swept.unfit:
         for _, launch in scheduler.assign(time.monotonic()).starts:
