@@ -11,6 +11,7 @@ from ...workers.node.usage import Memory
 from ..scheduling.lanes import Lane, Past, SuiteKey
 from ..scheduling.pace import TunerKey
 from ..scheduling.profiles import Profile
+from ..scheduling.slots import STARTS_AT_ONCE
 from ..scheduling.tunings import REMEMBERED_RUNS, Tuning, recollect
 
 #: For each tool, so that a filtered or broken run in between does not wipe the slate.
@@ -118,5 +119,6 @@ def estimate(lessons: Lessons, lane: Lane) -> float | None:
     tuning = next(
         (each for key, each in lessons.tunings.items() if key[:2] == lane.key), Tuning({1: 1.0})
     )
-    starts = len(lane.tests) / 4 if lane.isolate else 1
-    return lane.pending_weight / next(iter(tuning.speedup.values())) + starts * tuning.startup
+    work, start = lane.pending_weight / tuning.speedup[tuning.best], tuning.startup / STARTS_AT_ONCE
+    # A test that has a process to itself was timed with its start.
+    return max(work, len(lane.tests) * start) if lane.single else work + start

@@ -1,11 +1,12 @@
 """What the next sweep reads from the store."""
 
 import os
+from dataclasses import replace
 
 import pytest
-from simulator import standard
+from simulator import executables, nights, simulate, small, standard
 
-from cudasan_batch.orchestrator.sweep.lessons import learn
+from cudasan_batch.orchestrator.sweep.lessons import Lessons, estimate, learn
 from cudasan_batch.queries.store import Store
 from cudasan_batch.queries.writer import RunWriter
 from standins.bench import CLEAN
@@ -55,3 +56,22 @@ def test_a_small_suite_tries_more_processes_for_a_whole_run_and_says_so(bench):
     ((tuning,),) = bench.latest("tuning[1]", "runs")
     assert tuning["procs"][0] > 1
     assert f"on trial for this whole run: {tuning['procs'][0]} for suite" in output
+
+
+@pytest.mark.parametrize(
+    "workloads",
+    [
+        [standard("racecheck")],
+        [executables("host-bound", 100)],
+        [replace(executables("host-bound", 100), seconds=[0.01] * 100)],
+        [replace(small("racecheck", 20, seed), seconds=[0.001] * 20) for seed in range(60)],
+    ],
+    ids=["one suite", "long executables", "short executables", "many tiny suites"],
+)
+def test_the_estimate_is_near_the_simulated_sweep(workloads):
+    last = nights(workloads, 3)[-1]
+    lessons = Lessons(last.pasts, {key: each[0] for key, each in last.tunings.items()})
+    lanes = [lane for workload in workloads for lane in workload.lanes()]
+    lessons.arrange(lanes)
+    seconds = sum(estimate(lessons, lane) for lane in lanes)
+    assert seconds == pytest.approx(simulate(workloads, last=last).seconds, rel=0.3)
