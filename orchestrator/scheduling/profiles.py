@@ -30,7 +30,7 @@ class Profile:
 
     def compare(self, solo: float, weight: float) -> None:
         """Some tests would take `solo` seconds alone, if the tuner's curve were theirs."""
-        if self.pooled and not self.tuner.searching:
+        if self.pooled and not (self.tuner.searching or self.tuner.climbing):
             self._settled = self.tuner.tuning()
             self._taken += solo
             self._expected += weight * self.tuner.scale

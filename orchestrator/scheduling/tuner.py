@@ -77,8 +77,7 @@ class Tuner:
         self._score: float | None = None
         self._at_best, self._at_level, self._near_level = Sample(), Sample(), Sample()
         self._rest, self._rested = 0.0, 0.0
-        unfinished = max(prior.speedup) == self.best < self._rungs[-1]
-        self._searched = self.compared and not (prior.doubtful or unfinished)
+        self._searched = self.compared and not (prior.doubtful or self.climbing)
         self._trusted = set() if prior.doubtful else set(prior.speedup)
         self._starts = self._tests_on_trial = 0
         self.night_trial: NightTrial | None = None
@@ -97,6 +96,11 @@ class Tuner:
     @property
     def searching(self) -> bool:
         return self._trial is not None or not (self._searched or self.fixed)
+
+    @property
+    def climbing(self) -> bool:
+        """Whether the rung above the best has yet to be tried."""
+        return max(self._speedup) == self.best < self._rungs[-1]
 
     @property
     def measurable(self) -> bool:
@@ -210,8 +214,6 @@ class Tuner:
         # In a suite of few tests, a trial would be a large part of every run.
         again = self._rested > rest and (drifted or self.size > _REST * _FEW_TESTS)
         due = not self._searched or again or (drifted and not self._score)
-        if drifted and not self._score:
-            self.scale = self.speedup(self.best) / score
         self._score = score if drifted or known is None else (known + score) / 2
         if drifted:
             self._at_best = window

@@ -38,4 +38,6 @@ def recollect(tunings: Sequence[Tuning], past: Past) -> Tuning:
     rough = len(tunings) == 1 and bool(solo) and fmean(solo) > _UNEVEN * median(solo)
     # It also stores durations before it knows by how much their company slowed them.
     calibrated = len(tunings) > 1 if len(latest.speedup) > 1 else past.alone
-    return replace(latest, doubtful=stale or rough, calibrated=calibrated)
+    # Such durations err by the company that each test had, which can stop a climb halfway.
+    hasty = len(tunings) > 1 and len(tunings[1].speedup) == 1 < latest.best < max(latest.speedup)
+    return replace(latest, doubtful=stale or rough or hasty, calibrated=calibrated)

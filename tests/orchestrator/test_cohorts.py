@@ -91,10 +91,20 @@ def test_a_pooled_suite_keeps_its_own_footprint():
     assert (sorted(held), night.devices[0].most) == ([1] * 15 + [40], 13)
 
 
-def test_no_curve_is_better_than_linear():
-    night = nights([small("host-bound", 10, seed) for seed in range(4)], 2, tick=0.25)[-1]
-    curves = [tunings[0].speedup for tunings in night.tunings.values()]
-    assert all(len(curve) > 1 and all(curve[n] <= n for n in curve) for curve in curves)
+def test_a_suite_that_alone_grows_slower_leaves_a_settled_pool():
+    workloads = [small("host-bound", 12, seed) for seed in range(16)]
+    settled = nights(workloads, 3, tick=0.25)[-1]
+    workloads[5] = replace(workloads[5], seconds=[4 * each for each in workloads[5].seconds])
+    after = choices(simulate(workloads, last=settled, tick=0.25))
+    assert [suite for suite, best in after.items() if best != 13] == [workloads[5].name]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_pool_of_few_tests_gets_to_the_top_despite_a_first_night_in_uneven_company(seed):
+    swept = nights([small("host-bound", 10, 5 * seed + n) for n in range(5)], 5, tick=0.25)
+    curves = [tunings[0].speedup for night in swept for tunings in night.tunings.values()]
+    assert all(speedup <= n for curve in curves for n, speedup in curve.items())
+    assert min(choices(swept[-1]).values()) >= 7
 
 
 def test_lanes_that_wait_for_the_same_room_are_not_each_tried_on_every_tick(monkeypatch):
