@@ -46,16 +46,21 @@ def test_durations_are_a_baseline_only_if_the_tests_ran_alone(tmp_path, duration
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core allows one process")
-def test_a_small_suite_tries_more_processes_for_a_whole_run_and_says_so(bench):
-    key, tests = {"suite": "suite", "tool": "memcheck"}, [f"A.{n}" for n in range(6)]
+@pytest.mark.parametrize(("suites", "count"), [(["a"], 6), (["a", "b", "c"], 2)])
+def test_small_suites_try_more_processes_for_a_whole_run_and_say_so(bench, suites, count):
+    keys = [{"suite": suite, "tool": "memcheck"} for suite in suites]
+    tests, result = [f"A.{n}" for n in range(count)], {"solo_s": 2, "complete": True}
     writer = RunWriter.create(bench.store, {"source": "sweep", "tools": ["memcheck"]})
-    writer.add([{**key, "test": test, "solo_s": 5, "complete": True} for test in tests], [])
+    writer.add([{**key, "test": test, **result} for key in keys for test in tests], [])
     tuning = {"procs": [1], "speedup": [1.0], "startup_s": 1, "gpu_bytes": 0, "host_bytes": 0}
-    writer.publish("finished", tuning=[{**key, "gpu_name": "NVIDIA H100 80GB HBM3", **tuning}])
-    output, _ = bench.run("submit", bench.gtest(dict.fromkeys(tests, CLEAN)))
-    ((tuning,),) = bench.latest("tuning[1]", "runs")
-    assert tuning["procs"][0] > 1
-    assert f"on trial for this whole run: {tuning['procs'][0]} for suite" in output
+    tuning["gpu_name"] = "NVIDIA H100 80GB HBM3"
+    writer.publish("finished", tuning=[{**key, **tuning} for key in keys])
+    programs = [bench.gtest(dict.fromkeys(tests, CLEAN), suite) for suite in suites]
+    output, _ = bench.run("submit", *programs)
+    ((tunings,),) = bench.latest("tuning", "runs")
+    (level,) = {each["procs"][0] for each in tunings}
+    assert (level > 1, sorted(each["suite"] for each in tunings)) == (True, suites)
+    assert f"on trial for this whole run: {level} for " in output
 
 
 @pytest.mark.parametrize(
