@@ -146,17 +146,22 @@ class Device:
         return pulse
 
 
-def fixed_split(workload, processes, tick=0.02):
-    """Seconds for that many bare processes, each with an equal number of tests."""
-    device, now = Device(), 0.0
-    for index in range(processes):
-        device.start(
-            index, workload, [*map(str, range(index, len(workload.seconds), processes))], 0
-        )
-    while device.processes:
+def bare_queue(batches, processes, tick):
+    """Seconds to run each (workload, tests) in a bare process, that many at a time."""
+    device, now, waiting = Device(), 0.0, list(enumerate(batches))
+    while waiting or device.processes:
+        while waiting and len(device.processes) < processes:
+            index, (workload, tests) = waiting.pop(0)
+            device.start(index, workload, tests, now)
         device.step(now, tick)
         now += tick
     return now
+
+
+def fixed_split(workload, processes, tick=0.02):
+    """Seconds for that many bare processes, each with an equal number of tests."""
+    tests = list(workload.lane().tests)
+    return bare_queue([(workload, tests[n::processes]) for n in range(processes)], processes, tick)
 
 
 @dataclass
@@ -243,10 +248,10 @@ def brief(name, seed=0):
     return replace(workload, seconds=[each / 500 for each in workload.seconds])
 
 
-def best_fixed(workloads, **options):
-    """Seconds with history and the best `--procs-per-gpu`."""
-    first = simulate(workloads, fixed=1, **options)
-    return min(simulate(workloads, last=first, fixed=n, **options).seconds for n in (1, 3, 7, 13))
+def best_queue(workloads, tick):
+    """Seconds for a process for each program, as with `ctest -j` at its best."""
+    programs = [(each, list(lane.tests)) for each in workloads for lane in each.lanes()]
+    return min(bare_queue(programs, n, tick) for n in (1, 3, 7, 13))
 
 
 def heavy_tailed(tests, suites, seed):
@@ -298,9 +303,9 @@ def main():
     for name, tests in product(CURVES, (12, 40)):
         workload = small(name, tests, options.seed)
         print(f"  {name}, {tests} tests: {ratios(nights([workload], 12), best_split(workload))}")
-    print("SIMULATED. Many programs on one GPU over the best --procs-per-gpu, night after night:")
+    print("SIMULATED. Many programs on one GPU over the best bare queue, night after night:")
     for label, workloads in many_programs(options.seed):
-        swept, best = nights(workloads, 5, tick=0.25), best_fixed(workloads, tick=0.25)
+        swept, best = nights(workloads, 5, tick=0.25), best_queue(workloads, tick=0.25)
         print(f"  {label}: {ratios(swept, best)}", flush=True)
     workloads, night = heavy_tailed(options.tests, 20, options.seed), None
     bound = lower_bound(workloads, options.gpus)

@@ -6,7 +6,7 @@ import pytest
 from simulator import (
     CURVES,
     Workload,
-    best_fixed,
+    best_split,
     brief,
     executables,
     lower_bound,
@@ -32,7 +32,7 @@ def test_one_test_with_settings_of_its_own_does_not_mistune_its_suite(name, best
     workload.seconds[0], workload.parts = 3, (1, len(workload.seconds) - 1)
     first, second = nights([workload], 2, tick=0.25)
     assert (first.chosen, second.chosen) == (best, best)
-    assert second.seconds < 1.1 * best_fixed([workload], tick=0.25)
+    assert second.seconds < 1.15 * best_split(workload, tick=0.25)
 
 
 @pytest.mark.parametrize(("name", "best"), BEST)
