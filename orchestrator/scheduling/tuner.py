@@ -31,6 +31,8 @@ _CLEAR, _FEW_TESTS = 3, 10
 _WORTHWHILE, _CONVINCING = 1.1, 1.25
 #: Fewer processes that keep this share of the speed are no clear loss.
 _FLAT = 0.8
+#: A short suite resumes a climb only if its processes keep this share of their speed alone.
+_PROMISING = 0.6
 #: A speed this many times above or below the known one starts a new search.
 _DRIFT = 1.5
 #: The neighbouring rungs are tried again after this many times the length of a trial.
@@ -99,8 +101,10 @@ class Tuner:
 
     @property
     def climbing(self) -> bool:
-        """Whether the rung above the best has yet to be tried."""
-        return max(self._speedup) == self.best < self._rungs[-1]
+        """Whether the rung above the best has yet to be tried, and may repay its trial."""
+        speedup = self.speedup(self.best)
+        worthwhile = speedup > _PROMISING * self.best or self.weight / speedup > LONG_SECONDS
+        return worthwhile and max(self._speedup) == self.best < self._rungs[-1]
 
     @property
     def measurable(self) -> bool:

@@ -44,6 +44,14 @@ def test_starts_take_turns_so_that_a_round_does_not_wait_for_all_of_them():
     assert [now for now, *_ in simulate([workload], fixed=13).launches[:13]] == [0] * 13
 
 
+@pytest.mark.parametrize(
+    ("speedup", "seconds", "resumed"), [(2.8, 40, True), (1.5, 22, False), (1.5, 600, True)]
+)
+def test_an_unfinished_climb_is_resumed_only_if_it_may_repay_its_trial(speedup, seconds, resumed):
+    tuner = Tuner(16, 500, prior=Tuning({3: speedup, 1: 1.0}), timed=True, weight=seconds)
+    assert tuner.searching == resumed
+
+
 def test_a_remembered_number_that_has_stopped_being_right_is_dropped():
     workload = Workload("suite", "racecheck", [0.05] * 3000, CURVES["host-bound"])
     first = simulate([workload])
