@@ -241,7 +241,10 @@ class Tuner:
         needed = _CONVINCING if trial in self._trusted else _WORTHWHILE
         if trial < self.best:
             needed /= _WORTHWHILE
-        unclear = abs(math.log(gain / needed)) < _CLEAR * error / math.sqrt(len(self._gains))
+        # Processes that have hardly slowed one another so far are evidence too.
+        likely = gain > needed and 1 < self.best < trial and self.slowdown(self.best) < 1 / _FLAT
+        errors = _CLEAR / 2 if likely else _CLEAR
+        unclear = abs(math.log(gain / needed)) < errors * error / math.sqrt(len(self._gains))
         if unclear and self._tests_on_trial < max(_NOISY_SHARE * self.size, _FEW_TESTS):
             return
         self._gains.clear()

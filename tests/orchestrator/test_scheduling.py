@@ -52,6 +52,13 @@ def test_an_unfinished_climb_is_resumed_only_if_it_may_repay_its_trial(speedup, 
     assert tuner.searching == resumed
 
 
+def test_a_first_climb_that_has_been_linear_does_not_stop_to_repeat_a_modest_gain():
+    for rng in map(random.Random, range(30)):
+        seconds = [0.22 * rng.uniform(0.5, 1.5) for _ in range(760)]
+        workload = replace(standard("host-bound"), seconds=seconds)
+        assert simulate([workload]).seconds < 1.5 * fixed_split(workload, 13)
+
+
 def test_a_remembered_number_that_has_stopped_being_right_is_dropped():
     workload = Workload("suite", "racecheck", [0.05] * 3000, CURVES["host-bound"])
     first = simulate([workload])
