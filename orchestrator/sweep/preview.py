@@ -1,5 +1,6 @@
 """`--dry-run`: the plan, and how long history says that it will take."""
 
+import math
 import os
 from collections import defaultdict
 
@@ -54,7 +55,10 @@ def preview(request: Request, store: Store, gpus: int | None) -> tuple[Plan, lis
         row["tests"] += len(lane.tests)
         row["timeout_s"] = max(row["timeout_s"] or 0, lane.checks.timeout)
         if (seconds := estimate(lessons, lane)) is not None:
-            row["estimate_s"] = round((row["estimate_s"] or 0) + seconds, 1)
+            row["estimate_s"] = (row["estimate_s"] or 0) + seconds
+    for row in rows.values():
+        if row["estimate_s"]:
+            row["estimate_s"] = math.ceil(10 * row["estimate_s"]) / 10
     for lane, result in plan.settled:
         row_of(lane)["skipped" if result.verdict is Verdict.SKIPPED else "broken"] += 1
     return plan, list(rows.values()), _forecast(store, list(rows.values()), gpus)

@@ -80,3 +80,15 @@ def test_the_estimate_is_near_the_simulated_sweep(workloads):
     lessons.arrange(lanes)
     seconds = sum(estimate(lessons, lane) for lane in lanes)
     assert seconds == pytest.approx(simulate(workloads, last=last).seconds, rel=0.3)
+
+
+@pytest.mark.parametrize(("programs", "seconds"), [(1, 0.1), (32, 1.0)])
+def test_brief_programs_add_up_in_a_dry_run(bench, programs, seconds):
+    tests = [f"t{n}" for n in range(programs)]
+    bench.write("build/CTestTestfile.cmake", "".join(f"add_test({t} /bin/true)\n" for t in tests))
+    key = {"suite": "build", "tool": "memcheck"}
+    writer = RunWriter.create(bench.store, {"source": "sweep", "tools": ["memcheck"]})
+    writer.add([{**key, "test": test, "solo_s": 1 / 32, "complete": True} for test in tests], [])
+    tuning = {"gpu_name": "H100", "procs": [1], "speedup": [1.0], "startup_s": 0.01}
+    writer.publish("finished", tuning=[{**key, **tuning}])
+    assert [row["estimate_s"] for row in bench.json("submit", "--dry-run", "build")] == [seconds]
