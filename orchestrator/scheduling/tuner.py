@@ -12,7 +12,7 @@ from statistics import geometric_mean
 
 from .night_trial import NightTrial, plan_trial
 from .samples import Sample
-from .tunings import DEFAULT_STARTUP, Tuning
+from .tunings import DEFAULT_STARTUP, Tuning, renewed
 
 RUNGS = (1, 3, 7, 13, 25)
 #: A suite of up to this many tests is not measured, unless it has enough and they are long.
@@ -82,6 +82,7 @@ class Tuner:
         self._searched = self.compared and not (prior.doubtful or self.climbing)
         self._trusted = set() if prior.doubtful else set(prior.speedup)
         self._starts = self._tests_on_trial = 0
+        self._judged = False
         self.night_trial: NightTrial | None = None
         long = self.timed and self.weight / self.speedup(self.best) > _NIGHT_STARTS * self.startup
         if long and not self.fixed:
@@ -157,6 +158,8 @@ class Tuner:
             )
             curve = _normalised({**curve, trial.level: speed})
         speedup = {best: self.speedup(best), **curve}
+        if (trial or self._judged) and self.prior and speedup == self.prior.speedup:
+            speedup = renewed(speedup)
         return Tuning(speedup, self.startup)
 
     def started(self, seconds: float) -> None:
@@ -248,6 +251,7 @@ class Tuner:
         if unclear and self._tests_on_trial < max(_NOISY_SHARE * self.size, _FEW_TESTS):
             return
         self._gains.clear()
+        self._judged = True
         self._trusted |= {trial, self.best}
         self._rest, self._rested = _REST * self._rested, 0
         self._speedup[trial] = self.speedup(self.best) * gain

@@ -1,5 +1,6 @@
 """What a tuner leaves for the next run, and how far that run trusts it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
@@ -30,10 +31,17 @@ class Tuning:
         return next(iter(self.speedup))
 
 
+def renewed(speedup: dict[int, float]) -> dict[int, float]:
+    """The same curve but for one bit, since a curve's age is the number of runs that stored it."""
+    top = max(speedup)
+    return {**speedup, top: math.nextafter(speedup[top], 0)}
+
+
 def recollect(tunings: Sequence[Tuning], past: Past) -> Tuning:
     """Where a run starts, given the last runs' tunings, newest first, and its tests' durations."""
     latest, solo = tunings[0], past.solo.values()
-    stale = sum(each.speedup == latest.speedup for each in tunings) >= REMEMBERED_RUNS
+    curves = [each.speedup for each in tunings[:REMEMBERED_RUNS]]
+    stale = curves.count(latest.speedup) == REMEMBERED_RUNS
     # A first run can only count tests, which says little if they differ widely in length.
     rough = len(tunings) == 1 and bool(solo) and fmean(solo) > _UNEVEN * median(solo)
     # It also stores durations before it knows by how much their company slowed them.

@@ -13,7 +13,7 @@ from cudasan_batch.orchestrator.scheduling.profiles import Profile
 from cudasan_batch.orchestrator.scheduling.sizing import worth_recalling
 from cudasan_batch.orchestrator.scheduling.slots import Flight, Job
 from cudasan_batch.orchestrator.scheduling.tuner import Tuner
-from cudasan_batch.orchestrator.scheduling.tunings import REMEMBERED_RUNS, Tuning
+from cudasan_batch.orchestrator.scheduling.tunings import REMEMBERED_RUNS, Tuning, recollect
 
 
 @pytest.mark.parametrize(
@@ -92,6 +92,16 @@ def test_a_wrong_choice_that_shows_no_drift_does_not_last(workload, nights):
     night.tunings[workload.name, workload.tool, "model"] = [Tuning({1: 1.0, 3: 0.9})]
     choices = [(night := simulate([workload], last=night)).chosen for _ in range(nights)]
     assert choices == [*[1] * (nights - 1), 13]
+
+
+def test_a_search_that_confirms_the_curve_exactly_is_not_repeated_every_night():
+    old = Tuning({3: 3.0, 1: 1.0})
+    workload = Workload("suite", "racecheck", [0.1] * 300, {1: 1, 3: 3.3})
+    night = simulate([workload], fixed=1)
+    night.tunings[workload.name, workload.tool, "model"] = [old] * REMEMBERED_RUNS
+    (tunings,) = simulate([workload], last=night, cores=3).tunings.values()
+    assert tunings[0].speedup == pytest.approx(old.speedup)
+    assert not recollect(tunings, Past()).doubtful
 
 
 def test_without_history_the_suite_that_starts_the_fewest_tests_at_once_ends_the_sweep():

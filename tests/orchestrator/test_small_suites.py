@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 from simulator import CURVES, best_split, lower_bound, nights, simulate, small
 
+from cudasan_batch.orchestrator.scheduling.lanes import Past
 from cudasan_batch.orchestrator.scheduling.tuner import Tuner
-from cudasan_batch.orchestrator.scheduling.tunings import REMEMBERED_RUNS, Tuning
+from cudasan_batch.orchestrator.scheduling.tunings import REMEMBERED_RUNS, Tuning, recollect
 
 
 @pytest.mark.parametrize(
@@ -57,6 +58,24 @@ def test_a_choice_that_has_stopped_being_right_is_tried_again():
     settled = nights([workload], 2)[-1]
     later = nights([replace(workload, curve=CURVES["host-bound"])], REMEMBERED_RUNS, settled)
     assert [night.chosen for night in later] == [*[1] * (REMEMBERED_RUNS - 1), 3]
+
+
+def test_a_trial_that_confirms_the_curve_exactly_is_not_repeated_every_night():
+    swept = nights([small("launch-bound", 12, seed=1)], 4 + 3 * REMEMBERED_RUNS)[4:]
+    trials = [night.seconds > 1.2 * min(each.seconds for each in swept) for night in swept]
+    assert sum(trials) == 3
+
+
+def test_a_speedup_that_is_capped_again_still_counts_as_a_trial():
+    old = Tuning({13: 12.0, 1: 1.0, 7: 7.0})
+    past = Past({"test": 5.0})
+    prior = recollect([old] * REMEMBERED_RUNS, past)
+    tuner = Tuner(13, 14, prior=prior, timed=True, weight=70)
+    assert tuner.level == 7
+    tuner.night_trial.weight, tuner.night_trial.gpu_seconds = 70, 9
+    new = tuner.tuning()
+    assert (new.best, new.speedup) == (13, pytest.approx(old.speedup))
+    assert not recollect([new, *[old] * REMEMBERED_RUNS], past).doubtful
 
 
 def test_durations_from_a_crowded_night_are_no_baseline():
