@@ -79,7 +79,7 @@ class Sweep:
         self._resumed = resumed
         self._recorder = Recorder(writer, request.settings.suppress)
         self._progress = Progress()
-        self._plan = Plan()
+        self._plan: Plan | None = None
         self._engine: Engine | None = None
         self._began = time.monotonic()
 
@@ -127,7 +127,7 @@ class Sweep:
             )
         return [obstacle] if obstacle else []
 
-    def _adopt(self, discovery: Discovery) -> None:
+    def _adopt(self, discovery: Discovery) -> Plan:
         now, before = contents(discovery), stored_plan(self._writer.directory)["contents"]
         if before is not None and before != now:
             changed = sorted(name for name in {*before, *now} if before.get(name) != now.get(name))
@@ -142,10 +142,10 @@ class Sweep:
         self._recorder.record(
             [(lane, Ruling({result.test: result})) for lane, result in plan.settled]
         )
+        return plan
 
     def _schedule(self, discovery: Discovery) -> Scheduler:
-        self._adopt(discovery)
-        lanes = self._plan.lanes
+        lanes = self._adopt(discovery).lanes
         waiting = sum(len(lane.tests) for lane in lanes)
         self._progress.say(f"{waiting:,} tests to run under {', '.join(self._request.tools)}")
         lessons = learn(self._open_store(), lanes)
@@ -188,16 +188,32 @@ class Sweep:
             "tuning": tuning_rows(engine.scheduler.pace.tunings()),
         }
 
+    def _lacking(self, reason: str) -> list[Row]:
+        """A `not-run` row for each test without a result."""
+        done = self._recorder.tally.done
+        if self._plan:
+            return [
+                result_row(lane, not_run(test, reason))
+                for lane in self._plan.lanes
+                for test in lane.tests
+                if (lane.checks.tool, lane.group.suite, test) not in done
+            ]
+        if not self._resumed:
+            return []
+        # It ended before the tests were listed, so only the published rows name them.
+        rows = self._open_store().rows(
+            """SELECT tool, suite, test, outcome, verdict, complete, reason FROM results
+               WHERE run_id = $id AND outcome = 'not-run'""",
+            id=self._writer.run["run_id"],
+        )
+        return [row for row in rows if (row["tool"], row["suite"], row["test"]) not in done]
+
     def _conclude(self, obstacles: list[str], interrupted: bool) -> Exit:
-        tally, plan = self._recorder.tally, self._plan
+        tally = self._recorder.tally
+        plan = self._plan or Plan(notes=self._writer.run.get("notes", []))
+        lacking = self._lacking("; ".join(obstacles))
         if self._resumed:
             self._writer.withdraw()
-        lacking = [
-            result_row(lane, not_run(test, "; ".join(obstacles)))
-            for lane in plan.lanes
-            for test in lane.tests
-            if (lane.checks.tool, lane.group.suite, test) not in tally.done
-        ]
         unfinished = bool(obstacles or lacking)
         problems = [
             *obstacles,

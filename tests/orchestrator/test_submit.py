@@ -164,6 +164,28 @@ def test_an_address_where_nothing_listens_is_named(bench):
     assert f"cannot join the Ray cluster at {address}" in output
 
 
+def test_a_resume_that_ends_before_it_has_listed_the_tests_loses_no_row(bench):
+    bench.env["STANDIN_GPUS"] = "0"
+    bench.gtest({"A.T": CLEAN, "A.DISABLED_U": CLEAN})
+    bench.write("test_broken.py", "def (")
+    bench.write("test_fine.py", "def test_it(): pass")
+    bench.run("submit", "suite", "test_broken.py", "test_fine.py", code=3)
+    before = bench.latest("*", "results")
+    assert bench.latest("outcome", "results") == [("not-run",)] * 3 + [("skipped",)]
+    bench.env["STANDIN_GPUS"] = "1"
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        assert "cannot join" in bench.run("resume", "--address", address, code=3)[0]
+    assert bench.latest("*", "results") == before
+    assert "--max-duration" in bench.run("resume", "--max-duration", 0.001, code=130)[0]
+    assert bench.latest("*", "results") == before
+    assert "not checked for leaks" in str(bench.latest("notes", "runs"))
+    bench.run("resume", code=3)
+    assert len(bench.latest("*", "results")) == 4
+    assert bench.results()["A.T"] == ("passed", "clean")
+
+
 def test_a_dry_run_needs_no_gpu_and_stores_nothing(bench):
     bench.env["STANDIN_GPUS"] = "0"
     rows = bench.json(
