@@ -1,7 +1,7 @@
 """Simulated GPUs, driven by the product's own scheduler. Nothing here is a measurement.
 
 A workload is its tests' durations alone and a curve: the speed of N processes on one GPU over the
-speed of one. The curves are fitted to the H100 figures in docs/performance.md.
+speed of one. The curves are fitted to an H100's.
 """
 
 import argparse
