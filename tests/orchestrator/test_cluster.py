@@ -73,20 +73,24 @@ def test_unfit_nodes_are_left_out_with_the_cause_named(bench, cluster):
     cluster.add_node([1], PATH=f"{bench.path}/broken:{bench.env['PATH']}")
     cluster.add_node([2], PYTHONPATH=f"{bench.path}/old:{bench.env['PYTHONPATH']}")
     cluster.add_node([3])
-    waits = [CLEAN, "sh touch began; until [ -e go ]; do sleep 0.1; done"]
-    suite = bench.gtest({"A.Waits": waits, **{f"B.{n}": [CLEAN, "sleep 300"] for n in range(60)}})
+    waits = "sh touch began.$CUDA_VISIBLE_DEVICES; until [ -e go ]; do sleep 0.1; done"
+    suite = bench.gtest({f"A.{n}": [CLEAN, waits] for n in range(4)})
     with (
         open(errors := bench.path / "errors", "w") as file,
         bench.start("submit", suite, "--isolate", "--procs-per-gpu", 1, stderr=file) as driver,
     ):
-        wait_until((bench.path / "began").exists)
-        bench.write("go", "")
-        (rebuilt := bench.path / "rebuilt").write_bytes(suite.read_bytes() + b"\0")
-        rebuilt.chmod(0o755)
-        wait_until(lambda: errors.read_text().count("left out") == 3)
-        rebuilt.rename(suite)
-        cluster.add_node([4])
-        assert driver.wait(120) == 0
+        try:
+            # The blind GPU may begin a test too, while its canary runs.
+            wait_until((bench.path / "began.GPU-00-standin").exists)
+            wait_until(lambda: errors.read_text().count("left out") == 3)
+            (rebuilt := bench.path / "rebuilt").write_bytes(suite.read_bytes() + b"\0")
+            rebuilt.chmod(0o755)
+            rebuilt.rename(suite)
+            cluster.add_node([4])
+            wait_until(lambda: errors.read_text().count("left out") == 4)
+        finally:
+            bench.write("go", "")
+        assert driver.wait(120) == 0, errors.read_text()
     for cause in [
         "not a working compute-sanitizer",
         "has cudasan-batch 0.0.1",
