@@ -162,16 +162,16 @@ class Overview:
         if not parts:
             return []
         wall = ", ".join(f"{part} {duration(parts.pop(part))}" for part in _WALL_CLOCK)
-        total = sum(parts.values()) or 1
-        shares = ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in parts.items())
+        sentences = [f"Time: {wall}."]
+        if total := sum(parts.values()):
+            shares = ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in parts.items())
+            sentences.append(f"In the processes: {shares}.")
         levels = [
             f"{t['procs'][0]} for {t['suite']} under {t['tool']}"
             for t in self.run["tuning"] or []
             if len(t["procs"]) > 1
         ]
-        chosen = (
-            f" Processes per GPU: {', '.join(levels[:4])}{', ...' * (len(levels) > 4)}."
-            if levels
-            else ""
-        )
-        return [f"Time: {wall}. In the processes: {shares}.{chosen}"]
+        if levels:
+            more = ", ..." if len(levels) > 4 else ""
+            sentences.append(f"Processes per GPU: {', '.join(levels[:4])}{more}.")
+        return [" ".join(sentences)]

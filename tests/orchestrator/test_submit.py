@@ -88,7 +88,7 @@ def test_a_sweep_with_every_tool_and_framework(bench):
     assert b"========= Error: Race reported" in gzip.decompress((bench.store / log).read_bytes())
     assert "racecheck: race in zoo::race_read_write at zoo.cu:39, during G.Race" in errors
     assert "--gtest_filter=G.Race" in output
-    assert "Time: start-up" in output
+    assert "Time: start-up" in output and "In the processes: " in output
     assert (bench.path / "junit.xml").exists()
     wait_until(lambda: not bench.processes(), 5)
     for (command,) in bench.sql("SELECT command FROM findings WHERE kind = 'invalid-access'"):
@@ -241,11 +241,11 @@ def test_a_killed_driver_takes_its_ray_and_its_tests_with_it(bench):
 
 def test_a_store_that_cannot_grow_gives_a_clear_error_and_stays_readable(bench):
     noise = "sh head -c 300000 /dev/urandom | base64"
-    with bench.start(
-        "submit", bench.gtest({"A.T": [CLEAN, "sh touch began; sleep 1", noise]})
-    ) as driver:
+    waits = "sh touch began; until [ -e go ]; do sleep 0.1; done"
+    with bench.start("submit", bench.gtest({"A.T": [CLEAN, waits, noise]})) as driver:
         wait_until((bench.path / "began").exists)
         resource.prlimit(driver.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))
+        bench.write("go", "")
         errors = driver.communicate()[1]
     assert (driver.returncode, "Traceback" in errors) == (3, False)
     assert "cannot write to the store" in errors
@@ -295,7 +295,7 @@ def test_a_canary_vouches_only_for_its_own_gpu(bench):
 def test_a_dead_workers_replacement_runs_the_canary_again(bench):
     blind = f".state/{GPU}.blind"
     once = f"sh [ -e {blind} ] || {{ touch {blind}; {KILL_WORKER}; }}"
-    assert (
-        "the canary failed" in bench.run("submit", bench.gtest({"A.T": [CLEAN, once]}), code=3)[0]
-    )
+    output = bench.run("submit", bench.gtest({"A.T": [CLEAN, once]}), code=3)[0]
+    assert "the canary failed" in output
+    assert "Time: start-up" in output and "In the processes" not in output  # None of them ended.
     assert bench.results() == {"A.T": ("not-run", "unchecked")}
