@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -41,14 +42,16 @@ def _environment(changes: Mapping[str, str]) -> Iterator[None]:
 def _connected(failure: str, **options: Any) -> Iterator[None]:
     import ray  # Only now: it reads its variables when it is imported.
 
-    try:
+    # Ray prints the death of a worker or node to standard output, whatever `log_to_driver` says.
+    with contextlib.redirect_stdout(sys.stderr):
         try:
-            ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
-        except Exception as error:  # Ray raises many kinds, Exception itself among them.
-            raise ClusterError(f"{failure}: {error}") from None
-        yield
-    finally:
-        ray.shutdown()
+            try:
+                ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+            except Exception as error:  # Ray raises many kinds, Exception itself among them.
+                raise ClusterError(f"{failure}: {error}") from None
+            yield
+        finally:
+            ray.shutdown()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Several real Ray nodes on one machine, and what goes wrong with them."""
 
+import json
 import signal
 
 import pytest
@@ -157,7 +158,7 @@ def test_a_fault_in_mid_sweep_changes_nothing(bench, cluster, undisturbed, victi
         " && mkdir paused && echo $PPID >paused/pid && sleep 600; true"
     )
     bench.gtest({name: [pauses, *steps] for name, steps in ordeal(80, 60).items()})
-    with bench.start("submit", "suite", "--procs-per-gpu", 1) as driver:
+    with bench.start("submit", "suite", "--procs-per-gpu", 1, "--format", "json") as driver:
         wait_until(bench.results)
         bench.write("armed", "")
         pid = bench.path / "paused" / "pid"
@@ -172,11 +173,13 @@ def test_a_fault_in_mid_sweep_changes_nothing(bench, cluster, undisturbed, victi
             "frozen node": lambda: cluster.freeze(doomed),
             "driver": driver.kill,
         }[victim]()
-        errors = driver.communicate(timeout=180)[1]
+        output, errors = driver.communicate(timeout=180)
     assert driver.returncode == (-9 if victim == "driver" else 1), errors
     assert ("lost its worker" in errors) == (victim in ("actor", "node", "frozen node"))
     if victim == "driver":
         assert 0 < len(bench.results()) < 80
         bench.run("resume", "latest", code=1)
+    else:
+        assert json.loads(output)  # Ray has its own word to say about a death.
     assert contents(bench) == undisturbed
     wait_until(lambda: not bench.test_processes(), 30)
