@@ -1,4 +1,4 @@
-"""Coverage on a real GPU. It needs compute-sanitizer 2026.4 or later, and cuobjdump."""
+"""Coverage on a real GPU. It needs compute-sanitizer 2026.3 or later, and cuobjdump."""
 
 import subprocess
 from pathlib import Path

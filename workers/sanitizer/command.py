@@ -111,7 +111,7 @@ class Sanitizer:
         """What is checked. The last value of an option wins: the sanitizer refuses two."""
         if checks.coverage and _DUMPS_LAUNCHES not in self.options:
             raise OptionError(
-                f"coverage needs compute-sanitizer 2026.4 or later, and {self.command[-1]} is"
+                f"coverage needs compute-sanitizer 2026.3 or later, and {self.command[-1]} is"
                 f" {self.version}: install 'nvidia-cuda-sanitizer-api>=13.4.92' with pip, and"
                 " name its compute-sanitizer with --sanitizer if another comes first"
             )
