@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from cudasan_batch.orchestrator.events import FindingSeen
 from cudasan_batch.workers.process.model import Checks
 from cudasan_batch.workers.sanitizer.command import Sanitizer
 from cudasan_batch.workers.sanitizer.parsing.identity import identify
@@ -80,6 +81,48 @@ def test_defects_in_closed_libraries_are_apart_and_one_rule_accepts_them(bench):
         ("invalid-access", None),
         ("leak", "nvidia_library=*"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "libraries", "marked"),
+    [
+        ("csrgeam_windowBased_core", ["libcusparse.so.12"], "libcusparse"),
+        ("cusparse::merge", ["libcusparse.so.12"], "libcusparse"),
+        ("csrgeam_windowBased_core", ["libcusparse.so.12", "libmine.so"], None),
+        ("csrgeam_windowBased_core", ["libmine.so"], None),
+        ("csrgeam_windowBased", ["libcusparse.so.12"], None),
+        ("cub::DeviceScanKernel", ["libcusparse.so.12"], None),
+    ],
+)
+def test_a_race_is_marked_if_only_a_closed_library_holds_its_kernel(
+    bench, kernel, libraries, marked
+):
+    source = """
+        template <class T> void csrgeam_windowBased_core(T) {}
+        template void csrgeam_windowBased_core(float);
+        namespace cusparse { void merge(int) {} }
+        namespace cub { void DeviceScanKernel(int) {} }
+    """
+    for name in libraries:
+        build = ["g++", "-shared", bench.write("kernels.cc", source), "-o", name]
+        subprocess.run(build, cwd=bench.path, check=True)
+    recording = (DATA / "traps/racecheck.in_cusparse.log").read_text()
+    bench.write("racecheck.race.log", recording.replace("csrgeam_windowBased_core", kernel))
+    waits = "sh until [ -e seen ]; do sleep 0.05; done"
+    bench.gtest({"A.Races": [f"@cuda now {bench.path}/racecheck.race", waits]})
+    loaded = ":".join(f"./{name}" for name in libraries)
+    settings = f"""
+        suite = [{{ path = "suite", env = {{ LD_PRELOAD = "{loaded}" }} }}]
+        suppress = [{{ nvidia_library = "*", reason = "theirs" }}]
+    """
+
+    def let_it_end(event):
+        if isinstance(event, FindingSeen):
+            bench.write("seen", "")
+
+    swept = sweep(bench, settings=settings, tools=("racecheck",), until=let_it_end)
+    assert [each.nvidia_library for each in swept.findings] == [marked]
+    assert swept.code == (0 if marked else 1)
 
 
 @pytest.mark.parametrize(("library", "silenced"), [("libnccl.so.2", True), ("libmine.so", False)])

@@ -17,6 +17,7 @@ from cudasan_batch.workers.sanitizer.parsing.launches import Launch, with_launch
 from cudasan_batch.workers.sanitizer.parsing.model import Finding, Kind, Notice
 from cudasan_batch.workers.sanitizer.parsing.text import TextParser
 
+from .closed_kernels import ClosedKernels
 from .flood import FloodLimit
 from .model import Batch, BatchProgress, Ending, Observation, Occurrence, ProcessResult
 from .secrets import Secrets
@@ -62,7 +63,7 @@ class OutputMonitor:
         self.withheld: list[Occurrence] = []
         self._notices: set[Notice] = set()
         self._last_lines: deque[str] = deque(maxlen=3)
-        self._flood = FloodLimit(batch.checks)
+        self._flood, self._closed = FloodLimit(batch.checks), ClosedKernels()
         self._since = time.monotonic()
         self._spoke_of_memory = False
         #: Only memcheck reports every fault, so under other tools a failure may have been one.
@@ -197,7 +198,8 @@ class OutputMonitor:
             occurrence.count += not self.stopped
         else:
             suspects = tuple(self._bodies.get(body, ()))
-            occurrence = Occurrence(self._marked(demangler([finding])(finding)), place, suspects)
+            named = self._closed.placed(demangler([finding])(finding), self.group)
+            occurrence = Occurrence(self._marked(named), place, suspects)
             self._occurrences[key] = occurrence
             # Whether these are findings at all depends on how their test ends.
             doubted = (place and is_out_of_memory(record)) or _may_only_follow(occurrence)

@@ -64,11 +64,23 @@ def is_interpreter(frame: Frame) -> bool:
     return _matches(_INTERPRETER, frame.module and library_name(frame.module))
 
 
+def is_closed_library(path: str) -> bool:
+    return _matches(_CLOSED_LIBRARY, library_name(path))
+
+
+def shows_source(record: Record) -> bool:
+    return any(frame.file for frame in (*record.device_stack, *record.other_access))
+
+
 def nvidia_library(record: Record) -> str | None:
-    """The closed library that made the call or the launch, if the kernel shows no source."""
-    if any(frame.file for frame in (*record.device_stack, *record.other_access)):
+    """The closed library that made the call or the launch, if the kernel shows no source.
+
+    Without a host stack, it is the one that holds the kernel.
+    """
+    if shows_source(record):
         return None
-    libraries = (library_name(frame.module or "") for frame in record.host_stack)
+    frames = record.host_stack or record.device_stack
+    libraries = (library_name(frame.module or "") for frame in frames)
     caller = next((each for each in libraries if not _matches(_CUDA_ITSELF, each)), None)
     return caller if _matches(_CLOSED_LIBRARY, caller) else None
 
