@@ -1,5 +1,6 @@
 """Real Catch2 programs, listed and run."""
 
+import html
 import re
 import subprocess
 
@@ -70,6 +71,31 @@ def test_cases_with_one_name_stay_apart_behind_ctest(bench):
     )
     swept = sweep(bench, suites.ctest_directory(bench, entries))
     assert swept.verdicts == {"twin #2": PASSED, "twin #3": FOUND}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "listings"),
+    [
+        ([], 1),
+        (["~[fast]"], 1),
+        (["~[FAST] ~[first]", "~[second]"], 1),
+        (["-#", "~[odd]~[none]"], 1),
+        (["~[fast],~[odd]"], 2),
+        (["~[!mayfail]"], 2),
+        (["[.]"], 2),
+    ],
+)
+def test_a_filter_that_only_leaves_out_tags_needs_no_second_listing(bench, arguments, listings):
+    bench.env["ODD_CASES"] = "1"
+    program = suites.catch2_suite(bench, 3)
+    bench.script("wrapper", 'echo >> started; exec ./catch3 "$@"')
+    source = Source(root=str(bench.path), path="wrapper", kind="catch2", args=tuple(arguments))
+    [listing] = suites.listings(bench, source)
+    native = [program, *arguments, "--list-tests", "-r", "xml"]
+    names = re.findall("<Name>(.*)</Name>", subprocess.check_output(native, env=bench.env).decode())
+    ours = [test.own_name for group in listing.groups for test in group.tests]
+    assert sorted(ours) == sorted(map(html.unescape, names))
+    assert (bench.path / "started").read_text().count("\n") == listings
 
 
 def test_a_listing_that_is_cut_short_is_an_error(bench):

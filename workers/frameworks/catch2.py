@@ -32,6 +32,11 @@ _MAY_FAIL = re.compile(r'tags="[^"]*\[!(?:mayfail|shouldfail)\]', re.IGNORECASE)
 _FAILURE = re.compile(r'<(?:Expression success="false"|Failure |Exception |FatalErrorCondition )')
 _LISTED_V2 = re.compile(r'^(?:"(#.*)"|(.*))\t@(.*)$', re.MULTILINE)
 _LISTED_V3 = re.compile(r"<TestCase>\s*<Name>(.*?)</Name>(.*?)</TestCase>", re.DOTALL)
+_LISTED_TAGS = re.compile(r"<Tags>(.*?)</Tags>", re.DOTALL)
+_TAG = re.compile(r"\[([^\]]*)\]")
+_WITHOUT_TAGS = re.compile(r"(?:~\[\w[\w-]*\] *)+", re.ASCII)
+#: A name, and the class, tags and place that tell it from its namesakes.
+_Case = tuple[str, str]
 # Help texts for static links, and an imported symbol for shared ones.
 _SIGNATURES = {
     2: (b"--list-test-names-only",),
@@ -158,8 +163,7 @@ def _list_v2(program: Program, capture: Capture, *arguments: str) -> list[Test]:
     return [Test(name) for name in names]
 
 
-def _list_v3(program: Program, capture: Capture, *arguments: str) -> list[tuple[str, str]]:
-    """Each name, and the class, tags and place that tell it from its namesakes."""
+def _list_v3(program: Program, capture: Capture, *arguments: str) -> list[_Case]:
     status, output, errors = _listing(program, capture, *arguments, "--list-tests", "-r", "xml")
     if status:
         raise listing_failed(status, output + errors)
@@ -167,6 +171,21 @@ def _list_v3(program: Program, capture: Capture, *arguments: str) -> list[tuple[
     if len(cases) != output.count("<TestCase>") or (cases and "</MatchingTests>" not in output):
         raise Unlistable("its listing is cut short, or is not understood")
     return [(html.unescape(name).strip(), details) for name, details in cases]
+
+
+def _chosen_by_tags(cases: Sequence[_Case], specifications: Sequence[str]) -> set[_Case] | None:
+    """None unless the filter does no more than leave out tags.
+
+    This saves a listing, which starts CUDA in a program whose `main` picks a device, as CUB's do.
+    """
+    if not all(map(_WITHOUT_TAGS.fullmatch, specifications)):
+        return None
+    unwanted = {".", *_TAG.findall("".join(specifications).lower())}
+
+    def tags(details: str) -> list[str]:
+        return _TAG.findall("".join(_LISTED_TAGS.findall(details)).lower())
+
+    return {case for case in cases if unwanted.isdisjoint(tags(case[1]))}
 
 
 class Catch2(Framework):
@@ -180,9 +199,11 @@ class Catch2(Framework):
         options, specifications = _split_arguments(program.argv[1:])
         if self._major == 2:
             return _list_v2(program, capture, *specifications, *options)
-        chosen = set(_list_v3(program, capture, *specifications, *options))
         # A name also picks the hidden cases that have it, and those outside the suite's filter.
         cases = _list_v3(program, capture, "*", *options)
+        chosen = _chosen_by_tags(cases, specifications)
+        if chosen is None:
+            chosen = set(_list_v3(program, capture, *specifications, *options))
         if missing := chosen - set(cases):
             raise Unlistable(f"its tests change from one listing to the next: {min(missing)[0]}")
         tests = _placed(numbered([Test(name) for name, _ in cases]))
