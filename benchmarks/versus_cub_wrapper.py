@@ -29,19 +29,19 @@ def swept(tables):
         # CUB's wrapper leaves these cases out too.
         settings = "fail_on = 'never'\nmemcheck.args = ['~[skip-cs-memcheck]']\n"
         bench.write("cudasan.toml", settings + "".join(f"[[suite]]\n{each}\n" for each in tables))
-        seconds = measure(bench, "submit", code=None).seconds
+        seconds = measure(bench, "submit", "--verbose", code=None, log=sys.stderr).seconds
         ((code,),) = bench.latest("exit_code", "runs")
         results = bench.latest("suite, test, outcome, verdict", "results")
         findings = bench.latest("DISTINCT suite, test, fingerprint", "findings")
         return results, findings, code, {"in all": seconds, **timing(bench)}
 
 
-*wrapped, parts = swept([f"path = {json.dumps(build)}\nargs = {json.dumps(['-R', regex])}"])
-*direct, direct_parts = swept(f"path = {json.dumps(each)}" for each in binaries)
 environment = {**os.environ, "CCCL_TEST_MODE": "compute-sanitizer-memcheck"}
 began = time.monotonic()
 status = subprocess.run([*ctest, "-j16"], env=environment, stdout=sys.stderr).returncode
 theirs = time.monotonic() - began
+*wrapped, parts = swept([f"path = {json.dumps(build)}\nargs = {json.dumps(['-R', regex])}"])
+*direct, direct_parts = swept(f"path = {json.dumps(each)}" for each in binaries)
 ratio = parts["sweep"] / theirs
 print(f"{len(binaries)} binaries, {len(wrapped[0])} cases, {len(wrapped[1])} findings")
 print(f"exit {wrapped[2]}:", dict(Counter(row[2:] for row in wrapped[0])))

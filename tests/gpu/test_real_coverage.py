@@ -1,34 +1,22 @@
 """Coverage on a real GPU. It needs compute-sanitizer 2026.3 or later, and cuobjdump."""
 
-import subprocess
-from pathlib import Path
-
 import pytest
 
-from standins.bench import Bench
 from standins.kernel_project import PLANTED, TESTS, KernelProject
+from standins.planted import SWEEP
 
 pytestmark = pytest.mark.gpu
-EXAMPLE = Path(__file__).parents[2] / "examples" / "planted"
 FINDINGS = "tool, suite, test, fingerprint, kind, file, line, device_stack, host_stack"
+#: Whether a test without CUDA is `clean` or `no-cuda` depends on its batch.
+ENDINGS = "tool, test, outcome, checked"
 
 
-@pytest.fixture
-def real(tmp_path):
-    return Bench(tmp_path, standins=False)
-
-
-def test_the_example_has_one_unlaunched_kernel_and_the_same_findings_with_coverage(real):
-    build = real.path / "build"
-    configure = ["cmake", "-S", EXAMPLE, "-B", build, "-DCMAKE_CUDA_ARCHITECTURES=native"]
-    subprocess.run(configure, check=True)
-    subprocess.run(["cmake", "--build", build, "-j"], check=True)
-    sweep = ["submit", "--tool", "all", "--timeout", "6", build / "*_test"]
-    real.run(*sweep, code=1)
-    plain = real.latest(FINDINGS, "findings"), real.latest("tool, test, verdict", "results")
-    real.run(*sweep, "--coverage", code=1)
-    assert real.latest(FINDINGS, "findings") == plain[0]
-    assert real.latest("tool, test, verdict", "results") == plain[1]
+def test_the_example_has_one_unlaunched_kernel_and_the_same_findings_with_coverage(
+    batched, build, real
+):
+    print(*real.run("submit", *SWEEP, "--coverage", build / "*_test", code=1))
+    assert real.latest(FINDINGS, "findings") == batched.latest(FINDINGS, "findings")
+    assert real.latest(ENDINGS, "results") == batched.latest(ENDINGS, "results")
     unlaunched = real.json("coverage", "--list", "unlaunched")
     assert [row["kernel"] for row in unlaunched] == ["negate(int*)"]
     assert not [row for row in real.json("coverage") if not row["libraries"]]

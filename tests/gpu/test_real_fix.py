@@ -3,37 +3,28 @@
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from standins.bench import Bench
+from standins.planted import EXAMPLE, build_example
 
 pytestmark = pytest.mark.gpu
-EXAMPLE = Path(__file__).parents[2] / "examples" / "planted"
 TEST = "Buffers.WritesPastTheEnd"
 OVERRUN = "list[count] = -1;"
 
 
-def build(bench):
-    for arguments in [
-        ["-S", ".", "-B", "build", "-DCMAKE_CUDA_ARCHITECTURES=native"],
-        ["--build", "build", "-j"],
-    ]:
-        subprocess.run(["cmake", *arguments], cwd=bench.path, check=True)
-
-
 def checkout(path):
     shutil.copytree(EXAMPLE, path, ignore=shutil.ignore_patterns("build", ".cudasan"))
-    build(bench := Bench(path, standins=False))
-    return bench
+    build_example(path, path / "build")
+    return Bench(path, standins=False)
 
 
 def change(bench, statement):
     source = (EXAMPLE / "defects_test.cu").read_text()
     assert OVERRUN in source
     bench.write("defects_test.cu", source.replace(OVERRUN, statement))
-    build(bench)
+    build_example(bench.path, bench.path / "build")
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import subprocess
 import pytest
 
 from cudasan_batch.workers.gpu.devices import check_health, visible_gpus
-from standins.bench import Bench
 
 pytestmark = pytest.mark.gpu
 
@@ -30,8 +29,7 @@ def test_gpus_and_slices_are_as_nvidia_smi_lists_them():
         check_health(gpu)
 
 
-def test_two_sweeps_at_once_on_one_gpu_find_the_same_defects(tmp_path):
-    real = Bench(tmp_path, standins=False)
+def test_two_sweeps_at_once_on_one_gpu_find_the_same_defects(real):
     real.env["CUDA_VISIBLE_DEVICES"] = visible_gpus(None)[0].uuid
     with (
         real.start("demo", "--store", real.store) as one,

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from cudasan_batch.workers.sanitizer.command import locate
-from standins.bench import DATA, Bench
+from standins.bench import DATA
 
 pytestmark = pytest.mark.gpu
 SAMPLES = {
@@ -33,7 +33,7 @@ PRINTED = {
 }
 #: An array of 128 numbers, and its address.
 ARRAYS = {
-    "torch": ("torch.zeros(128, device='cuda'); torch.cuda.synchronize()", "a.data_ptr()"),
+    "torch": ("torch.zeros(128, device='cuda')", "a.data_ptr()"),
     "cupy": ("cupy.zeros(128, 'float32')", "a.data.ptr"),
     "jax": ("jax.numpy.zeros(128, 'float32').block_until_ready()", "a.unsafe_buffer_pointer()"),
 }
@@ -43,14 +43,10 @@ SOURCE = 'extern "C" __global__ void store(float* p, int n) {{ p[n] = 1; }}'
 @pytest.mark.parametrize("index", [127, 128])
 def test_writes(index):
     a = {array}
+    cupy.cuda.Device().synchronize()  # The sanitizer does not see how JAX waits for its stream.
     cupy.RawKernel(SOURCE, "store")((1,), (1,), (cupy.uint64({address}), cupy.int32(index)))
     cupy.cuda.Device().synchronize()
 """
-
-
-@pytest.fixture
-def real(tmp_path):
-    return Bench(tmp_path, standins=False)
 
 
 def test_ordinary_pytorch_code_shows_only_its_deliberate_assert(real):
@@ -82,6 +78,21 @@ def test_a_write_just_past_an_array_is_found(real, library):
         ("test_a.py::test_writes[128]", "invalid-access", "store")
     ]
     assert real.results()["test_a.py::test_writes[127]"] == ("passed", "clean")
+
+
+def test_ordinary_jax_code_is_clean(real):
+    pytest.importorskip("jax")
+    source = """
+import jax, numpy
+def test_computes():
+    step = jax.jit(jax.grad(lambda a: jax.numpy.tanh(a @ a).sum()))
+    for size in 33, 33, 65:
+        a = jax.device_put(numpy.ones((size, size), "float32"))
+        assert numpy.asarray(step(a) * 2).shape == (size, size)
+"""
+    real.write("test_a.py", source)
+    print(*real.run("submit", "test_a.py", "--python", sys.executable))
+    assert real.latest("verdict, needs_pools", "results") == [("clean", False)]
 
 
 def test_cupy_can_allocate_while_it_captures_a_graph(real):

@@ -7,18 +7,16 @@ import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pynvml
 import pytest
 
 from cudasan_batch.workers.sanitizer.canary import PROBE_COMMAND
-from standins.bench import DATA, Bench, wait_until
+from standins.bench import DATA, wait_until
 from standins.cluster import running_cluster
+from standins.planted import EXAMPLE, SWEEP
 
 pytestmark = pytest.mark.gpu
-EXAMPLE = Path(__file__).parents[2] / "examples" / "planted"
-SWEEP = ["--tool", "all", "--timeout", "6"]
 IDENTITIES = "DISTINCT tool, test, fingerprint"
 # These have no finding to show under some tools, and must then be unchecked.
 MISBEHAVING = {"Buffers.Hangs", "Buffers.Segfaults", "Buffers.Faults", "Careless.FaultsAndPasses"}
@@ -31,28 +29,6 @@ def planted():
         for number, line in enumerate(source.read_text().splitlines(), 1)
         if (match := re.search(r"// planted: (\S+) (\S+) (\S+)", line))
     }
-
-
-@pytest.fixture
-def real(tmp_path):
-    return Bench(tmp_path, standins=False)
-
-
-@pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    build = tmp_path_factory.mktemp("build")
-    subprocess.run(
-        ["cmake", "-S", EXAMPLE, "-B", build, "-DCMAKE_CUDA_ARCHITECTURES=native"], check=True
-    )
-    subprocess.run(["cmake", "--build", build, "-j"], check=True)
-    return build
-
-
-@pytest.fixture(scope="module")
-def batched(build, tmp_path_factory):
-    bench = Bench(tmp_path_factory.mktemp("batched"), standins=False)
-    print(*bench.run("submit", *SWEEP, build / "*_test", code=1))
-    return bench
 
 
 def test_every_planted_defect_is_pinned_on_its_test_and_line(batched):

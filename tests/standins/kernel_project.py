@@ -31,11 +31,12 @@ void run(int kernel, int count) {
   cudaFree(buffer);
 }
 """
-#: For each defect: its file, the text that it replaces, and its own.
+#: For each defect: its file, the text that it replaces, and its own. The last two show only
+#: at the tests' largest size, which is 41.
 PLANTED = {
     "kernel": ("src/kernels.cu", "out[threadIdx.x] = 107;", "out[threadIdx.x + 1] = 107;"),
-    "header": ("src/index.cuh", "return threadIdx.x;", "return threadIdx.x + 1;"),
-    "host": ("src/kernels.cu", "size = count;", "size = count - 1;"),
+    "header": ("src/index.cuh", "return threadIdx.x;", "return threadIdx.x + threadIdx.x / 40;"),
+    "host": ("src/kernels.cu", "size = count;", "size = count - count / 41;"),
 }
 
 
