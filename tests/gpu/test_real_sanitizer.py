@@ -3,7 +3,6 @@
 import gzip
 import importlib.util
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -150,11 +149,27 @@ def test_large(n):
     assert real.latest("outcome, verdict, flaky", "results") == [("passed", "clean", False)] * 4
 
 
-def test_at_the_cap_on_hazards_a_higher_one_is_tried(real):
-    real.env["NV_COMPUTE_SANITIZER_MAX_RACECHECK_HAZARDS"] = "1"
-    probe = shlex.join(PROBE_COMMAND)
-    real.run("submit", probe, "--kind", "gtest", "--tool", "racecheck", "--filter", "*Rev*", code=1)
+def test_a_race_behind_the_cap_on_hazards_is_found(real):
+    source = """
+#define RACES(name) __global__ void name(int* out) { \\
+  __shared__ int tile[128]; \\
+  tile[threadIdx.x] = threadIdx.x; \\
+  out[threadIdx.x] = tile[127 - threadIdx.x]; }
+RACES(first)
+RACES(second)
+int main() {
+  int* out;
+  cudaMalloc(&out, 128 * sizeof(int));
+  first<<<1, 128>>>(out);
+  second<<<1, 128>>>(out);
+  return cudaFree(out);
+}
+"""
+    build = ["nvcc", "-arch=native", real.write("races.cu", source), "-o", real.path / "races"]
+    subprocess.run(build, check=True)
+    real.env["NV_COMPUTE_SANITIZER_MAX_RACECHECK_HAZARDS"] = "100"  # Each kernel has 512.
+    real.run("submit", "./races", "--tool", "racecheck", code=1)
     logs = [gzip.decompress(path.read_bytes()) for path in real.store.rglob("*.log.gz")]
-    assert sorted(b"Maximum number of hazards" in log for log in logs) == [False, True]
+    assert any(b"[100 hazards]" in log for log in logs)
     assert real.latest("verdict, complete", "results") == [("findings", True)]
-    assert real.latest("DISTINCT kind", "findings") == [("race",)]
+    assert real.latest("DISTINCT function", "findings") == [("first",), ("second",)]

@@ -161,6 +161,33 @@ def test_at_racechecks_cap_on_hazards_a_higher_one_is_tried(bench, hazards, chec
     assert (swept.attributed, list(swept.not_clean)) == ({("A.T", "race", "confirmed")}, ["A.T"])
 
 
+@pytest.mark.parametrize(
+    ("first", "settings"),
+    [(10**7, ""), (10**7 - 1, ""), (500, "env.NV_COMPUTE_SANITIZER_MAX_RACECHECK_HAZARDS = '100'")],
+)
+def test_a_cap_that_racecheck_reaches_without_a_warning_hides_no_race(bench, first, settings):
+    cases = {
+        "A.First": f"@cuda races {first} known",
+        "A.Second": ["@cuda races 1 known", "@cuda races 1 hidden"],
+        "A.Third": "@cuda races 1 hidden",
+    }
+    settings += "\n[[suppress]]\nfunction = 'known'\nreason = 'harmless'"
+    swept = sweep(bench, bench.gtest(cases), tools=["racecheck"], settings=settings)
+    assert len(swept.batches[0]) == 3
+    assert {row.test for row in swept.findings if row.function == "hidden"} == {
+        "A.Second",
+        "A.Third",
+    }
+    assert (swept.code, all(row.complete for row in swept.rows)) == (1, True)
+
+
+def test_a_test_that_silently_reaches_the_higher_cap_too_is_unchecked(bench):
+    suite = bench.gtest({"A.T": f"@cuda races {10**9} known"})
+    swept = sweep(bench, suite, tools=["racecheck"], fail_on="never")
+    assert (swept.code, swept.rows[0].checked) == (3, False)
+    assert "cap of 100,000,000 hazards" in swept.rows[0].reason
+
+
 def test_no_test_of_a_process_whose_sanitizer_was_disabled_counts(bench):
     lines = (DATA / "wild-logs/more/tool-disabled.log").read_text().splitlines()
     said = next(line for line in lines if "disabled" in line).removeprefix("========= ")

@@ -13,6 +13,7 @@ A cue is a line that the program writes to descriptor $STANDIN_FD:
     @cuda driver CODE     the driver's log of a call that returns this error
     @cuda say TEXT        one of the sanitizer's own messages
     @cuda hazards COUNT   that many hazards of racecheck, which may be over its cap
+    @cuda races COUNT KERNEL   a race of that many hazards, cut at the cap with no warning
     @cuda half NAME       the first line of a record, and no more of it
     @cuda slowly          a first CUDA call that comes after a minute
     @cuda malloc          an allocation that fails, and the API errors that follow from that
@@ -78,6 +79,7 @@ class Session:
         self.used_cuda = self.dead = False
         self.past_faults = flags.get("--destroy-on-device-error") == "kernel"
         self.count, self.late, self.leaks = 0, [], []
+        self.hazards_left = int(os.environ.get(HAZARD_CAP, 10**7))
         gpu = os.environ["CUDA_VISIBLE_DEVICES"]
         self.blind = os.path.exists(os.path.join(os.environ["STANDIN_STATE"], f"{gpu}.blind"))
 
@@ -92,6 +94,12 @@ class Session:
         record = records(f"{RECORDINGS}/../more/memcheck.launches{'_excluded' * excluded}")[0]
         for _ in range(int(times)):
             self.report(record.replace("_Z4fillIfEvPT_", symbol).replace("(2, ", f"({blocks}, "))
+
+    def races(self, count, kernel):
+        if hazards := min(int(count), self.hazards_left):
+            self.hazards_left -= hazards
+            record = renamed(records("racecheck.race_read_write")[0], kernel)
+            self.report(record.replace("[1024 ", f"[{hazards} "))
 
     def report(self, record):
         if self.flags.get("--show-backtrace") == "device":
@@ -141,8 +149,10 @@ class Session:
             self.write(records(argument)[0].splitlines(True)[0])
         elif verb == "malloc":
             self.replay("memcheck.api_error")
-        elif verb == "hazards" and int(argument) > int(os.environ.get(HAZARD_CAP, 10**7)):
+        elif verb == "hazards" and int(argument) > self.hazards_left:
             self.report(records(f"{WILD}/more/hazard-cap")[1])
+        elif verb == "races":
+            self.races(*argument.split())
         elif verb == "launch":
             self.launch(*argument.split())
         elif verb == "say":

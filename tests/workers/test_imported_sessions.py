@@ -148,3 +148,14 @@ def test_xdist_tests_are_found_without_their_start_lines():
 def test_a_test_is_found_after_a_long_name_with_colons():
     text = BANNER + "a::b<c>::" * 3000 + "\n" + verbose_pytest("t.py::T::test[a::b c]") + SUMMARY
     assert unchecked(text + "0.5s call     t.py::other \n") == {"t.py::T::test[a::b c]": None}
+
+
+@pytest.mark.parametrize(("total", "capped"), [(10**7, True), (10**7 - 1, False), (10**8, False)])
+def test_hazards_that_add_up_to_the_default_cap_leave_later_tests_unchecked(total, capped):
+    """A higher total shows that the cap had been raised."""
+    banner, *races, summary = (DATA / "traps/racecheck.silent_cap.log").read_text().splitlines(True)
+    during = "".join(races).replace("[488 ", f"[{total - 512} ")
+    run = banner + gtest("A.Before") + gtest("A.Races", during) + gtest("A.After") + summary
+    reasons = unchecked(run)
+    assert [test for test in reasons if reasons[test]] == ["A.Races", "A.After"] * capped
+    assert unchecked(run + banner + gtest("B.T", "".join(races)) + summary)["B.T"] is None

@@ -8,13 +8,14 @@ import shlex
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from cudasan_batch.workers.frameworks.model import TOKENS, Outcome
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.sanitizer.command import Sanitizer
+from cudasan_batch.workers.sanitizer.parsing.hazards import CAP_VARIABLE, DEFAULT_CAP
 from cudasan_batch.workers.sanitizer.parsing.text import DEFAULT_PREFIX
 
 from .libraries import IMPORTS_VARIABLE, idle_variables
@@ -28,8 +29,7 @@ Restore = Callable[[bytes], bytes]
 _TICK = 0.1
 #: Between a closed pipe and the exit that follows it.
 _PAUSE = 0.002
-_HAZARD_CAP = "NV_COMPUTE_SANITIZER_MAX_RACECHECK_HAZARDS"
-_DEFAULT_HAZARD_CAP, _HAZARD_CAP_FACTOR = 10_000_000, 10
+_HAZARD_CAP_FACTOR, _HIGHEST_HAZARD_CAP = 10, 2**31 - 1
 
 
 def _follow(
@@ -68,17 +68,22 @@ def _follow(
     return process.wait()
 
 
+def _hazard_cap(batch: Batch, stated: str | None) -> int:
+    cap = int(stated) if stated and stated.isdecimal() else DEFAULT_CAP
+    if batch.raise_hazard_cap:
+        return min(max(cap, DEFAULT_CAP) * _HAZARD_CAP_FACTOR, _HIGHEST_HAZARD_CAP)
+    return cap
+
+
 def _variables(
-    batch: Batch, gpus: Sequence[str], stated: Mapping[str, str | None]
+    batch: Batch, gpus: Sequence[str], stated: Container[str], hazard_cap: int
 ) -> dict[str, str]:
     ours = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     if batch.checks.tool != "memcheck" and "CUDA_LOG_FILE" not in stated:
         # These tools say nothing of a device fault, but the driver's own log does.
         ours["CUDA_LOG_FILE"] = "stderr"
     if batch.raise_hazard_cap:
-        own = stated.get(_HAZARD_CAP) or ""
-        cap = max(int(own) if own.isdecimal() else 0, _DEFAULT_HAZARD_CAP)
-        ours[_HAZARD_CAP] = str(cap * _HAZARD_CAP_FACTOR)
+        ours[CAP_VARIABLE] = str(hazard_cap)
     return ours
 
 
@@ -100,8 +105,9 @@ def run_batch(
             if runner.takes_tokens:
                 stack.enter_context(monitor.tokens.offered_at(scratch / TOKENS))
             program = runner.select(batch.program, batch.tests, scratch)
-            stated = {_HAZARD_CAP: processes.environment.get(_HAZARD_CAP), **program.env}
-            env = {**program.env, **_variables(batch, gpus, stated)}
+            stated_cap = program.env.get(CAP_VARIABLE, processes.environment.get(CAP_VARIABLE))
+            monitor.parser.hazard_cap = cap = _hazard_cap(batch, stated_cap)
+            env = {**program.env, **_variables(batch, gpus, program.env, cap)}
             env[IMPORTS_VARIABLE] = str(imports := scratch / "imports")
             reporting = sanitizer.stream_flags(batch.checks, PREFIX)
             argv = [*sanitizer.command, *flags, *reporting, *program.argv]

@@ -4,6 +4,7 @@ import re
 from typing import Protocol
 
 from .follow_on import FollowOnFilter, Sink
+from .hazards import capped, hazards_in
 from .identity import identify
 from .launches import LAUNCH_HEADER, Launch, read_launch
 from .messages import split_level
@@ -43,6 +44,9 @@ class TextParser:
         self.lines_cut = 0
         #: Set if records of the level `info` are printed only because launches are.
         self.skips_information = False
+        #: racecheck's cap on hazards, where it is known.
+        self.hazard_cap: int | None = None
+        self._hazards = 0
         self._listener = listener
         self._prefix = prefix
         self._past_faults = past_faults
@@ -131,6 +135,14 @@ class TextParser:
                 self._shape.append(_VARYING.sub("", detail))
             elif not detail.startswith(_PER_THREAD):
                 self._shape.append(detail)
+            if detail.endswith(("hazard]", "hazards]")):
+                self._count_hazards(detail)
+
+    def _count_hazards(self, line: str) -> None:
+        """At once, since the next test may start before the record is known to have ended."""
+        self._hazards += hazards_in(line)
+        if reason := capped(self._hazards, self.hazard_cap):
+            self._listener.notice(Notice.HAZARD_CAP, reason, self._began_at)
 
     def _begin(self, header: str) -> None:
         if header.startswith(LAUNCH_HEADER):
@@ -158,6 +170,7 @@ class TextParser:
             self._listener.notice(Notice.TEST_UNCHECKED, missing, None)
         if rule.notice in (Notice.BANNER, Notice.SUMMARY):
             self._follow_on = FollowOnFilter(self._listener, self._past_faults)
+            self._hazards = 0
         self._listener.notice(rule.notice, header, self.place)
 
     def _end_record(self) -> None:
