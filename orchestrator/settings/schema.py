@@ -50,7 +50,7 @@ class Scope(Tunables):
     keep_pools: bool | None = None
     allow_unexercised: bool | None = None
     data: tuple[str, ...] = ()
-    silence_presets: tuple[Literal["cuda-python", "nccl", "mpi"], ...] | None = None
+    silence_presets: tuple[Literal["cuda-python", "nccl", "mpi", "jax"], ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

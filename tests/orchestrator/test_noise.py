@@ -18,7 +18,10 @@ from standins import projects
 from standins.bench import CLEAN, DATA, OVERRUN
 from standins.commands import command, rows
 from standins.in_process import sweep
+from standins.launches import covered, launch
+from standins.logs import prefixed
 
+XLA_COPY = "stream_executor::gpu::CudaStream::Memcpy"
 ODD_NAME = "A.it's \"é\\[1]*\x1b"
 
 
@@ -133,6 +136,27 @@ def test_nccls_look_at_the_last_error_is_silenced(library, silenced):
     )
     finding = identify(called_from(library, message=message))
     assert any(each.matches(finding) for each in PRESETS["nccl"]) == silenced
+
+
+@pytest.mark.parametrize("coverage", [False, True])
+@pytest.mark.parametrize(
+    ("caller", "settings", "code"),
+    [(XLA_COPY, "", 0), (XLA_COPY, "silence_presets = ['mpi']", 1), ("my::Stream::Memcpy", "", 1)],
+)
+def test_a_stream_ordered_race_in_xlas_own_copy_is_silenced(
+    bench, caller, settings, code, coverage
+):
+    record = prefixed(
+        "Use-after-free on allocation of size 4,356 bytes at 0x2a9a002c00",
+        "    Address 0x2a9a002c00 is potentially accessed after it is free'd",
+        "    Saved host backtrace up to driver entry point at error",
+        f"        Host Frame: {caller}(void*, unsigned long) [0x1] in xla_cuda_plugin.so",
+        "",
+    )
+    log = bench.write("memcheck.copy.log", record).with_suffix("")
+    suite = bench.gtest({"A.T": [launch("scan"), f"@cuda now {log}"]})
+    swept = covered(bench, suite, settings=settings, coverage=coverage)
+    assert (swept.code, [row.kind for row in swept.findings]) == (code, ["stream-order"] * code)
 
 
 def test_initcheck_gets_kernel_filters_only_if_it_tracks_filtered_kernels(bench):

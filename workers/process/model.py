@@ -10,7 +10,7 @@ from cudasan_batch.workers.frameworks.model import Outcome, Program, Test
 from cudasan_batch.workers.gpu.memory import Memory
 from cudasan_batch.workers.sanitizer.parsing.expected import ExpectedError
 from cudasan_batch.workers.sanitizer.parsing.launches import Launches
-from cudasan_batch.workers.sanitizer.parsing.model import Finding
+from cudasan_batch.workers.sanitizer.parsing.model import Finding, Kind
 from cudasan_batch.workers.sanitizer.parsing.rules import Pattern
 
 #: A sanitizer option's name without its dashes, and its value.
@@ -36,6 +36,14 @@ class Checks:
     expected: tuple[ExpectedError, ...] = ()
     #: Whether launches are recorded.
     coverage: bool = False
+
+    def silences(self, finding: Finding) -> bool:
+        """A rule that names no kind is for API errors."""
+        kind = finding.record.kind
+        return any(
+            kind == (rule.kind or Kind.API_ERROR) and rule.matches(finding)
+            for rule in self.silenced
+        )
 
     def expects(self, test: str | None, evidence: Finding | int) -> bool:
         return any(rule.covers(test, evidence) for rule in self.expected)

@@ -14,7 +14,7 @@ from cudasan_batch.workers.sanitizer.parsing.demangle import demangler
 from cudasan_batch.workers.sanitizer.parsing.expected import OUT_OF_MEMORY, is_out_of_memory
 from cudasan_batch.workers.sanitizer.parsing.follow_on import STICKY_ERRORS, is_memory_fault
 from cudasan_batch.workers.sanitizer.parsing.launches import Launch, with_launch
-from cudasan_batch.workers.sanitizer.parsing.model import Finding, Kind, Notice
+from cudasan_batch.workers.sanitizer.parsing.model import Finding, Notice
 from cudasan_batch.workers.sanitizer.parsing.text import TextParser
 
 from .closed_kernels import ClosedKernels
@@ -185,9 +185,7 @@ class OutputMonitor:
 
     def finding(self, finding: Finding, place: str | None) -> None:
         record = finding.record
-        if self._ignoring:
-            return
-        if record.kind is Kind.API_ERROR and any(p.matches(finding) for p in self._checks.silenced):
+        if self._ignoring or self._checks.silences(finding):
             return
         expected = self._checks.expects(place, finding)
         if is_out_of_memory(record) and not expected and self._out_of_memory(place):

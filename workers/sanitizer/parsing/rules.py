@@ -1,4 +1,4 @@
-"""Patterns that pick out findings, for suppressions and for silencing API errors."""
+"""Patterns that pick out findings, for suppressions and for silencing."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -85,4 +85,6 @@ PRESETS = {
         *_probes(["libnccl*"], ["cudaDeviceEnablePeerAccess", "cudaGetLastError"], ["704"]),
     ),
     "mpi": _probes(_MPI, _POINTER_PROBES + _CONTEXT_PROBES, ["1", "3", "201"]),
+    # With the allocator that we select, memcheck reports this of correct JAX code.
+    "jax": (Pattern(kind="stream-order", function="stream_executor::gpu::*::Memcpy*"),),
 }
