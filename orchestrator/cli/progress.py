@@ -46,7 +46,8 @@ class _Display(logging.Handler):
             case events.RunStarted(run_id):
                 self._say(f"Run {run_id}")
             case events.SuitesListed(tests, tools, at_most):
-                self._say(f"{'Up to ' * at_most}{tests:,} tests to run under {', '.join(tools)}")
+                number = f"{'Up to ' * at_most}{count(tests, 'test')}"
+                self._say(f"{number} to run under {', '.join(tools)}")
             case events.SendingFiles(host, files, size):
                 self._say(f"sending {count(files, 'file')} ({size / 1e6:,.1f} MB) to {host}")
             case events.Incident(message):
@@ -68,7 +69,7 @@ class _Display(logging.Handler):
     def _progress(self, progress: events.Progress) -> None:
         seconds, gpus = progress.seconds_left or 0, progress.gpus
         left = f", about {duration(seconds)} left" if seconds >= 1 else ""
-        found = f"{len(self._announced)} distinct findings"
+        found = count(len(self._announced), "distinct finding")
         status = f"{progress.done:,} of {progress.total:,} done{left}, {found}"
         if self.console.is_terminal:
             bar = Table.grid(padding=(0, 1))
@@ -79,7 +80,8 @@ class _Display(logging.Handler):
             self.live.update(Group(bar, *map(_gpu_line, gpus[:_GPU_LINES]), *more), refresh=True)
         elif time.monotonic() - self._shown > _PLAIN_SECONDS:
             self._shown, processes = time.monotonic(), sum(len(gpu.running) for gpu in gpus)
-            self._say(f"{status}, {processes} processes on {len(gpus)} GPUs")
+            running = "1 process" if processes == 1 else f"{processes} processes"
+            self._say(f"{status}, {running} on {count(len(gpus), 'GPU')}")
 
 
 @contextmanager
