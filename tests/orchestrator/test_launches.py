@@ -124,7 +124,7 @@ def test_a_stop_during_the_second_process_neither_invents_nor_forgets_a_finding(
 
 
 def test_an_older_sanitizer_is_refused_with_what_to_install(bench):
-    with pytest.raises(UsageError, match=r"2026\.4 or later.* is 2025\.3.*nvidia-cuda-sanitizer"):
+    with pytest.raises(UsageError, match=r"2026\.3 or later.* is 2025\.3.*nvidia-cuda-sanitizer"):
         sweep(bench, bench.gtest({"A.One": CLEAN}), coverage=True)
     bench.write("cudasan.toml", "coverage = true")
     command_on(bench, "submit", "suite", "--no-coverage")
