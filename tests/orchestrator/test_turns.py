@@ -46,7 +46,10 @@ def test_a_sweep_that_asks_gets_the_gpu_once_the_others_turn_is_over(
 
     def on_asking(event):
         if isinstance(event, events.Incident):
-            bench.write("asked", event.message)
+            bench.write("said", event.message)
+        # A sweep keeps its place in the queue only once it has tests to run.
+        elif isinstance(event, events.Progress) and event.total:
+            bench.write("asked", "")
 
     long, short, log = suite("L", 4), suite("S", 2), bench.write("order", "")
     with standing_in(bench), ThreadPoolExecutor(1) as pool:
@@ -54,7 +57,7 @@ def test_a_sweep_that_asks_gets_the_gpu_once_the_others_turn_is_over(
         wait_until(lambda: log.read_text() == "LL")
         assert (run_beside(bench, short, on_asking).code, first.result().code) == (0, 0)
     assert log.read_text() == order.replace(" ", "")
-    assert f"{GPU} is in use by another sweep" in (bench.path / "asked").read_text()
+    assert f"{GPU} is in use by another sweep" in (bench.path / "said").read_text()
 
 
 def test_a_sweep_that_waits_starts_no_process_and_can_be_stopped(bench):
