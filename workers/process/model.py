@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import Self
 
 from cudasan_batch.workers.discovery.files import FileState
@@ -37,13 +38,17 @@ class Checks:
     #: Whether launches are recorded.
     coverage: bool = False
 
-    def silences(self, finding: Finding) -> bool:
+    @cached_property
+    def _silenced_by_kind(self) -> dict[str, list[Pattern]]:
         """A rule that names no kind is for API errors."""
-        kind = finding.record.kind
-        return any(
-            kind == (rule.kind or Kind.API_ERROR) and rule.matches(finding)
-            for rule in self.silenced
-        )
+        rules: dict[str, list[Pattern]] = {}
+        for rule in self.silenced:
+            rules.setdefault(rule.kind or Kind.API_ERROR, []).append(rule)
+        return rules
+
+    def silences(self, finding: Finding) -> bool:
+        rules = self._silenced_by_kind.get(finding.record.kind, ())
+        return any(rule.matches(finding) for rule in rules)
 
     def expects(self, test: str | None, evidence: Finding | int) -> bool:
         return any(rule.covers(test, evidence) for rule in self.expected)
