@@ -111,12 +111,15 @@ class Search:
             self._budget.confirmed.update(map(_fingerprint, own))
             yield tuple(self._rerun(test, True) for test in self._cut_short_by_fault(own, result))
             return
+        stray = [each for each in own if not each.in_test]
+        # Before any rerun, or a stop in the meantime would store the fault against the wrong test.
+        for occurrence in stray:
+            if occurrence.test:
+                self._void_if_fault(occurrence, result)
         yield from self._confirm([each for each in own if each.in_test], result)
-        if stray := [each for each in own if not each.in_test]:
+        if stray:
             found = yield from self._locate(stray, list(process.tests), result)
             for occurrence in stray:
-                if occurrence.test:
-                    self._void_if_fault(occurrence, result)
                 if _fingerprint(occurrence) not in found:
                     self._give_up(occurrence, result)
 

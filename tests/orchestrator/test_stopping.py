@@ -50,6 +50,29 @@ def test_finished_tests_keep_their_results_and_resume_adds_the_leak_check(bench)
     assert not bench.test_processes()
 
 
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_late_fault_that_names_its_test_is_not_held_against_the_next_on_resume(bench, killed):
+    late = "@cuda late memcheck.global_write:A_Overruns_Test::TestBody"
+    waits_in_the_search = only_before_the_stop("test ! -e ran || { touch waiting; sleep 600; }")
+    cases = {"A.Overruns": [waits_in_the_search, "sh touch ran", late], "A.Next": CLEAN}
+    left = bench.path / "left"
+
+    def until(event):
+        waiting = isinstance(event, events.Progress) and (bench.path / "waiting").exists()
+        if waiting and not left.exists():
+            shutil.copytree(bench.store, left)
+        return waiting
+
+    assert sweep(bench, bench.gtest(cases), until=until).findings
+    if killed:
+        shutil.rmtree(bench.store)
+        left.rename(bench.store)
+    bench.write("go", "")
+    resumed = resume(bench)
+    assert (resumed.code, resumed.not_clean) == (1, {"A.Overruns": ("passed", "findings")})
+    assert not any(row.flaky for row in resumed.rows)
+
+
 def test_without_leak_checks_finished_tests_do_not_run_again(bench):
     cases = {f"A.{n}": CLEAN for n in range(5)} | {"A.Waits": [CLEAN, WAITS]}
     swept = stopped(bench, bench.gtest(cases), done=5, tools=["racecheck"])
