@@ -6,11 +6,13 @@ import pytest
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.errors import UsageError
+from cudasan_batch.queries.writer import RunWriter
 from standins.bench import CLEAN, DATA, OVERRUN, RACE
 from standins.in_process import resume, sweep
 from standins.mixed_suite import library, with_library
 
 WAITS = "sh test -e go || { touch waiting; sleep 600; }"
+LATE = "@cuda late memcheck.global_write:A_Overruns_Test::TestBody"
 
 
 def stopped(bench, *suites, done=0, **flags):
@@ -50,27 +52,40 @@ def test_finished_tests_keep_their_results_and_resume_adds_the_leak_check(bench)
     assert not bench.test_processes()
 
 
-@pytest.mark.parametrize("killed", [False, True])
-def test_a_late_fault_that_names_its_test_is_not_held_against_the_next_on_resume(bench, killed):
-    late = "@cuda late memcheck.global_write:A_Overruns_Test::TestBody"
+def test_a_late_fault_that_names_its_test_is_not_held_against_the_next_on_resume(bench):
     waits_in_the_search = only_before_the_stop("test ! -e ran || { touch waiting; sleep 600; }")
-    cases = {"A.Overruns": [waits_in_the_search, "sh touch ran", late], "A.Next": CLEAN}
-    left = bench.path / "left"
-
-    def until(event):
-        waiting = isinstance(event, events.Progress) and (bench.path / "waiting").exists()
-        if waiting and not left.exists():
-            shutil.copytree(bench.store, left)
-        return waiting
-
-    assert sweep(bench, bench.gtest(cases), until=until).findings
-    if killed:
-        shutil.rmtree(bench.store)
-        left.rename(bench.store)
-    bench.write("go", "")
+    cases = {"A.Overruns": [waits_in_the_search, "sh touch ran", LATE], "A.Next": CLEAN}
+    assert stopped(bench, bench.gtest(cases)).findings
     resumed = resume(bench)
     assert (resumed.code, resumed.not_clean) == (1, {"A.Overruns": ("passed", "findings")})
     assert not any(row.flaky for row in resumed.rows)
+
+
+def test_a_driver_that_is_killed_after_any_write_resumes_to_the_same_rows(bench, monkeypatch):
+    cases = {
+        "A.Overruns": ["sh touch faulted.$PPID", LATE],
+        "A.Next": [CLEAN, "sh test ! -e faulted.$PPID"],
+        "A.Leaks": "@cuda leak lost",
+        "A.Faults": [OVERRUN, "fail"],
+        "A.Crashes": [CLEAN, "segv"],
+    }
+    stores, add_rows = [], RunWriter.add_rows
+
+    def add_and_copy(*arguments):
+        add_rows(*arguments)
+        stores.append(shutil.copytree(bench.store, bench.path / f"store{len(stores)}"))
+
+    def rows(swept):
+        return swept.verdicts, {(row.test, row.fingerprint) for row in swept.findings}
+
+    with monkeypatch.context() as patched:
+        patched.setattr(RunWriter, "add_rows", add_and_copy)
+        whole = sweep(bench, bench.gtest(cases))
+    assert whole.not_clean.keys() == cases.keys() - {"A.Next"} and len(stores) > len(cases)
+    for store in stores:
+        shutil.rmtree(bench.store)
+        store.rename(bench.store)
+        assert rows(resume(bench)) == rows(whole), store.name
 
 
 def test_without_leak_checks_finished_tests_do_not_run_again(bench):
