@@ -55,7 +55,7 @@ def import_logs(
         main_branches=list(settings.main_branches) or None,
         root=repository_root(os.getcwd()),
     )
-    logs = read_logs(files, warn)
+    logs = read_logs(files, settings, warn)
     storing.prepare(store)
     run_id = store_logs(store, logs, run, settings, suite, tool)
     if failure := storing.upload(store, run_id):

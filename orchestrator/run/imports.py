@@ -1,5 +1,6 @@
 """Stores existing logs as one run."""
 
+import os
 import re
 import sys
 from collections import defaultdict
@@ -28,6 +29,7 @@ from cudasan_batch.workers.errors import Unreadable
 from cudasan_batch.workers.frameworks.model import Outcome
 from cudasan_batch.workers.importing import Log, Session, read_log
 from cudasan_batch.workers.process.model import Observation
+from cudasan_batch.workers.process.secrets import Secrets
 from cudasan_batch.workers.sanitizer.parsing.launches import Launched, Launches
 from cudasan_batch.workers.sanitizer.parsing.model import Finding, Kind, Notice
 from cudasan_batch.workers.sanitizer.parsing.text import MAX_LINE_CHARS
@@ -42,24 +44,27 @@ GRAVITY = [Verdict.SKIPPED, Verdict.NO_CUDA, Verdict.CLEAN, Verdict.UNCHECKED, V
 _TOOL_ASSUMED = "A log that does not tell its tool was taken for memcheck's (--tool states it)."
 
 
-def _read(path: Path) -> Log:
+def _read(path: Path, secrets: Sequence[str]) -> Log:
     if str(path) == "-":
-        return read_log("", cast(BufferedReader, sys.stdin.buffer))
+        return read_log("", cast(BufferedReader, sys.stdin.buffer), secrets)
     try:
         with open(path, "rb") as file:
-            return read_log(path.name, file)
+            return read_log(path.name, file, secrets)
     except OSError as error:
         raise Unreadable(error.strerror) from None
 
 
-def read_logs(paths: Sequence[Path], warn: Callable[[str], None]) -> list[tuple[Path, Log]]:
+def read_logs(
+    paths: Sequence[Path], settings: Settings, warn: Callable[[str], None]
+) -> list[tuple[Path, Log]]:
     """All of them, or an error. Only in a directory may some files be no logs."""
     logs: list[tuple[Path, Log]] = []
+    secrets = Secrets(os.environ, *settings.environments).values
     for given in dict.fromkeys(paths):
         directory, before = given.is_dir(), len(logs)
         for path in sorted(filter(Path.is_file, given.rglob("*"))) if directory else [given]:
             try:
-                logs.append((path, log := _read(path)))
+                logs.append((path, log := _read(path, secrets)))
             except Unreadable as error:
                 if not directory:
                     raise UsageError(f"{path}: {error}") from None

@@ -33,7 +33,7 @@ def _words(option: str, value: object) -> list[str]:
 
 
 def submitted(request: Request) -> Submitted:
-    flags, mask = request.flags, Secrets(os.environ, request.settings.env).mask
+    flags, mask = request.flags, Secrets(os.environ, *request.settings.environments).mask
     options = (_words(option, getattr(flags, name)) for name, option in _OPTIONS.items())
     return Submitted(
         cwd=flags.cwd,

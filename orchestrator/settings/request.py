@@ -155,11 +155,8 @@ class Request:
 
     def to_json(self) -> dict[str, Any]:
         """Settings that hold a secret are not stored. `resume` reads their file again."""
-        scopes = [self.settings, *self.settings.suite]
-        layers = [*scopes, *(getattr(scope, tool) for scope in scopes for tool in TOOLS)]
-        tables: list[Tunables | Override] = [*layers, *self.settings.override]
         flags = {each.name: getattr(self.flags, each.name) for each in fields(Flags)}
-        if any(is_secret(name) for table in tables for name in table.env):
+        if any(is_secret(name) for env in self.settings.environments for name in env):
             return {"flags": flags, "file": {"path": self.file.path}, "digest": _digest(self.file)}
         return {"flags": flags, "file": asdict(self.file)}
 

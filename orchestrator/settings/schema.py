@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from cudasan_batch.workers.frameworks.arguments import inline_code
 from cudasan_batch.workers.frameworks.cases import CASES, PLACEHOLDER
@@ -243,3 +243,10 @@ class Settings(Scope):
     suppress: tuple[Suppression, ...] = ()
     expect: tuple[Expect, ...] = ()
     triage: tuple[Triage, ...] = ()
+
+    @property
+    def environments(self) -> list[dict[str, str]]:
+        """Every `env` in the file."""
+        scopes = [self, *self.suite]
+        tools = [getattr(scope, tool) for scope in scopes for tool in get_args(Tool)]
+        return [table.env for table in (*scopes, *tools, *self.override)]

@@ -8,8 +8,8 @@ from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.workers.process.logs import CappedLog
 from cudasan_batch.workers.process.secrets import is_secret
-from standins.bench import CLEAN, OVERRUN
-from standins.commands import command
+from standins.bench import CLEAN, DATA, OVERRUN
+from standins.commands import command, command_on
 from standins.in_process import resume, sweep
 
 SETTINGS = """
@@ -44,6 +44,23 @@ def test_stated_and_inherited_secrets_are_masked(bench):
     assert all("***" in swept.results[test].reason for test in ("B.T", "test_a.py", "absent"))
     text = everything(bench)
     assert "hunter2" not in text and "COLOUR=visible" in text
+
+
+def test_a_secret_of_one_suite_is_masked_in_the_stored_flags(bench):
+    bench.gtest({"A.T": CLEAN})
+    settings = '[[suite]]\npath = "suite"\nenv = {DB_PASSWORD = "hunter2"}'
+    swept = sweep(bench, settings=settings, exclude=("hunter2",))
+    assert swept.run.submitted.options == ["--exclude=***"]
+
+
+def test_an_imported_log_is_stored_without_them(bench):
+    bench.env["HF_TOKEN"] = "hunter2-inherited"
+    bench.write("cudasan.toml", SETTINGS + 'racecheck.env = {API_KEY = "hunter2-of-a-tool"}')
+    log = (DATA / "recordings" / "2025.3" / "racecheck.gtest.log").read_text()
+    bench.write("job.log", f"visible hunter2-inherited hunter2-stated hunter2-of-a-tool\n{log}")
+    command_on(bench, "import", "job.log")
+    text = everything(bench)
+    assert "hunter2" not in text and f"visible *** *** ***\n{log}" in text
 
 
 def test_an_unfinished_run_keeps_no_secret_and_still_resumes_with_it(bench):

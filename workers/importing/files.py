@@ -3,6 +3,7 @@
 import gzip
 import io
 import zlib
+from collections.abc import Sequence
 
 from cudasan_batch.workers.errors import Unreadable
 from cudasan_batch.workers.frameworks.model import Outcome
@@ -21,8 +22,8 @@ from .tools import infer_tool
 MAX_UNBROKEN_BYTES = 64 * 2**20
 
 
-def _read_text(stream: io.BufferedIOBase) -> Log:
-    streams, log, unbroken, damage = Streams(), CappedLog(), 0, None
+def _read_text(stream: io.BufferedIOBase, secrets: Sequence[str]) -> Log:
+    streams, log, unbroken, damage = Streams(), CappedLog(secrets), 0, None
     text = io.TextIOWrapper(stream, "utf-8-sig", "replace")  # type: ignore[type-var]
     try:
         # Small reads, because a read that meets the cut in a gzip file returns nothing.
@@ -57,12 +58,12 @@ def _read_report(stream: io.BufferedIOBase) -> Log:
     return Log(reader.sessions, b"")
 
 
-def _read_any(file: io.BufferedReader) -> Log:
+def _read_any(file: io.BufferedReader, secrets: Sequence[str]) -> Log:
     try:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         start = stream.peek(64).removeprefix(b"\xef\xbb\xbf").lstrip()
         is_xml = start.startswith((b"<?xml", b"<!DOCTYPE", b"<ComputeSanitizerOutput"))
-        return _read_report(stream) if is_xml else _read_text(stream)
+        return _read_report(stream) if is_xml else _read_text(stream, secrets)
     except (EOFError, zlib.error, OSError) as error:
         raise Unreadable(str(error)) from None
 
@@ -79,9 +80,9 @@ def _native_session(sessions: list[Session]) -> Session:
     return Session(next(filter(None, (session.tool for session in sessions)), None), tests)
 
 
-def read_log(name: str, file: io.BufferedReader) -> Log:
-    """Raises Unreadable."""
-    log = _read_any(file)
+def read_log(name: str, file: io.BufferedReader, secrets: Sequence[str] = ()) -> Log:
+    """The `secrets` are masked in the copy that is kept. Raises Unreadable."""
+    log = _read_any(file, secrets)
     sessions = [session for session in log.sessions if session.sanitized]
     occurrences = [each for session in sessions for each in session.occurrences.values()]
     demangle = demangler(occurrence.finding for occurrence in occurrences)
