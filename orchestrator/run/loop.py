@@ -73,6 +73,8 @@ class Loop:
         try:
             while not self._stop.reason:
                 self._listen()
+                if self._stop.reason:  # Most stops come during that wait.
+                    break
                 self._admit_work()
                 waiting = turns.apply(scheduler)
                 self._give_orders()

@@ -88,6 +88,16 @@ def test_a_driver_that_is_killed_after_any_write_resumes_to_the_same_rows(bench,
         assert rows(resume(bench)) == rows(whole), store.name
 
 
+@pytest.mark.parametrize("budget", [None, 600])
+def test_no_process_starts_after_a_stop(bench, budget):
+    def until(event):
+        return isinstance(event, events.TestsDecided)
+
+    suite = bench.gtest({f"A.{n}": CLEAN for n in range(20)})
+    swept = sweep(bench, suite, isolate=True, budget=budget, until=until)
+    assert (swept.code, len(swept.batches)) == (130, 1)
+
+
 def test_without_leak_checks_finished_tests_do_not_run_again(bench):
     cases = {f"A.{n}": CLEAN for n in range(5)} | {"A.Waits": [CLEAN, WAITS]}
     swept = stopped(bench, bench.gtest(cases), done=5, tools=["racecheck"])
