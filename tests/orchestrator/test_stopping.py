@@ -76,6 +76,7 @@ def test_a_driver_that_is_killed_after_any_write_resumes_to_the_same_rows(bench,
         stores.append(shutil.copytree(bench.store, bench.path / f"store{len(stores)}"))
 
     def rows(swept):
+        assert not any(row.flaky for row in swept.rows)
         return swept.verdicts, {(row.test, row.fingerprint) for row in swept.findings}
 
     with monkeypatch.context() as patched:
