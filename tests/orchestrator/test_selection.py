@@ -1,11 +1,13 @@
 """Which tests a run takes, and how overrides and each tool's arguments change them."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.errors import UsageError
+from cudasan_batch.workers.process.processes import Processes
 from standins import projects, suites
 from standins.bench import CLEAN
 from standins.commands import command
@@ -213,3 +215,18 @@ def test_arguments_that_a_program_refuses_leave_its_tests_unchecked(bench):
     swept = sweep(bench, binary, settings='memcheck.args = ["--no-such-flag"]')
     assert swept.verdicts == dict.fromkeys(["small", "large"], ("not-run", "unchecked"))
     assert "--no-such-flag" in swept.results["small"].reason
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_leaving_out_tags_for_each_tool_costs_no_further_listing(bench, wrapped):
+    binary = bench.write("source/tagged", "")
+    suites.catch2_suite(bench, 3, "tagged_catch2.cc").rename(binary)
+    suite = projects.cub(bench, "cub_test(tagged)") if wrapped else binary
+    tools = "memcheck", "racecheck"
+    settings = "".join(f'{tool}.args = ["~[skip-cs-{tool}]"]\n' for tool in tools)
+    with patch.object(Processes, "capture", autospec=True, side_effect=Processes.capture) as spy:
+        swept = sweep(bench, suite, settings=settings, tools=tools)
+    assert [(r.tool, r.test) for r in swept.rows if r.verdict != "clean"] == [
+        ("racecheck", "large")
+    ]
+    assert [call.args[1].argv[0] for call in spy.call_args_list].count(str(binary)) == 1

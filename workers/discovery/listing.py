@@ -68,7 +68,15 @@ class _Lister:
     known: KnownFiles
 
     def _capture_for(self, found: Candidate) -> Capture:
-        return lambda program: self.capture(self.prepare(replace(program, source=found.source)))
+        """Runs no command twice. A listing may start CUDA, and each tool may ask for one."""
+        outputs: dict[str, tuple[int, str, str]] = {}
+
+        def capture(program: Program) -> tuple[int, str, str]:
+            if (key := repr((program.argv, program.cwd, program.env))) not in outputs:
+                outputs[key] = self.capture(self.prepare(replace(program, source=found.source)))
+            return outputs[key]
+
+        return capture
 
     def bundles(self) -> list[list[int]]:
         """The candidates that one process can list."""
