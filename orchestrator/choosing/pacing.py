@@ -2,6 +2,10 @@
 
 No estimate is good enough to be trusted for a whole budget. So tests are taken on in slices, each
 for half of the time that is left at the speed so far, and the next when half of that is done.
+
+The scheduler orders a slice by time alone. So the essential tests share no slice with the rest,
+which wait for room that those cannot use. With both in one slice, a budget on CuPy ran 461 of the
+rest and missed 24 kernels.
 """
 
 from collections import Counter, deque
@@ -76,14 +80,17 @@ class Pacing:
                 self.too_long += not fits(rate, seconds, self._first_left or 0)
             self._essential -= 1
             self._waiting.popleft()
+            if self._essential == 0 and self._open:
+                return
 
-    def take(self, left: float) -> list[int]:
+    def take(self, left: float, spare_room: bool) -> list[int]:
         """`left` is the seconds that the budget still has. With nothing open, none means never."""
-        if not self._waiting or (self._open and not self._news):
+        rest_is_next = self._essential == 0
+        if not self._waiting or (self._open and not (spare_room if rest_is_next else self._news)):
             return []
         self._news, self._first_left = False, self._first_left or left
         elapsed, load = self._first_left - left, sum(self._open.values())
         speed = (self._done + self._gpus * _TRUST_SECONDS) / (elapsed + _TRUST_SECONDS)
-        if self._open and load > speed * left * _SHARE / 2:
+        if self._open and not rest_is_next and load > speed * left * _SHARE / 2:
             return []
         return list(self._slice(left, speed, load))

@@ -1,7 +1,7 @@
 """Gives a sweep with `--changed` or `--budget` its tests, and says what part of them it ran."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from cudasan_batch.orchestrator.attribution.state import TestState
@@ -37,6 +37,8 @@ class Feed:
         self.choice, self._tests = choice, choice.tests
         self._budget, self._seconds_left = budget, seconds_left
         self._pacing, self._slices = Pacing(choice, gpus), Slices(work, choice.tests)
+        #: Whether the GPUs have room that the tests taken so far cannot use.
+        self.spare_room = False
         self._unpaced = [] if budget else list(choice.chosen)
         #: The numbers of the tests that are not decided yet.
         self._open: dict[Work, dict[str, int]] = {}
@@ -48,7 +50,7 @@ class Feed:
         """If nothing is running and this gives none, it never will."""
         numbers, self._unpaced = self._unpaced, []
         if self._budget:
-            numbers = self._pacing.take(self._seconds_left())
+            numbers = self._pacing.take(self._seconds_left(), self.spare_room)
         wanted, queues = self._slices.with_fixtures(numbers) if numbers else {}, []
         for work, part in self._slices.cut(wanted).items():
             history = self._tests.history(work, wanted[work])
@@ -85,12 +87,16 @@ class Feed:
             listed[work.suite] += len(numbers)
         return {suite for suite in listed - self._ran if suite not in self._used_cuda}
 
-    @property
-    def notes(self) -> list[str]:
-        long = self._pacing.too_long
-        return self.choice.notes + [f"Too long for this budget: {count(long, 'test')}."] * bool(
-            long
-        )
+    def notes(self, finished: bool) -> Iterator[str]:
+        yield from self.choice.notes
+        if long := self._pacing.too_long:
+            yield f"Too long for this budget: {count(long, 'test')}."
+        needed = sum(why.reason is Reason.KERNELS for why in self.choice.chosen.values())
+        if finished and (missed := needed - self._reasons[Reason.KERNELS]):
+            yield (
+                f"Some kernels may be unchecked: the budget did not get through {missed:,} of "
+                f"{count(needed, 'test')} chosen to launch every kernel."
+            )
 
     def counts(self, before: Sequence[ChosenCount]) -> list[ChosenCount]:
         """With those from before a `resume`."""

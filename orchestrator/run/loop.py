@@ -126,7 +126,7 @@ class Loop:
         self._scheduler.share_listed = self._intake.share_listed
 
     def _give_orders(self) -> None:
-        for order in self._scheduler.assign(time.monotonic()):
+        for order in self._scheduler.assign(now := time.monotonic()):
             self._executor.send(order)
             if isinstance(order, Start):
                 self.accounts.began = self.accounts.began or time.monotonic()
@@ -136,6 +136,8 @@ class Loop:
                 where = self._names[order.worker], 1 if batch.exclusive else batch.tuner.level
                 _log.info(said, batch.id, len(tests), *work.key, *where)
                 self._emit(BatchStarted(batch.id, work, tests, batch.gpus[0].worker))
+        if feed := self._intake.feed:
+            feed.spare_room = self._scheduler.has_spare_room(now)
 
     def _resize(self, executor: Elastic) -> None:
         if (now := time.monotonic()) - self._resized < _RESIZE_SECONDS:

@@ -15,7 +15,8 @@ def as_part(run: RunRow, request: Request, intake: Intake, tally: Tally) -> tupl
     """With the suites that need not have used the GPU, since so little of them ran."""
     feed, plan, results = intake.feed, intake.plan, tally.verdicts.total()
     ran = results - tally.verdicts[Verdict.SKIPPED] or (feed and feed.decided)
-    if run.status == "finished" and not ran and (not feed or feed.choice.chosen):
+    finished = run.status == "finished"
+    if finished and not ran and (not feed or feed.choice.chosen):
         run = replace(run, problems=[*(run.problems or ()), _TOO_SHORT])
     if not feed:
         return run, set()
@@ -27,7 +28,7 @@ def as_part(run: RunRow, request: Request, intake: Intake, tally: Tally) -> tupl
         left_out=plan.size + plan.withheld - planned,
         chosen=feed.counts(run.chosen or ()),
         changed_since=feed.choice.since,
-        notes=list(dict.fromkeys([*feed.notes, *(run.notes or ())])),
+        notes=list(dict.fromkeys([*feed.notes(finished), *(run.notes or ())])),
     )
     # A change may well touch no kernel, but a budget that did not reach the GPU checked nothing.
     return run, feed.exempt if tally.exercised or request.flags.changed or not ran else set()

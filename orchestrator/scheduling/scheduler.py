@@ -116,6 +116,16 @@ class Scheduler:
     def assign(self, now: float) -> list[Order]:
         return [*self._end_probes_and_surplus(now), *self._fill(now), *self._take_over(now)]
 
+    def has_spare_room(self, now: float) -> bool:
+        """What waits, is starting or is being shared out may yet need the room that there is."""
+        settled = (each.began is not None and each.parts is None for each in self.running.values())
+        return all(settled) and bool(self._open_gpus(now)) and not next(self._ready(), None)
+
+    def _ready(self) -> Iterator[SuiteQueue]:
+        for work, queue in self.queues.items():
+            if queue.next_need and not any(other in self.queues for other in work.after):
+                yield queue
+
     def _open_gpus(self, now: float) -> list[GpuState]:
         gpus = (gpu for gpu in self.gpus.values() if gpu.room(self._fixed or gpu.many) > 0)
         if self.share_listed < 1:  # Listing may use CUDA, and so take an exclusive GPU from a test.
@@ -126,11 +136,7 @@ class Scheduler:
         """What needs an empty GPU goes first. If it finds none, it waits until the rest is done."""
         if not (gpus := self._open_gpus(now)):
             return
-        ready = [
-            queue
-            for work, queue in self.queues.items()
-            if queue.next_need and not any(other in self.queues for other in work.after)
-        ]
+        ready = list(self._ready())
         left = self.estimate() if ready else None
         for queue in sorted(ready, key=lambda queue: not self._wants_empty_gpu(queue, gpus[0])):
             while left and gpus and queue.next_need and (chosen := self._place(queue, gpus)):

@@ -55,7 +55,7 @@ def choice_of(store, names, budget):
 def spend(choice, budget, seconds_of):
     """Runs the slices one test at a time. Returns the tests that ended, and the time it took."""
     pacing, now, waiting, ended = Pacing(choice, 1), 0, [], []
-    while waiting := waiting + pacing.take(budget - now):
+    while waiting := waiting + pacing.take(budget - now, spare_room=False):
         name = choice.tests.names[number := waiting.pop(0)]
         now += seconds_of(name)
         pacing.decided(number, seconds_of(name))
@@ -186,3 +186,32 @@ def test_a_dry_run_lists_what_fits_with_reasons(bench):
         ("A.Other", 9, "longest unchecked"),
     ]
     assert "2 of 3 tests chosen. Estimate: 14.0 s on 1 GPU." in errors
+
+
+def suites_with_few_kernels(bench, **launching):
+    """Only the small suite launches kernels. The large one has the longest test."""
+    quick = {f"Plain.T{n}": CLEAN for n in range(8)}
+    bench.gtest({**quick, "Plain.Long": [CLEAN, "sh sleep 0.2"]}, "large")
+    bench.gtest({f"Kernel.{k}": [launch(k), *steps] for k, steps in launching.items()}, "small")
+    assert covered(bench, "large", "small").code == 0
+
+
+def test_the_kernels_are_launched_before_a_larger_suite_takes_its_turn(bench):
+    suites_with_few_kernels(bench, scan=[], sort=[])
+    swept = covered(bench, "large", "small", budget=600)
+    assert sorted(swept.batches[0]) == ["Kernel.scan", "Kernel.sort"]
+    assert len(swept.results) == 11 and "Some kernels" not in command(bench.store, "summary")[0]
+
+
+def test_other_tests_run_beside_a_long_one_and_a_kernel_that_is_missed_is_told_of(bench):
+    suites_with_few_kernels(bench, scan=["sh test ! -e slow || sleep 600"])
+    bench.write("slow", "")
+    done = []
+
+    def note(event):
+        done.extend(event.tests if isinstance(event, events.TestsDecided) else ())
+
+    with ending_when(lambda: len(done) == 9):
+        swept = covered(bench, "large", "small", budget=600, procs_per_gpu=2, until=note)
+    assert (swept.code, swept.batches[0], swept.run.left_out) == (0, ["Kernel.scan"], 1)
+    assert "did not get through 1 of 1 test chosen to launch" in command(bench.store, "summary")[0]

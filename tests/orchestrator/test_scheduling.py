@@ -44,6 +44,19 @@ def test_cores_and_memory_limit_the_processes():
     assert max(Night(large, last=Night(large, cores=3)).processes) == 4
 
 
+@pytest.mark.parametrize(
+    "suites",
+    [
+        [Suite([1] * 100 + [30])],
+        [Suite([5], name=f"locked{n}", locks=("disk",)) for n in range(3)],
+    ],
+    ids=["full", "waiting for a lock"],
+)
+def test_room_is_spare_only_once_every_test_has_a_process_that_has_begun(suites):
+    night = Night(*suites)
+    assert night.spare[0] >= orders(night, Start)[-1][0] + suites[0].startup
+
+
 def test_four_processes_start_at_a_time_unless_their_number_is_fixed():
     def most_at_once(night):
         return max(Counter(moment for moment, _ in orders(night, Start)).values())

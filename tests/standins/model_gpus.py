@@ -45,12 +45,14 @@ class Suite:
     #: The tests that run out of memory beside others, each with the most processes that it stands.
     stands: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
+    locks: tuple = ()
 
     def work(self):
         tests = {str(n): model.Test(str(n)) for n in range(len(self.seconds))}
         program = model.Program(self.kind, (self.name,), "/", listed=len(tests))
         checks = Checks(self.tool, options=(("leak-check", "no"),) * (self.kind == "pytest"))
-        return Work(model.Group(self.name, program, ()), program, checks, tests, **self.options)
+        group = model.Group(self.name, program, (), constraints=model.Constraints(locks=self.locks))
+        return Work(group, program, checks, tests, **self.options)
 
 
 @dataclass
@@ -103,6 +105,8 @@ class Night:
             self.scheduler.add_gpu(id, worker, "node", 0)
         #: Each order with its time, and the number of processes on the first GPU at each tick.
         self.seconds, self.orders, self.processes = 0, [], []
+        #: The times at which a budget could have added less important tests.
+        self.spare = []
         while self.scheduler.queues:
             self._tick()
         for ((name, _), *_), tuner in self.scheduler.tuners.items():
@@ -138,6 +142,7 @@ class Night:
             self.orders.append((self.seconds, order))
             self._obey(order)
         assert self.scheduler.running, "stuck"
+        self.spare += [self.seconds] * self.scheduler.has_spare_room(self.seconds)
         self.seconds += TICK
         self.processes.append(len(self._gpus[0]))
         for id, processes in self._gpus.items():
