@@ -18,6 +18,8 @@ LIMIT = 1.25
 build, regex = os.path.abspath(sys.argv[1]), sys.argv[2]
 ctest = ["ctest", "--test-dir", build, "-R", regex]
 entries = json.loads(subprocess.check_output([*ctest, "--show-only=json-v1"]))["tests"]
+lost = [entry["name"] for entry in entries if "command" not in entry]
+assert not lost, f"ctest cannot find the program that starts {lost[0]}: was the build moved?"
 words = (word.removeprefix("-D") for entry in entries for word in entry["command"])
 binaries = [word.removeprefix("TEST=") for word in words if word.startswith("TEST=")]
 assert len(binaries) == len(entries) >= 12, f"{len(binaries)} of {len(entries)} entries are wrapped"
@@ -42,13 +44,16 @@ status = subprocess.run([*ctest, "-j16"], env=environment, stdout=sys.stderr).re
 theirs = time.monotonic() - began
 *wrapped, parts = swept([f"path = {json.dumps(build)}\nargs = {json.dumps(['-R', regex])}"])
 *direct, direct_parts = swept(f"path = {json.dumps(each)}" for each in binaries)
-ratio = parts["sweep"] / theirs
+# Listing counts as our time, unless it is over by the time that Ray has started.
+ray_start = min(parts["start-up"], direct_parts["start-up"])
+ratio = (parts["in all"] - ray_start) / theirs
 print(f"{len(binaries)} binaries, {len(wrapped[0])} cases, {len(wrapped[1])} findings")
 print(f"exit {wrapped[2]}:", dict(Counter(row[2:] for row in wrapped[0])))
 print(f"ctest -j16 with CUB's wrapper: {theirs:.1f} s, exit {status}")
 for name, each in ("the CTest directory", parts), ("the binaries", direct_parts):
     print(f"{name}:", ", ".join(f"{part} {seconds:.1f} s" for part, seconds in each.items()))
-print(f"ratio, without Ray's start and end: {ratio:.2f} (at most {LIMIT} is wanted)")
+print(f"ratio, from the first process to the last result: {parts['sweep'] / theirs:.2f}")
+print(f"ratio, with only Ray's start aside: {ratio:.2f} (at most {LIMIT} is wanted)")
 assert wrapped == direct, "the directory and the binaries gave other results"
 assert not status, "CUB's wrapper failed, so its time says little"
 assert wrapped[2] == 0, "the sweep did not pass"
