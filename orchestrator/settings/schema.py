@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from cudasan_batch.workers.frameworks.arguments import inline_code
 from cudasan_batch.workers.frameworks.cases import CASES, PLACEHOLDER
 from cudasan_batch.workers.frameworks.model import Runner
+from cudasan_batch.workers.sanitizer.command import TOOLS
 from cudasan_batch.workers.sanitizer.parsing.model import Kind
 from cudasan_batch.workers.sanitizer.parsing.rules import Pattern
 
@@ -248,5 +249,5 @@ class Settings(Scope):
     def environments(self) -> list[dict[str, str]]:
         """Every `env` in the file."""
         scopes = [self, *self.suite]
-        tools = [getattr(scope, tool) for scope in scopes for tool in get_args(Tool)]
+        tools = [getattr(scope, tool) for scope in scopes for tool in TOOLS]
         return [table.env for table in (*scopes, *tools, *self.override)]
