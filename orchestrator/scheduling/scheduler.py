@@ -117,7 +117,7 @@ class Scheduler:
         return [*self._end_probes_and_surplus(now), *self._fill(now), *self._take_over(now)]
 
     def has_spare_room(self, now: float) -> bool:
-        """What waits, is starting or is being shared out may yet need the room that there is."""
+        """Ask after `assign`. What waits, starts or is being shared out may yet need the room."""
         settled = (each.began is not None and each.parts is None for each in self.running.values())
         return all(settled) and bool(self._open_gpus(now)) and not next(self._ready(), None)
 
