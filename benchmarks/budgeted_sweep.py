@@ -22,7 +22,7 @@ command = ["submit", *map(Path.absolute, options.suites), "--python", sys.execut
 def sweep(bench, *flags):
     """Returns the seconds of its sweep, its fixed seconds, and the kernels that it checked."""
     bench.env = bench.env if options.warm else cold_caches(bench)
-    whole = measure(bench, *command, *flags, code=None).seconds
+    whole = measure(bench, *command, *flags, "--verbose", code=None, log=sys.stderr).seconds
     assert bench.latest("status", "runs") == [("finished",)]
     if not bench.results():
         return 0, whole, set()
