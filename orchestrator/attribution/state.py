@@ -68,6 +68,9 @@ class TestState:
             kept = replace(first, count=first.count + found.count)
         elif attribution is Attribution.CONFIRMED and first.attribution is not attribution:
             kept = found
+        if not kept.finding.record.host_stack:  # With coverage, the run for it may have failed.
+            fuller = (each.finding for each in (first, found) if each.finding.record.host_stack)
+            kept = replace(kept, finding=next(fuller, kept.finding))
         if kept.finding.after_fault and not (
             first.finding.after_fault and found.finding.after_fault
         ):

@@ -17,6 +17,7 @@ from standins.logs import prefixed
 
 MORE = DATA / "recordings" / "more"
 API_ERRORS = "@cuda malloc"
+UNINITIALIZED = "@cuda now initcheck.uninit_read"
 ZOO = "_ZN3zoo14write_past_endIiLi1EEEvPT_i"
 
 
@@ -101,6 +102,39 @@ def test_only_the_tests_with_findings_run_again_for_their_stacks(bench):
 def test_a_finding_that_does_not_come_again_is_kept(bench, steps, tool, kinds):
     swept = covered(bench, bench.gtest({"A.Rare": steps}), tools=(tool,))
     assert (swept.code, [row.kind for row in swept.findings]) == (1, kinds)
+
+
+def without_coverage(command):
+    """A step that runs this only in the processes that take host stacks."""
+    sanitizer = "/proc/$(cut -d' ' -f4 /proc/$PPID/stat)/cmdline"
+    return f"sh grep -q dump-kernel-launches {sanitizer} || {{ {command}; }}"
+
+
+@pytest.mark.parametrize("cue", [UNINITIALIZED, API_ERRORS, "@cuda leak lost"])
+def test_a_second_process_that_times_out_is_tried_again(bench, cue):
+    tools = ("initcheck" if cue == UNINITIALIZED else "memcheck",)
+    plain = sweep(bench, bench.gtest({"A.Test": cue}), tools=tools)
+    stalls = without_coverage("[ -e stalled ] || { touch stalled; sleep 600; }")
+    swept = covered(bench, bench.gtest({"A.Test": [stalls, cue]}), tools=tools, timeout=2)
+    assert (bench.path / "stalled").exists() and all(row.host_stack for row in plain.findings)
+    assert findings_of(swept) == findings_of(plain) != []
+    assert swept.not_clean == plain.not_clean
+
+
+def test_a_leak_whose_second_process_always_times_out_gets_no_other_fingerprint(bench):
+    suite = bench.gtest({"A.Test": [without_coverage("sleep 600"), "@cuda leak lost"]})
+    swept = covered(bench, suite, timeout=1)
+    assert (swept.code, swept.findings) == (3, [])
+    assert "the run for its host stack was cut short" in swept.results["A.Test"].reason
+
+
+def test_confirming_a_finding_does_not_take_away_its_host_stack(bench):
+    """The fourth process is the one for the host stack of the test's run alone."""
+    cue = f'sh echo >>runs; [ $(wc -l <runs) = 4 ] || echo "{UNINITIALIZED}"'
+    suite = bench.gtest({"A.Reads": [CLEAN, cue], "A.Next": CLEAN})
+    (found,) = covered(bench, suite, tools=("initcheck",)).findings
+    assert (bench.path / "runs").read_text() == "\n" * 4
+    assert found.attribution == "confirmed" and found.host_stack
 
 
 def test_records_that_only_a_host_stack_silences_are_no_flood(bench):

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from cudasan_batch.workers.frameworks.model import Outcome
 from cudasan_batch.workers.sanitizer.parsing.model import Finding, Kind
 
 from .model import Batch, Ending, Occurrence, ProcessResult
@@ -18,12 +19,19 @@ from .monitor import OutputMonitor
 RunProcess = Callable[[Batch, OutputMonitor], ProcessResult]
 _NO_STACKS = "its process printed a record, and the run for its host stack was cut short"
 _INTERRUPTED = (Ending.PREEMPTED, Ending.OUT_OF_MEMORY)
+#: For a repeat that times out. Other processes' device faults can hold it up for many seconds.
+_TRIES = 3
 
 
 def _likeness(finding: Finding, test: str | None) -> tuple[object, ...]:
     """What a record has both with and without its host stack."""
     record = finding.record
     return test, record.kind, record.subtype, record.device_stack[:1], record.other_access[:1]
+
+
+def _timed_out(result: ProcessResult) -> set[str | None]:
+    places = [(None, result.outside), *result.tests.items()]
+    return {place for place, observed in places if observed.outcome is Outcome.TIMEOUT}
 
 
 class _Repeat(OutputMonitor):
@@ -96,12 +104,12 @@ def with_host_stacks(batch: Batch, monitor: OutputMonitor, run: RunProcess) -> P
         return result
     started: set[str | None] = {*result.tests} or {batch.tests[0].name}
     concerned = {each.test for each in bare}
-    checks, tries = replace(batch.checks, coverage=False), [concerned, started]
+    checks, tries = replace(batch.checks, coverage=False), [started] * _TRIES
     if result.flooded:  # Rules that need host stacks may let the test run on, and launch more.
         options = (*batch.checks.options, ("show-backtrace", "yes"))
         checks = replace(batch.checks, options=options)
-    if result.flooded or None in concerned or concerned == started:
-        tries = [started]
+    if not (result.flooded or None in concerned or concerned == started):
+        tries.insert(0, concerned)
     found: dict[object, Occurrence] = {}
     announced: list[Occurrence] = []
     for tests in tries:
@@ -109,9 +117,11 @@ def with_host_stacks(batch: Batch, monitor: OutputMonitor, run: RunProcess) -> P
         found |= {(o.test, o.suspects, o.finding.site): o for o in repeat.result.occurrences}
         announced += repeat.progress().occurrences
         bare = list(filter(repeat.lacks, bare))
-        if not bare or repeat.result.ending in _INTERRUPTED:
+        interrupted = repeat.result.ending in _INTERRUPTED
+        held_up = bool(bare and _timed_out(repeat.result) - _timed_out(result))
+        if not bare or interrupted or (tests is started and not held_up):
             break
-    if repeat.result.ending in _INTERRUPTED:
+    if interrupted or held_up:
         _mark_unchecked(result, [each for each in bare if not _names_its_source(each)])
         bare = list(filter(_names_its_source, bare))
     elif result.flooded and not repeat.result.flooded:
