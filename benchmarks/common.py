@@ -12,6 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests"))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every start of Ray may compile it again.
 
 from standins.bench import COMMAND, Bench  # noqa: E402
 

@@ -38,14 +38,15 @@ def swept(tables):
         return results, findings, code, {"in all": seconds, **timing(bench)}
 
 
+# Listing the smallest program is over before Ray has started. The first sweep writes bytecode.
+smallest = [f"path = {json.dumps(min(binaries, key=os.path.getsize))}"]
+ray_start = min(swept(smallest)[-1]["start-up"] for _ in range(2))
 environment = {**os.environ, "CCCL_TEST_MODE": "compute-sanitizer-memcheck"}
 began = time.monotonic()
 status = subprocess.run([*ctest, "-j16"], env=environment, stdout=sys.stderr).returncode
 theirs = time.monotonic() - began
 *wrapped, parts = swept([f"path = {json.dumps(build)}\nargs = {json.dumps(['-R', regex])}"])
 *direct, direct_parts = swept(f"path = {json.dumps(each)}" for each in binaries)
-# Listing counts as our time, unless it is over by the time that Ray has started.
-ray_start = min(parts["start-up"], direct_parts["start-up"])
 ratio = (parts["in all"] - ray_start) / theirs
 print(f"{len(binaries)} binaries, {len(wrapped[0])} cases, {len(wrapped[1])} findings")
 print(f"exit {wrapped[2]}:", dict(Counter(row[2:] for row in wrapped[0])))
@@ -53,7 +54,7 @@ print(f"ctest -j16 with CUB's wrapper: {theirs:.1f} s, exit {status}")
 for name, each in ("the CTest directory", parts), ("the binaries", direct_parts):
     print(f"{name}:", ", ".join(f"{part} {seconds:.1f} s" for part, seconds in each.items()))
 print(f"ratio, from the first process to the last result: {parts['sweep'] / theirs:.2f}")
-print(f"ratio, with only Ray's start aside: {ratio:.2f} (at most {LIMIT} is wanted)")
+print(f"ratio, without Ray's start of {ray_start:.1f} s: {ratio:.2f} (at most {LIMIT} is wanted)")
 assert wrapped == direct, "the directory and the binaries gave other results"
 assert not status, "CUB's wrapper failed, so its time says little"
 assert wrapped[2] == 0, "the sweep did not pass"
