@@ -1,7 +1,8 @@
 """Sweeps on three hosts made of namespaces, under seeded random faults, until 300 have struck.
 
 The two with a GPU lack the suite, so it is sent to them. Every sweep must end, after `resume`
-where needed, with exactly the rows of an undisturbed one.
+where needed, with exactly the rows of an undisturbed one. Only a test that was killed before it
+could skip differs, since a skip does not make up for a crash.
 """
 
 import argparse
@@ -29,6 +30,8 @@ class Soak:
         self.nodes = [hosts.add_host("one"), hosts.add_host("two")]
         self.rays, self.calm_until = {}, 0
         self.struck = Counter()
+        #: The tests of the batches whose program was killed in the latest sweep.
+        self.in_killed_batches = set()
 
     def start_nodes(self):
         """Those that are down. Ray ends one that the head has given up on."""
@@ -55,7 +58,8 @@ class Soak:
         if not (batches if fault == "test program" else actors):
             return False
         if fault == "test program":
-            host.signal([self.rng.choice(batches)], SIGKILL)
+            host.signal([victim := self.rng.choice(batches)], SIGKILL)
+            self.in_killed_batches.update(re.findall(r"S\d+\.T\d+", processes[victim]))
             return True
         # A test that loses its worker four times in a row is rightly blamed for that.
         if time.monotonic() < self.calm_until:
@@ -84,6 +88,7 @@ class Soak:
         return True
 
     def sweep(self, faults):
+        self.in_killed_batches.clear()
         self.start_nodes()
         self.start("submit", "--procs-per-gpu", 2)
         while self.driver.poll() is None:
@@ -95,6 +100,17 @@ class Soak:
         assert self.driver.returncode == 1, self.log.read_text()[-6000:]
         wait_until(lambda: not self.bench.test_processes(), 4 * self.outage)
         return contents(self.bench)
+
+    def with_killed_skips(self, results):
+        """An undisturbed sweep's results, as the latest sweep must have them."""
+        reasons = dict(self.bench.latest("test, reason", "results"))
+        killed = {t for t in self.in_killed_batches if reasons.get(t) == "the process died: Killed"}
+        return [
+            (tool, suite, test, "crashed", "unchecked")
+            if outcome == "skipped" and test in killed
+            else (tool, suite, test, outcome, verdict)
+            for tool, suite, test, outcome, verdict in results
+        ]
 
 
 def main():
@@ -113,14 +129,17 @@ def main():
         with running_hosts(bench, bench.path / "project") as hosts:
             hosts.start_ray(hosts.head, [])
             soak = Soak(bench, hosts, options)
-            expected = soak.sweep(faults=0)
+            results, findings = soak.sweep(faults=0)
+            killed_skips = 0
             while soak.struck.total() < options.faults:
                 found = soak.sweep(options.faults)
+                expected = soak.with_killed_skips(results), findings
+                killed_skips += len(set(expected[0]) - set(results))
                 differences = [set(a) ^ set(b) for a, b in zip(found, expected, strict=True)]
                 assert found == expected, f"{differences}\n{soak.log.read_text()[-6000:]}"
                 sent = soak.log.read_text().count("sending")
                 print(f"equal after {dict(soak.struck)} and {sent} transfers", flush=True)
-            print(f"{soak.struck.total()} faults")
+            print(f"{soak.struck.total()} faults, {killed_skips} tests killed before their skip")
 
 
 main()
