@@ -1,7 +1,7 @@
 """How many processes one GPU model runs for one suite and tool: many, or one.
 
 Each rule names its measurement, which docs/performance.md gives in full. Too few processes cost up
-to 9 times (host-bound) and too many up to 2 times (launch-bound), so every doubt means many. No
+to 12 times (host-bound) and too many up to 1.7 times (launch-bound), so every doubt means many. No
 level in between was over 1.2 times as fast as the better of those two (racecheck).
 """
 
@@ -15,7 +15,7 @@ from .costs import Costs
 from .history import SuiteHistory
 
 _log = logging.getLogger(__name__)
-#: One process must be this much faster than many. Launch-bound is 1.8 times as fast.
+#: One process must be this much faster than many. Launch-bound is 1.7 times as fast.
 _CLEARLY = 1.25
 #: A sample. CuPy's tests take 0.13 s at the median and 2.2 s at the 99th percentile, so a few tell
 #: nothing. Each process has a test under way that is not counted, so each must also end several.
