@@ -28,8 +28,8 @@ def generate(store, runs, results, defects):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from cudasan_batch.queries.layout import checksum, key_of
-    from cudasan_batch.queries.schema import parquet_options, to_table
+    from cudasan_batch.queries.store.layout import checksum, key_of
+    from cudasan_batch.queries.store.schema import parquet_options, to_table
     from standins.bench import DATA
     from standins.nights import begin, finding, finish
 

@@ -15,22 +15,23 @@ from pathlib import Path
 
 from common import scratch_bench
 
-from cudasan_batch.orchestrator.choosing.choice import Listed, choose
-from cudasan_batch.orchestrator.planning.work import Work
+from cudasan_batch.orchestrator.plan.choice import Listed, choose
+from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.reports.coverage import Coverage
 from cudasan_batch.orchestrator.reports.coverage_tables import tables
-from cudasan_batch.orchestrator.run.feed import Feed
-from cudasan_batch.orchestrator.run.launch_rows import LaunchRows
+from cudasan_batch.orchestrator.runs.chosen import ChosenTests
+from cudasan_batch.orchestrator.runs.rows import LaunchRows
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
 from cudasan_batch.orchestrator.settings.request import Flags, Request
-from cudasan_batch.queries.layout import kernel_key
-from cudasan_batch.queries.records import KernelRow, RunRow
-from cudasan_batch.queries.store import Store
-from cudasan_batch.queries.writer import utc_now
-from cudasan_batch.workers.frameworks.model import Group, Program, Test
-from cudasan_batch.workers.kernels.names import name_of_kernel
-from cudasan_batch.workers.process.model import Checks
-from cudasan_batch.workers.sanitizer.parsing.launches import Launched, shape_bits
+from cudasan_batch.queries.store.layout import kernel_key
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import KernelRow, RunRow
+from cudasan_batch.queries.store.writer import utc_now
+from cudasan_batch.workers.model.launches import Launched
+from cudasan_batch.workers.model.test import Group, Program, Test
+from cudasan_batch.workers.sanitizer.checks import Checks
+from cudasan_batch.workers.sanitizer.demangle import name_of_kernel
+from cudasan_batch.workers.sanitizer.launches import shape_bits
 from standins.nights import begin, finish, result
 from standins.repository import Repository
 
@@ -104,7 +105,7 @@ def chosen(path, commit, kernels=(), **flags):
     run = replace(run, on_main=False, base_commit=commit)
     listed = Listed(work, [each.group for each in work], kernels)
     choice = choose(request, listed, Store(path / "store", print), run, 1)
-    queues = Feed(choice, work, 1, request.flags.budget, lambda: BUDGET).take()
+    queues = ChosenTests(choice, work, 1, request.flags.budget, lambda: BUDGET).take()
     first = sum(len(queue.work.tests) for queue in queues)
     print(f"  {len(choice.chosen):,} in order, {choice.essential:,} essential, {first:,} at first")
 

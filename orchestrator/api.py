@@ -9,26 +9,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
-from cudasan_batch.queries.location import store_directory
-from cudasan_batch.queries.records import RunRow
-from cudasan_batch.queries.store import Store
-from cudasan_batch.queries.writer import RunWriter
-from cudasan_batch.workers.errors import NotFound, OptionError
-from cudasan_batch.workers.sanitizer.command import TOOLS
+from cudasan_batch.orchestrator.execute.target import Placement, choose_placement
+from cudasan_batch.orchestrator.plan.choice import check_reference
+from cudasan_batch.orchestrator.runs.planner import read_plan
+from cudasan_batch.orchestrator.runs.provenance import against, with_provenance
+from cudasan_batch.orchestrator.runs.stopping import Stop
+from cudasan_batch.orchestrator.runs.sweep import Sweep, begin_run, first_row
+from cudasan_batch.orchestrator.settings.loading import find_settings
+from cudasan_batch.orchestrator.settings.request import Flags, Request
+from cudasan_batch.orchestrator.settings.schema import FailOn
+from cudasan_batch.queries.store.files import store_directory
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.queries.store.writer import RunWriter
+from cudasan_batch.workers.model.errors import NotFound, OptionError
+from cudasan_batch.workers.sanitizer.flags import TOOLS
 
-from .choosing.base import check_reference
 from .errors import Exit, UsageError
 from .events import Event, Incident, Listener
-from .execution.target import Target, choose_target
-from .run import storing
-from .run.git import Git
-from .run.intake import read_plan
-from .run.provenance import against, with_provenance
-from .run.stopping import Stop
-from .run.sweep import Sweep, begin_run, first_row
-from .settings.loading import find_settings
-from .settings.request import Flags, Request
-from .settings.schema import FailOn
+from .git import Git
+from .runs import storing
 
 __all__ = [
     "Exit",
@@ -99,8 +99,8 @@ def _check(request: SweepRequest) -> None:
         raise UsageError("--baseline and --against both say what is new: give one of them")
 
 
-def _target(request: Request, resources: Resources) -> Target:
-    target = choose_target(request, resources.address, resources.gpus)
+def _target(request: Request, resources: Resources) -> Placement:
+    target = choose_placement(request, resources.address, resources.gpus)
     if resources.in_process and target.address:
         raise UsageError("in_process runs on this machine, so it takes no address")
     return replace(target, in_process=resources.in_process)

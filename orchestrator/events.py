@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from cudasan_batch.workers.process.model import Occurrence
-from cudasan_batch.workers.worker import WorkerInfo
-
-from .attribution.state import AttributedFinding, TestState
-from .planning.work import Work
+from cudasan_batch.orchestrator.judge.facts import AttributedFinding, TestState
+from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.workers.model.attempt import Occurrence
+from cudasan_batch.workers.model.gpu import WorkerInfo
 
 
 @dataclass(frozen=True)

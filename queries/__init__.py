@@ -1,6 +1,6 @@
 """The Parquet store, and the SQL that DuckDB runs on it."""
 
-from .errors import StoreError
-from .notebook import connect
+from cudasan_batch.queries.read.notebook import connect
+from cudasan_batch.queries.store.errors import StoreError
 
 __all__ = ["StoreError", "connect"]

@@ -8,8 +8,8 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from cudasan_batch.workers.errors import GpuError
-from cudasan_batch.workers.gpu.devices import visible_gpus
+from cudasan_batch.workers.model.errors import GpuError
+from cudasan_batch.workers.node.gpus import visible_gpus
 from standins.bench import Bench
 
 # Container images often set this, and each program that a test starts would then compile afresh.

@@ -7,7 +7,7 @@ import pyarrow.parquet
 from cuda.pathfinder import find_nvidia_binary_utility
 
 from cudasan_batch.queries import connect
-from cudasan_batch.queries.saved_queries import saved_queries
+from cudasan_batch.queries.read.saved_queries import saved_queries
 from standins.bench import CLEAN, DATA, OVERRUN, RACE
 from standins.commands import command, rows
 from standins.in_process import sweep

@@ -60,7 +60,7 @@ def _print_version(asked: bool) -> None:
 
 def _print_plugin_directory(asked: bool) -> None:
     if asked:
-        from cudasan_batch.workers.frameworks.plugin import PLUGIN_DIRECTORY
+        from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY
 
         print(PLUGIN_DIRECTORY)
         raise typer.Exit

@@ -72,12 +72,12 @@ def bisect(
 
     Exit codes: 0 found, 2 bad usage, 3 not narrowed to one commit, 130 interrupted.
     """
-    from cudasan_batch.orchestrator.fixing.bisect import Bisector, commit_range
-    from cudasan_batch.orchestrator.fixing.requests import Choices
-    from cudasan_batch.orchestrator.fixing.verify import CannotCheck, Verifier
+    from cudasan_batch.orchestrator.fix.bisect import Bisector, commit_range
+    from cudasan_batch.orchestrator.fix.requests import Choices
+    from cudasan_batch.orchestrator.fix.verify import CannotCheck, Verifier
     from cudasan_batch.orchestrator.reports.verification import bisection_lines
-    from cudasan_batch.queries import bisections
-    from cudasan_batch.queries.defect_detail import defect_detail
+    from cudasan_batch.queries.read import bisections
+    from cudasan_batch.queries.read.defects import defect_detail
 
     if not build.strip():
         raise UsageError("--build is empty: give `true` if there is nothing to build")

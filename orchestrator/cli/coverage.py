@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.queries.layout import Row
+from cudasan_batch.queries.store.layout import Row
 
 from .options import DEFAULT_STORE, Format, OutputFormat, Run, StorePath
 from .output import column_names, open_store, print_lines, print_rows, tell
@@ -21,7 +21,7 @@ _ROWS_SHOWN, _CELL_CHARS = 20, 120
 
 def _rows(found: "Coverage", listed: _Listed) -> tuple[list[str], Iterable[Row]]:
     from cudasan_batch.orchestrator.reports.coverage import Gap, Share
-    from cudasan_batch.queries.coverage import IdleTest, KernelCoverage
+    from cudasan_batch.queries.read.coverage import IdleTest, KernelCoverage
 
     if listed == "kernels":
         rows = ({**asdict(each), "change": found.change_of(each)} for each in found.kernels)
@@ -41,7 +41,7 @@ def _rows(found: "Coverage", listed: _Listed) -> tuple[list[str], Iterable[Row]]
 
 def _print_report(found: "Coverage") -> None:
     from cudasan_batch.orchestrator.reports.coverage_tables import tables
-    from cudasan_batch.orchestrator.reports.formatting import shortened
+    from cudasan_batch.orchestrator.wording import shortened
 
     print_lines([(f"Kernels of run {found.run.run_id}", "bold"), *((t, "") for t in found.totals)])
     for table in tables(found):

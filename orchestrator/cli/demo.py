@@ -8,13 +8,9 @@ from typing import Annotated
 import typer
 
 from cudasan_batch.orchestrator.errors import Exit
-from cudasan_batch.queries.saved_queries import EXAMPLE_SQL
+from cudasan_batch.queries.read.saved_queries import EXAMPLE_SQL
 
-from .options import (
-    Format,
-    OutputFormat,
-    SanitizerPath,
-)
+from .options import Format, OutputFormat, SanitizerPath
 from .output import tell
 from .summary import overview_of, print_summary
 
@@ -30,7 +26,7 @@ def demo(
     format: OutputFormat = Format.TABLE,
 ) -> None:
     """Sweep a bundled suite with planted defects. Without a GPU, replay recordings of that."""
-    from cudasan_batch.orchestrator.demo.sweep import run_demo
+    from cudasan_batch.orchestrator.runs.demo.sweep import run_demo
 
     from .progress import progress_display
 

@@ -4,13 +4,7 @@ from typing import Annotated
 
 import typer
 
-from .options import (
-    DEFAULT_STORE,
-    Format,
-    OutputFormat,
-    Run,
-    StorePath,
-)
+from .options import DEFAULT_STORE, Format, OutputFormat, Run, StorePath
 from .output import column_names, open_store, print_rows
 
 
@@ -27,7 +21,7 @@ def diff(
     format: OutputFormat = Format.TABLE,
 ) -> None:
     """Which defects are new, reopened, persisting, fixed or not checked."""
-    from cudasan_batch.queries import history
+    from cudasan_batch.queries.history import changes as history
 
     opened = open_store(store)
     changes = history.diff(opened, opened.run(run), None if base == "history" else base)

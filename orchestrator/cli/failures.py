@@ -3,8 +3,8 @@
 import traceback
 
 from cudasan_batch.orchestrator.errors import Exit, UsageError
-from cudasan_batch.queries.errors import StoreError, WriteError
-from cudasan_batch.workers.errors import NotFound, OptionError
+from cudasan_batch.queries.store.errors import StoreError, WriteError
+from cudasan_batch.workers.model.errors import NotFound, OptionError
 
 from .output import tell
 from .streams import OutputError

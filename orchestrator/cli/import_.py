@@ -6,14 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from .options import (
-    DEFAULT_STORE,
-    Config,
-    Format,
-    Label,
-    OutputFormat,
-    StorePath,
-)
+from .options import DEFAULT_STORE, Config, Format, Label, OutputFormat, StorePath
 from .output import warn
 from .summary import overview_of, print_summary
 
@@ -38,13 +31,13 @@ def import_logs(
     format: OutputFormat = Format.TABLE,
 ) -> None:
     """Store existing text logs or XML reports as one run."""
-    from cudasan_batch.orchestrator.run import storing
-    from cudasan_batch.orchestrator.run.imports import read_logs, store_logs
-    from cudasan_batch.orchestrator.run.provenance import repository_root
+    from cudasan_batch.orchestrator.runs import storing
+    from cudasan_batch.orchestrator.runs.imports import read_logs, store_logs
+    from cudasan_batch.orchestrator.runs.provenance import repository_root
     from cudasan_batch.orchestrator.settings.loading import find_settings
-    from cudasan_batch.queries.errors import WriteError
-    from cudasan_batch.queries.records import RunRow
-    from cudasan_batch.queries.writer import utc_now
+    from cudasan_batch.queries.store.errors import WriteError
+    from cudasan_batch.queries.store.records import RunRow
+    from cudasan_batch.queries.store.writer import utc_now
 
     settings = find_settings(config).parse()
     run = RunRow(

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cudasan_batch.orchestrator.errors import Exit
-from cudasan_batch.queries.location import store_directory
+from cudasan_batch.queries.store.files import store_directory
 
 from .finish import finish
 from .options import (
@@ -56,8 +56,8 @@ def merge(
 
     It exits as submit does, and with 3 if a shard is missing.
     """
-    from cudasan_batch.orchestrator.merging import merge as merging
-    from cudasan_batch.orchestrator.run import storing
+    from cudasan_batch.orchestrator.runs import merge as merging
+    from cudasan_batch.orchestrator.runs import storing
     from cudasan_batch.orchestrator.settings.loading import find_settings
 
     files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from cudasan_batch.queries.location import store_directory
+from cudasan_batch.queries.store.files import store_directory
 
 
 class Format(StrEnum):

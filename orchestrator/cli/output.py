@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from cudasan_batch.orchestrator.reports.formatting import Line, printable
-from cudasan_batch.queries.layout import Row
+from cudasan_batch.queries.store.layout import Row
 
 from .options import Format
 
 if TYPE_CHECKING:
-    from cudasan_batch.queries.store import Store
+    from cudasan_batch.queries.store.reader import Store
 
 
 _JSON = json.JSONEncoder(ensure_ascii=False)
@@ -32,7 +32,7 @@ def tell(message: str) -> None:
 
 
 def open_store(path: Path, refresh: bool = True) -> "Store":
-    from cudasan_batch.queries.store import Store
+    from cudasan_batch.queries.store.reader import Store
 
     return Store(path, warn, refresh)
 

@@ -7,12 +7,7 @@ import typer
 
 from cudasan_batch.orchestrator.errors import UsageError
 
-from .options import (
-    DEFAULT_STORE,
-    Format,
-    OutputFormat,
-    StorePath,
-)
+from .options import DEFAULT_STORE, Format, OutputFormat, StorePath
 from .output import open_store, print_rows, tell
 
 
@@ -34,8 +29,8 @@ def prune(
     format: OutputFormat = Format.TABLE,
 ) -> None:
     """Remove old logs or runs."""
-    from cudasan_batch.queries.defects import defect_rows
-    from cudasan_batch.queries.prune import choose, remove
+    from cudasan_batch.queries.history.changes import defect_rows
+    from cudasan_batch.queries.store.prune import choose, remove
 
     if older_than is None and keep is None:
         raise UsageError("say what is old, with --older-than DAYS or --keep N")

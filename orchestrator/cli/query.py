@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cudasan_batch.queries.saved_queries import find, saved_queries
+from cudasan_batch.queries.read.saved_queries import find, saved_queries
 
 from .options import DEFAULT_STORE, Format, OutputFile, OutputFormat, Parameters, StorePath
 from .output import open_store, print_rows
@@ -39,8 +39,8 @@ def query(
     saved = find(name, known)
     values = saved.bind(parse_parameters(parameters))
     if saved.built_in and not output:
-        from cudasan_batch.queries.store import Reader
-        from cudasan_batch.queries.user_views import open_views
+        from cudasan_batch.queries.read.user_sql import open_views
+        from cudasan_batch.queries.store.reader import Reader
 
         print_rows(*Reader(open_views(open_store(store))).table(saved.sql, **values), format)
     else:

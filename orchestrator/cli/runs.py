@@ -17,7 +17,7 @@ def runs(
     format: OutputFormat = Format.TABLE,
 ) -> None:
     """The stored runs. One whose driver has died is shown as interrupted."""
-    from cudasan_batch.queries.run_list import ListedRun, latest_runs
+    from cudasan_batch.queries.read.runs import ListedRun, latest_runs
 
     columns, listed = column_names(ListedRun), latest_runs(open_store(store), limit)
     if format is Format.TABLE:

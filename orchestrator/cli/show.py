@@ -14,7 +14,7 @@ def show(
     With --format markdown, it is ready to paste into an issue.
     """
     from cudasan_batch.orchestrator.reports.defect_detail import DefectReport
-    from cudasan_batch.queries.defect_detail import defect_detail
+    from cudasan_batch.queries.read.defects import defect_detail
 
     opened = open_store(store)
     report = DefectReport(opened, defect_detail(opened, fingerprint))

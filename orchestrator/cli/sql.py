@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.queries.saved_queries import read_sql
+from cudasan_batch.queries.read.saved_queries import read_sql
 
 from .options import DEFAULT_STORE, Format, OutputFile, OutputFormat, Parameters, StorePath
 from .user_sql import answer, parse_parameters

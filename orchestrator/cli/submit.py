@@ -36,7 +36,7 @@ from .report import report_files
 
 if TYPE_CHECKING:
     from cudasan_batch.orchestrator.api import SweepRequest
-    from cudasan_batch.queries.store import Store
+    from cudasan_batch.queries.store.reader import Store
 
 
 class Tool(StrEnum):
@@ -64,8 +64,12 @@ def with_optional_values(arguments: Sequence[str]) -> list[str]:
 
 def _dry_run(flags: "SweepRequest", store: "Store", format: Format) -> NoReturn:
     from cudasan_batch.orchestrator.api import new_run, resolve
-    from cudasan_batch.orchestrator.choosing.preview import ChosenTest, preview_choice
-    from cudasan_batch.orchestrator.planning.preview import PlannedSuite, preview
+    from cudasan_batch.orchestrator.runs.preview import (
+        ChosenTest,
+        PlannedSuite,
+        preview,
+        preview_choice,
+    )
 
     if (request := resolve(flags)).choosing:
         run = new_run(request, lambda: store)
@@ -185,7 +189,7 @@ def submit(
     4 a test failed without a finding, 130 interrupted.
     """
     from cudasan_batch.orchestrator.api import SweepRequest, run_sweep
-    from cudasan_batch.orchestrator.run.git import Git
+    from cudasan_batch.orchestrator.git import Git
 
     from .progress import progress_display
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.queries.layout import Row
+from cudasan_batch.queries.store.layout import Row
 
 from .options import DEFAULT_STORE, Format, OutputFormat, Run, StorePath
 from .output import open_store, print_lines, print_rows, tell, warn
@@ -48,7 +48,7 @@ def overview_of(store: Path, run: str) -> "Overview":
 
 def _rows(overview: "Overview") -> Iterator[Row]:
     from cudasan_batch.orchestrator.reports.follow_ups import FollowUps
-    from cudasan_batch.orchestrator.run.command_line import short_command
+    from cudasan_batch.orchestrator.runs.command_line import short_command
 
     follow_ups = FollowUps(overview.store, overview.run)
     for problem in follow_ups.problems:

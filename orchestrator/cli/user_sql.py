@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.queries.layout import written_aside
+from cudasan_batch.queries.store.layout import written_aside
 
 from .options import Format
 from .output import open_store, print_rows, tell, write_csv
@@ -23,7 +23,7 @@ def answer(
 ) -> None:
     import pyarrow.parquet
 
-    from cudasan_batch.queries.user_sql import run_sql
+    from cudasan_batch.queries.read.user_sql import run_sql
 
     if output and output.suffix not in (".csv", ".parquet"):
         raise UsageError(f"--output must end in .csv or .parquet, not {output.name}")

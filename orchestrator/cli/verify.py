@@ -38,11 +38,11 @@ def verify(
 
     Exit codes: 0 gone, 1 still there, 2 bad usage, 3 cannot tell, 130 interrupted.
     """
-    from cudasan_batch.orchestrator.fixing.debugger import debug, locate_debugger
-    from cudasan_batch.orchestrator.fixing.requests import Choices
-    from cudasan_batch.orchestrator.fixing.verify import CannotCheck, Verification, Verifier
+    from cudasan_batch.orchestrator.fix.debugger import debug, locate_debugger
+    from cudasan_batch.orchestrator.fix.requests import Choices
+    from cudasan_batch.orchestrator.fix.verify import CannotCheck, Verification, Verifier
     from cudasan_batch.orchestrator.reports.verification import verification_lines, verification_row
-    from cudasan_batch.queries.defect_detail import defect_detail
+    from cudasan_batch.queries.read.defects import defect_detail
 
     debugger = locate_debugger() if gdb else None
     choices = Choices(

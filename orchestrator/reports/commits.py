@@ -1,8 +1,8 @@
 """Which commits a run checked that its history had not."""
 
-from cudasan_batch.queries.branches import base_runs
-from cudasan_batch.queries.records import RunRow
-from cudasan_batch.queries.store import Store
+from cudasan_batch.queries.history.branches import base_runs
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import RunRow
 
 
 def short_range(commits: str) -> str:

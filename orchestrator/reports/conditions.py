@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from cudasan_batch.queries.history import Status
-from cudasan_batch.queries.records import RunRow
-from cudasan_batch.queries.run_contents import Defect
-
-from .formatting import count, shortened
+from cudasan_batch.orchestrator.wording import count, shortened
+from cudasan_batch.queries.history.changes import Status
+from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.queries.store.records import RunRow
 
 _FILTER_SHOWN = 80
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from cudasan_batch.orchestrator.run.command_line import short_command
-from cudasan_batch.queries import bisections
-from cudasan_batch.queries.defect_course import reopened_in, why_not_checked
-from cudasan_batch.queries.defect_detail import DefectDetail
-from cudasan_batch.queries.records import RunRow, StackFrame
-from cudasan_batch.queries.store import Store
+from cudasan_batch.orchestrator.runs.command_line import short_command
+from cudasan_batch.orchestrator.wording import count
+from cudasan_batch.queries.read import bisections
+from cudasan_batch.queries.read.defects import DefectDetail, reopened_in, why_not_checked
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import RunRow, StackFrame
 
 from .follow_ups import FollowUp, FollowUps, describe_commit
-from .formatting import Line, count, markdown, place
+from .formatting import Line, markdown, place
 from .markdown import code_block, link
 from .rule_blocks import expect_blocks
 from .sources import source_of

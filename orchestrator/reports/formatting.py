@@ -1,25 +1,26 @@
 """Wording that every report shares."""
 
-import posixpath
 import re
-from collections.abc import Sequence
-from functools import lru_cache
-from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Protocol
 
-from cudasan_batch.queries.records import StackFrame
+from cudasan_batch.orchestrator.wording import listed, within
+from cudasan_batch.queries.store.records import StackFrame
 
 if TYPE_CHECKING:
-    from cudasan_batch.queries.run_contents import Defect
+    from cudasan_batch.queries.read.runs import Defect
 
 #: A line of the terminal: its text and its style.
 Line = tuple[str, str]
+
 INSIDE_NVIDIA = "Inside NVIDIA's libraries"
+
 _TESTS_NAMED = 4
+
 # Control characters, which a terminal would obey and XML forbids, and text-direction overrides.
 _UNPRINTABLE = re.compile(
     "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
+
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$@#!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//)")
 
 
@@ -40,33 +41,6 @@ def printable(text: object) -> str:
 
 def markdown(text: object) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", printable(text)).replace("\n", " ")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def listed(names: Sequence[str], most: int) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
-def shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.1f} s"
-    minutes = round(seconds / 60)
-    return f"{minutes} min" if minutes < 100 else f"{minutes // 60} h {minutes % 60} min"
-
-
-@lru_cache(maxsize=2**14)
-def within(root: str | None, file: str) -> str:
-    """Relative to the repository, if it lies there."""
-    path = PurePosixPath(posixpath.normpath(file))
-    return str(path.relative_to(root)) if root and path.is_relative_to(root) else str(path)
 
 
 def place(where: Located, root: str | None) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
-from cudasan_batch.queries.run_contents import Defect
-from cudasan_batch.workers.sanitizer.parsing.model import Kind, Severity
+from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.workers.model.finding import Kind, Severity
 
 #: What corrupts memory or ends the program, then what gives wrong results, then what only wastes.
 _KINDS = (

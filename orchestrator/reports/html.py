@@ -4,13 +4,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cudasan_batch import __version__
 from cudasan_batch.orchestrator.errors import Exit
-from cudasan_batch.orchestrator.run.command_line import submit_command
-from cudasan_batch.queries import history, run_contents
+from cudasan_batch.orchestrator.runs.command_line import submit_command
+from cudasan_batch.orchestrator.wording import duration
+from cudasan_batch.queries.history import changes
+from cudasan_batch.queries.read import runs
 
 from . import page_coverage, page_defects, page_results
 from .commits import commit_line
 from .follow_ups import FollowUps
-from .formatting import duration, printable
+from .formatting import printable
 from .overview import Overview
 from .page_texts import Json, Texts
 from .totals import by_verdict
@@ -85,8 +87,8 @@ def render(overview: Overview) -> str:
         scripts=_SCRIPTS,
         tone=_tone(overview),
         verdicts=by_verdict(overview.result_counts),
-        trend=history.trend(store, run, _TREND_RUNS),
-        platforms=run_contents.platforms(store, run.run_id),
+        trend=changes.trend(store, run, _TREND_RUNS),
+        platforms=runs.platforms(store, run.run_id),
         commits=commit_line(store, run),
         command=submit_command(run),
         notes=[*follow_ups.problems, *overview.notes],

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from cudasan_batch.orchestrator.run.command_line import short_command
-from cudasan_batch.queries import run_contents
-from cudasan_batch.queries.records import FindingRow, ResultRow, TestId, Verdict
+from cudasan_batch.orchestrator.runs.command_line import short_command
+from cudasan_batch.queries.read import runs
+from cudasan_batch.queries.store.records import FindingRow, ResultRow, TestId, Verdict
 
 from .formatting import place, printable
 from .overview import Overview
@@ -91,9 +91,9 @@ def _count(element: Element) -> None:
 def render(overview: Overview) -> str:
     run = overview.run
     findings: dict[TestId, list[FindingRow]] = defaultdict(list)
-    for row in run_contents.unsuppressed_findings(overview.store, run.run_id):
+    for row in runs.unsuppressed_findings(overview.store, run.run_id):
         findings[row.id].append(row)
-    results = {row.id: row for row in run_contents.results(overview.store, run.run_id)}
+    results = {row.id: row for row in runs.results(overview.store, run.run_id)}
     document = Element("testsuites", name="cudasan-batch")
     _add_warnings(document, overview)
     suites: dict[str, Element] = {}

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
-from cudasan_batch.orchestrator.run.command_line import short_command, submit_command
-from cudasan_batch.queries.run_contents import Defect
+from cudasan_batch.orchestrator.runs.command_line import short_command, submit_command
+from cudasan_batch.orchestrator.wording import shortened
+from cudasan_batch.queries.read.runs import Defect
 
 from .commits import commit_line
 from .coverage_tables import tables
 from .follow_ups import FollowUp, FollowUps
-from .formatting import INSIDE_NVIDIA, markdown, place, printable, shortened, tests_hit
+from .formatting import INSIDE_NVIDIA, markdown, place, printable, tests_hit
 from .overview import Overview
 from .troubles import grouped
 

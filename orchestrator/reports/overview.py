@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cudasan_batch.orchestrator.errors import Exit
-from cudasan_batch.queries import history, run_contents
-from cudasan_batch.queries.history import Change, Status
-from cudasan_batch.queries.records import ResultRow, RunRow
-from cudasan_batch.queries.run_contents import Defect
-from cudasan_batch.queries.store import Store
+from cudasan_batch.queries.history import changes as history
+from cudasan_batch.queries.history.changes import Change, Status
+from cudasan_batch.queries.read import runs as run_contents
+from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import ResultRow, RunRow
 
 from .conditions import left_out, passed_over
 from .coverage import Coverage

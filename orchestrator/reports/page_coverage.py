@@ -1,8 +1,10 @@
 """The coverage of a run, as the page's script reads it."""
 
+from cudasan_batch.orchestrator.wording import shortened
+
 from .coverage import Coverage
 from .coverage_tables import tables
-from .formatting import printable, shortened
+from .formatting import printable
 from .page_texts import Json, Texts
 
 #: A template library has tens of thousands of kernels, with names of several kilobytes.

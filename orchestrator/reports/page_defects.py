@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from cudasan_batch.orchestrator.run.command_line import short_command
-from cudasan_batch.queries.history import Change
-from cudasan_batch.queries.records import FindingRow, RunRow, StackFrame
-from cudasan_batch.queries.run_contents import Defect
+from cudasan_batch.orchestrator.runs.command_line import short_command
+from cudasan_batch.queries.history.changes import Change
+from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.queries.store.records import FindingRow, RunRow, StackFrame
 
 from .follow_ups import FollowUp, FollowUps
 from .formatting import Located, place, printable

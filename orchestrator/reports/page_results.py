@@ -1,10 +1,10 @@
 """The results of a run, as the page's script reads them."""
 
-from cudasan_batch.orchestrator.run.command_line import short_command
-from cudasan_batch.queries import run_contents
-from cudasan_batch.queries.records import ResultRow, Verdict
-from cudasan_batch.queries.run_contents import BriefResult
-from cudasan_batch.workers.frameworks.model import Outcome
+from cudasan_batch.orchestrator.runs.command_line import short_command
+from cudasan_batch.queries.read import runs
+from cudasan_batch.queries.read.runs import BriefResult
+from cudasan_batch.queries.store.records import ResultRow, Verdict
+from cudasan_batch.workers.model.test import Outcome
 
 from .formatting import printable
 from .overview import Overview
@@ -39,7 +39,7 @@ def results(overview: Overview, texts: Texts) -> Json:
             return 1, 0
         return (3, 0) if rank is None else (2, rank)
 
-    rows = run_contents.brief_results(overview.store, overview.run.run_id)
+    rows = runs.brief_results(overview.store, overview.run.run_id)
     rows.sort(key=order)
     positions: dict[object, int] = {(r.tool, r.suite, r.test): n for n, r in enumerate(rows)}
     return {

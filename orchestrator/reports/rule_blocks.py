@@ -4,10 +4,10 @@ import glob
 import re
 from collections.abc import Iterator, Mapping
 
-from cudasan_batch.queries.defect_detail import DefectDetail
-from cudasan_batch.workers.sanitizer.parsing.expected import error_names
-from cudasan_batch.workers.sanitizer.parsing.messages import make_record
-from cudasan_batch.workers.sanitizer.parsing.model import Severity
+from cudasan_batch.queries.read.defects import DefectDetail
+from cudasan_batch.workers.model.finding import Severity
+from cudasan_batch.workers.sanitizer.messages import make_record
+from cudasan_batch.workers.sanitizer.rules import error_names
 
 from .formatting import place
 from .overview import Overview

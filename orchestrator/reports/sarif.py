@@ -5,11 +5,12 @@ import json
 from collections.abc import Iterator, Sequence
 
 from cudasan_batch import __version__
-from cudasan_batch.queries.history import Change, Status
-from cudasan_batch.queries.records import FindingRow
-from cudasan_batch.queries.run_contents import Defect
+from cudasan_batch.orchestrator.wording import count, listed, shortened
+from cudasan_batch.queries.history.changes import Change, Status
+from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.queries.store.records import FindingRow
 
-from .formatting import count, listed, printable, shortened, tests_hit
+from .formatting import printable, tests_hit
 from .overview import Overview
 from .sarif_locations import Json, code_flows, location, message, source_frame, stacks, stand_in
 from .sarif_rules import rule

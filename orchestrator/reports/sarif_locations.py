@@ -5,9 +5,10 @@ import re
 from functools import lru_cache
 from urllib.parse import quote
 
-from cudasan_batch.queries.records import FindingRow, StackFrame
+from cudasan_batch.orchestrator.wording import shortened, within
+from cudasan_batch.queries.store.records import FindingRow, StackFrame
 
-from .formatting import Located, printable, shortened, within
+from .formatting import Located, printable
 from .stacks import is_installed, own_frames, short_place
 
 Json = dict[str, object]

@@ -1,6 +1,6 @@
 """What each kind of defect means, as SARIF rules. GitHub requires all three texts."""
 
-from cudasan_batch.workers.sanitizer.parsing.model import Kind
+from cudasan_batch.workers.model.finding import Kind
 
 _MEANINGS: dict[str, str] = {
     Kind.INVALID_ACCESS: "A kernel read or wrote memory outside any live allocation.",

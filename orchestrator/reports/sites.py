@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from cudasan_batch.queries import run_contents
-from cudasan_batch.queries.history import Change
-from cudasan_batch.queries.records import FindingRow
-from cudasan_batch.queries.store import Store
+from cudasan_batch.queries.history.changes import Change
+from cudasan_batch.queries.read import runs
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import FindingRow
 
 
 def by_last_run(changes: Iterable[Change]) -> dict[str, dict[str, Change]]:
@@ -21,5 +21,5 @@ def sites_of(store: Store, changes: Iterable[Change]) -> dict[str, list[FindingR
     return {
         fingerprint: sorted(rows, key=lambda row: row.line not in wanted[fingerprint].new_lines)
         for run_id, wanted in by_last_run(changes).items()
-        for fingerprint, rows in run_contents.sites(store, run_id, wanted).items()
+        for fingerprint, rows in runs.sites(store, run_id, wanted).items()
     }

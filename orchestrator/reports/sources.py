@@ -9,9 +9,10 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 
-from cudasan_batch.queries.records import RunRow
+from cudasan_batch.orchestrator.wording import within
+from cudasan_batch.queries.store.records import RunRow
 
-from .formatting import Located, within
+from .formatting import Located
 
 _CONTEXT, _LINE_LENGTH = 3, 200
 _MAX_BYTES = 20 * 2**20

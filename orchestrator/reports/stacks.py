@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from cudasan_batch.queries.records import FindingRow, StackFrame
-from cudasan_batch.workers.sanitizer.parsing.model import Frame
-from cudasan_batch.workers.sanitizer.parsing.ownership import is_test_runner, own_host_frames
-from cudasan_batch.workers.sanitizer.parsing.symbols import bare_name, base_name
+from cudasan_batch.queries.store.records import FindingRow, StackFrame
+from cudasan_batch.workers.model.finding import Frame
+from cudasan_batch.workers.model.names import bare_name, base_name
+from cudasan_batch.workers.sanitizer.ownership import is_test_runner, own_host_frames
 
 from .formatting import place
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from cudasan_batch.orchestrator.run.command_line import short_command
-from cudasan_batch.queries.records import ResultRow
-from cudasan_batch.queries.run_contents import Defect
-from cudasan_batch.queries.store import Store
+from cudasan_batch.orchestrator.runs.command_line import short_command
+from cudasan_batch.orchestrator.wording import count, listed
+from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import ResultRow
 
 from .follow_ups import FollowUp, FollowUps
-from .formatting import INSIDE_NVIDIA, Line, count, listed, place, tests_hit
+from .formatting import INSIDE_NVIDIA, Line, place, tests_hit
 from .overview import Overview
 from .troubles import grouped
 

@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from cudasan_batch.queries.history import Change, Status
-from cudasan_batch.queries.records import RunRow, Verdict
-from cudasan_batch.queries.run_contents import BriefResult, Defect, ResultCount
-
-from .formatting import count
+from cudasan_batch.orchestrator.wording import count
+from cudasan_batch.queries.history.changes import Change, Status
+from cudasan_batch.queries.read.runs import BriefResult, Defect, ResultCount
+from cudasan_batch.queries.store.records import RunRow, Verdict
 
 _VERDICTS = (Verdict.CLEAN, Verdict.FINDINGS, Verdict.UNCHECKED, Verdict.NO_CUDA, Verdict.SKIPPED)
 

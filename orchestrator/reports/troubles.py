@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cudasan_batch.queries.records import ResultRow
-from cudasan_batch.workers.frameworks.model import Outcome
+from cudasan_batch.queries.store.records import ResultRow
+from cudasan_batch.workers.model.test import Outcome
 
 
 @dataclass(frozen=True)

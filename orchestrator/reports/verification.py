@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterator
 
-from cudasan_batch.orchestrator.fixing.verify import Answer, Verification, Verifier
-from cudasan_batch.queries.bisections import Bisection
-from cudasan_batch.queries.layout import Row
+from cudasan_batch.orchestrator.fix.verify import Answer, Verification, Verifier
+from cudasan_batch.orchestrator.wording import count, within
+from cudasan_batch.queries.read.bisections import Bisection
+from cudasan_batch.queries.store.layout import Row
 
 from .follow_ups import describe_commit
-from .formatting import Line, count, place, within
+from .formatting import Line, place
 
 _REASONS = 20
 _STYLES = {Answer.GONE: "green", Answer.STILL_THERE: "red", Answer.CANNOT_TELL: "yellow"}

@@ -3,12 +3,11 @@
 import shlex
 from collections.abc import Iterator
 
-from cudasan_batch.queries.branches import base_runs, has_main_history, other_jobs
-from cudasan_batch.queries.records import RunRow
-from cudasan_batch.queries.store import Store
-from cudasan_batch.queries.transfer import awaits_upload
-
-from .formatting import count, listed
+from cudasan_batch.orchestrator.wording import count, listed
+from cudasan_batch.queries.history.branches import base_runs, has_main_history, other_jobs
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.queries.store.transfer import awaits_upload
 
 _NAMED = 20
 

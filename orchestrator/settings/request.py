@@ -10,22 +10,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.workers.discovery.search import Source
-from cudasan_batch.workers.frameworks.model import Group
-from cudasan_batch.workers.frameworks.plugin import cudasan_allocators as allocators
-from cudasan_batch.workers.frameworks.registry import is_python
-from cudasan_batch.workers.globs import matches
-from cudasan_batch.workers.process.model import Checks, Option
-from cudasan_batch.workers.process.secrets import is_secret
-from cudasan_batch.workers.sanitizer.command import TOOLS, parse_options
-from cudasan_batch.workers.sanitizer.parsing.rules import PRESETS
+from cudasan_batch.workers.frameworks.arguments import is_python
+from cudasan_batch.workers.model.names import matches
+from cudasan_batch.workers.model.secrets import is_secret
+from cudasan_batch.workers.model.test import Group
+from cudasan_batch.workers.python.hook import cudasan_allocators as allocators
+from cudasan_batch.workers.sanitizer.checks import Checks, Option
+from cudasan_batch.workers.sanitizer.flags import TOOLS, parse_options
+from cudasan_batch.workers.sanitizer.rules import PRESETS
+from cudasan_batch.workers.suites.model import Source
 
-from .expectations import expected_in
 from .loading import SettingsFile, find_settings
+from .rules import Suppressions, expected_in
 from .schema import Override, Settings, Suite, Tunables
-from .shard import Shard
-from .suite_choice import choose_suites
-from .suppressions import Suppressions
+from .suite_choice import Shard, choose_suites
 
 #: A pool hands out parts of one large allocation, inside which an overrun is not an error.
 POOLS_OFF = {

@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 
 from cudasan_batch.workers.frameworks.arguments import inline_code
 from cudasan_batch.workers.frameworks.cases import CASES, PLACEHOLDER
-from cudasan_batch.workers.frameworks.model import Runner
-from cudasan_batch.workers.sanitizer.command import TOOLS
-from cudasan_batch.workers.sanitizer.parsing.model import Kind
-from cudasan_batch.workers.sanitizer.parsing.rules import Pattern
+from cudasan_batch.workers.model.finding import Kind
+from cudasan_batch.workers.model.test import Runner
+from cudasan_batch.workers.sanitizer.flags import TOOLS
+from cudasan_batch.workers.sanitizer.rules import Pattern
 
 Tool = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
 FailOn = Literal["any", "new", "never"]

@@ -1,19 +1,52 @@
-"""What the SUITE arguments stand for: tables of the settings, suites in them, or other paths."""
+"""What the SUITE arguments and `--shard` stand for."""
 
 import contextlib
 import glob
+import hashlib
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.workers.discovery.search import Source, find
-from cudasan_batch.workers.errors import NotFound
 from cudasan_batch.workers.frameworks.registry import framework
+from cudasan_batch.workers.model.errors import NotFound
+from cudasan_batch.workers.suites.model import Source
+from cudasan_batch.workers.suites.search import find
 
 from .schema import Suite
+
+MAX_SHARDS = 10_000
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int
+    count: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip(), re.ASCII)
+        if not (match and 1 <= int(match[1]) <= int(match[2]) <= MAX_SHARDS):
+            raise UsageError(
+                f"--shard {text} is not I/N, with I from 1 to N, and N at most {MAX_SHARDS:,}"
+            )
+        return cls(int(match[1]), int(match[2]))
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+    @property
+    def flag(self) -> str:
+        return f"--shard {self}"
+
+    def holds(self, suite: str, test: str) -> bool:
+        digest = hashlib.sha256(ascii([suite, test]).encode()).digest()
+        return int.from_bytes(digest[:8]) % self.count + 1 == self.index
+
 
 #: A suite, after the directory that its paths start from.
 Rooted = tuple[str, Suite]

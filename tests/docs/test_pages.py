@@ -8,8 +8,8 @@ from typer.main import get_command
 
 from cudasan_batch.orchestrator.cli.app import app
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
-from cudasan_batch.queries.store import Store
-from cudasan_batch.queries.user_views import open_views
+from cudasan_batch.queries.read.user_sql import open_views
+from cudasan_batch.queries.store.reader import Store
 from standins.bench import DATA
 from standins.manual import PAGES, ROOT, page, sources
 

@@ -13,14 +13,14 @@ from cudasan_batch.orchestrator.cli.app import app
 from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.orchestrator.settings import schema
 from cudasan_batch.orchestrator.settings.request import POOLS_OFF
-from cudasan_batch.queries.connection import VIEWS
-from cudasan_batch.queries.layout import COLUMNS
-from cudasan_batch.queries.records import Verdict
-from cudasan_batch.queries.saved_queries import saved_queries
-from cudasan_batch.queries.store import Store
-from cudasan_batch.queries.user_views import open_views
-from cudasan_batch.workers.sanitizer.command import TOOLS
-from cudasan_batch.workers.sanitizer.parsing.model import Kind
+from cudasan_batch.queries.read.saved_queries import saved_queries
+from cudasan_batch.queries.read.user_sql import open_views
+from cudasan_batch.queries.store.connection import VIEWS
+from cudasan_batch.queries.store.layout import COLUMNS
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import Verdict
+from cudasan_batch.workers.model.finding import Kind
+from cudasan_batch.workers.sanitizer.flags import TOOLS
 from standins.commands import rows
 from standins.manual import ROOT, page, sources
 from standins.nights import night

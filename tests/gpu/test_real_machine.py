@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from cudasan_batch.workers.gpu.devices import check_health, visible_gpus
+from cudasan_batch.workers.node.gpus import check_health, visible_gpus
 
 pytestmark = pytest.mark.gpu
 

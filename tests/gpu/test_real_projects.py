@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from cudasan_batch.workers.sanitizer.command import locate
+from cudasan_batch.workers.sanitizer.flags import locate
 from standins.bench import DATA
 
 pytestmark = pytest.mark.gpu

@@ -10,7 +10,7 @@ import sys
 import pynvml
 import pytest
 
-from cudasan_batch.workers.sanitizer.canary import PROBE_COMMAND
+from cudasan_batch.workers.node.canary import PROBE_COMMAND
 from standins.bench import DATA, wait_until
 from standins.cluster import running_cluster
 from standins.planted import EXAMPLE, SWEEP

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from cudasan_batch.orchestrator.execution.demand import Demand, RecentDemand
+from cudasan_batch.orchestrator.schedule.demand import Demand, RecentDemand
 from standins.bench import CLEAN, wait_until
 from standins.cluster import autoscaling_cluster
 

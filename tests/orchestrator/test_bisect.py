@@ -3,8 +3,8 @@
 import json
 import signal
 
-from cudasan_batch.queries import bisections
-from cudasan_batch.queries.store import Store
+from cudasan_batch.queries.read import bisections
+from cudasan_batch.queries.store.reader import Store
 from standins.bench import wait_until
 from standins.built_project import BROKEN, OVERRUNS, SOUND, BuiltProject
 from standins.commands import command_on

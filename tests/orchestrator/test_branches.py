@@ -7,8 +7,8 @@ from unittest.mock import patch
 import pytest
 
 from cudasan_batch.orchestrator.api import UsageError
-from cudasan_batch.orchestrator.run import sweep as sweep_module
-from cudasan_batch.queries.writer import utc_now
+from cudasan_batch.orchestrator.runs import sweep as sweep_module
+from cudasan_batch.queries.store.writer import utc_now
 from standins.bench import CLEAN, OVERRUN
 from standins.commands import command, rows
 from standins.in_process import NVML, sweep

@@ -7,19 +7,20 @@ from unittest.mock import patch
 import pytest
 
 from cudasan_batch.orchestrator import events
-from cudasan_batch.orchestrator.choosing.choice import Listed, choose
-from cudasan_batch.orchestrator.choosing.pacing import Pacing
-from cudasan_batch.orchestrator.planning.work import Work
-from cudasan_batch.orchestrator.run.launch_rows import LaunchRows
-from cudasan_batch.orchestrator.run.stopping import Stop
+from cudasan_batch.orchestrator.plan.choice import Listed, choose
+from cudasan_batch.orchestrator.plan.pacing import Pacing
+from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.orchestrator.runs.rows import LaunchRows
+from cudasan_batch.orchestrator.runs.stopping import Stop
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
 from cudasan_batch.orchestrator.settings.request import Flags, Request
-from cudasan_batch.queries.records import RunRow
-from cudasan_batch.queries.store import Store
-from cudasan_batch.queries.writer import utc_now
-from cudasan_batch.workers.frameworks import model
-from cudasan_batch.workers.process.model import Checks
-from cudasan_batch.workers.sanitizer.parsing.launches import Launched, shape_bits
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.queries.store.writer import utc_now
+from cudasan_batch.workers.model import test as model
+from cudasan_batch.workers.model.launches import Launched
+from cudasan_batch.workers.sanitizer.checks import Checks
+from cudasan_batch.workers.sanitizer.launches import shape_bits
 from standins.bench import CLEAN, OVERRUN
 from standins.commands import command, command_on
 from standins.in_process import resume, sweep

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cudasan_batch.orchestrator.choosing.cuda_source import read_source
+from cudasan_batch.orchestrator.plan.cuda_source import read_source
 from standins.bench import CLEAN, OVERRUN
 from standins.commands import command, command_on, rows
 from standins.in_process import sweep

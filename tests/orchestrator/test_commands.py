@@ -15,7 +15,7 @@ import pytest
 from typer.main import get_command
 
 from cudasan_batch.orchestrator.cli.app import app
-from cudasan_batch.queries.connection import VIEWS
+from cudasan_batch.queries.store.connection import VIEWS
 from standins.bench import DATA
 from standins.commands import command, rows
 from standins.nights import night

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from cudasan_batch.workers.kernels.cuobjdump import read_kernels
-from cudasan_batch.workers.kernels.names import name_of_kernel
-from cudasan_batch.workers.sanitizer.command import find_cuda_program
+from cudasan_batch.workers.sanitizer.demangle import name_of_kernel
+from cudasan_batch.workers.sanitizer.flags import find_cuda_program
+from cudasan_batch.workers.sanitizer.kernels import read_kernels
 from standins import kernel_project
 from standins.bench import CLEAN
 from standins.commands import command, command_on, rows

@@ -5,10 +5,11 @@ import shutil
 import pytest
 
 from cudasan_batch.orchestrator import events
-from cudasan_batch.workers.frameworks import model
-from cudasan_batch.workers.process.model import Batch, Checks, Ending
+from cudasan_batch.workers.model import test as model
+from cudasan_batch.workers.model.secrets import Secrets
+from cudasan_batch.workers.process.batch import Batch, Ending
 from cudasan_batch.workers.process.monitor import PREFIX, OutputMonitor
-from cudasan_batch.workers.process.secrets import Secrets
+from cudasan_batch.workers.sanitizer.checks import Checks
 from standins.bench import CLEAN, OVERRUN, RACE
 from standins.in_process import resume, sweep
 

@@ -6,7 +6,7 @@ import pytest
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.orchestrator.run.verdict import HANDLED
+from cudasan_batch.orchestrator.judge.results import HANDLED
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
 from standins.bench import CLEAN, DATA, OVERRUN
 from standins.commands import command

@@ -12,7 +12,7 @@ import pytest
 from cudasan_batch.orchestrator import api
 from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.orchestrator.reports import summary
-from cudasan_batch.queries import run_list
+from cudasan_batch.queries.read import runs
 from standins.bench import DATA
 from standins.commands import command
 from standins.nights import night
@@ -45,7 +45,7 @@ def test_prune_finishes_a_removal_that_stopped_part_way(tmp_path):
 def test_an_internal_error_exits_3_and_has_a_traceback_only_on_request(
     tmp_path, monkeypatch, error
 ):
-    monkeypatch.setattr(run_list, "latest_runs", raising(error))
+    monkeypatch.setattr(runs, "latest_runs", raising(error))
     (line,) = command(tmp_path, "runs", code=3)[1].splitlines()
     assert line.startswith(f"internal error: {type(error).__name__}")
     assert "Traceback" in command(tmp_path, "--verbose", "runs", code=3)[1]

@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from cudasan_batch.orchestrator import events
-from cudasan_batch.workers.errors import GpuError
-from cudasan_batch.workers.gpu import vacancy
-from cudasan_batch.workers.gpu.devices import Gpu, visible_gpus
+from cudasan_batch.workers.model.errors import GpuError
+from cudasan_batch.workers.model.gpu import Gpu
+from cudasan_batch.workers.node import gpus
+from cudasan_batch.workers.node.gpus import visible_gpus
 from cudasan_batch.workers.sanitizer.releases import why_unsupported
 from standins.bench import CLEAN, OVERRUN
 from standins.commands import command_on
@@ -83,7 +84,7 @@ def test_a_sweep_waits_for_another_users_process_to_leave(bench, exclusive, othe
 def test_a_gpu_that_another_user_keeps_is_left_out_and_gives_no_finding(
     bench, other_user, monkeypatch
 ):
-    monkeypatch.setattr(vacancy, "WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(gpus, "WAIT_SECONDS", 0.1)
     cause = f"exclusive-process mode and process {other_user.pid} has it"
     swept = sweep(bench, bench.gtest({"A.T": CLEAN}))
     assert (swept.code, swept.findings) == (3, [])
@@ -92,7 +93,7 @@ def test_a_gpu_that_another_user_keeps_is_left_out_and_gives_no_finding(
 
 
 def test_an_mps_server_is_no_obstacle(bench, exclusive, monkeypatch):
-    monkeypatch.setattr(vacancy, "WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(gpus, "WAIT_SECONDS", 0.1)
     (bench.state / f"{GPU}.mps").touch()
     assert sweep(bench, bench.gtest({"A.One": CLEAN, "A.Two": CLEAN}), isolate=True).code == 0
     assert len((bench.state / "canaries").read_text().split()) == 1

@@ -6,10 +6,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from cudasan_batch.orchestrator.judge.gate import Tally, concluded
 from cudasan_batch.orchestrator.reports import junit
 from cudasan_batch.orchestrator.reports.overview import Overview
-from cudasan_batch.orchestrator.run.gate import Tally, concluded
-from cudasan_batch.queries.store import Store
+from cudasan_batch.queries.store.reader import Store
 from standins.nights import begin, finding, finish, result
 
 LEAK = {"kind": "leak", "severity": "warning"}

@@ -8,7 +8,7 @@ import pytest
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.api import UsageError
 from cudasan_batch.workers.process.logs import CappedLog
-from cudasan_batch.workers.sanitizer.parsing.launches import shape_bits
+from cudasan_batch.workers.sanitizer.launches import shape_bits
 from standins.bench import CLEAN, DATA, OVERRUN, RACE
 from standins.commands import command, command_on, rows
 from standins.in_process import resume, sweep

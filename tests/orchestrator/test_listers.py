@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from cudasan_batch.orchestrator.execution.executor import Joined, Left, Updated
-from cudasan_batch.orchestrator.execution.listers import ClusterLister
-from cudasan_batch.workers.discovery.files import FileState, file_state
-from cudasan_batch.workers.discovery.listing import UNLISTED, Listing
-from cudasan_batch.workers.errors import NotFound
-from cudasan_batch.workers.frameworks import model
-from cudasan_batch.workers.worker import WorkerUpdate
+from cudasan_batch.orchestrator.execute.executor import Joined, Left, Updated
+from cudasan_batch.orchestrator.execute.listers import ClusterLister
+from cudasan_batch.workers.model import test as model
+from cudasan_batch.workers.model.errors import NotFound
+from cudasan_batch.workers.node.worker import WorkerUpdate
+from cudasan_batch.workers.suites.files import FileState, file_state
+from cudasan_batch.workers.suites.listing import UNLISTED, Listing
 
 
 def listing(index, test="A.T", total=2, files=None):

@@ -9,7 +9,7 @@ import junitparser
 import pytest
 
 from cudasan_batch.queries import connect
-from cudasan_batch.queries.writer import RunWriter
+from cudasan_batch.queries.store.writer import RunWriter
 from standins.bench import CLEAN, DATA, OVERRUN, RACE, Bench
 from standins.commands import command, rows
 from standins.in_process import resume, sweep

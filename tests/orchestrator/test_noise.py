@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 
 from cudasan_batch.orchestrator.events import FindingSeen
-from cudasan_batch.workers.process.model import Checks
-from cudasan_batch.workers.sanitizer.command import Sanitizer
-from cudasan_batch.workers.sanitizer.parsing.identity import identify
-from cudasan_batch.workers.sanitizer.parsing.messages import make_record
-from cudasan_batch.workers.sanitizer.parsing.model import Frame, Severity
-from cudasan_batch.workers.sanitizer.parsing.ownership import nvidia_library
-from cudasan_batch.workers.sanitizer.parsing.rules import PRESETS
+from cudasan_batch.workers.model.finding import Frame, Severity
+from cudasan_batch.workers.sanitizer.checks import Checks
+from cudasan_batch.workers.sanitizer.flags import Sanitizer
+from cudasan_batch.workers.sanitizer.identity import identify
+from cudasan_batch.workers.sanitizer.messages import make_record
+from cudasan_batch.workers.sanitizer.ownership import nvidia_library
+from cudasan_batch.workers.sanitizer.rules import PRESETS
 from standins import projects
 from standins.bench import CLEAN, DATA, OVERRUN
 from standins.commands import command, rows

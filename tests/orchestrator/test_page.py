@@ -10,9 +10,9 @@ import pytest
 from playwright.sync_api import expect
 
 from cudasan_batch.orchestrator.reports import page_defects
-from cudasan_batch.orchestrator.run.launch_rows import LaunchRows
-from cudasan_batch.queries.records import KernelRow
-from cudasan_batch.workers.sanitizer.parsing.launches import Launched
+from cudasan_batch.orchestrator.runs.rows import LaunchRows
+from cudasan_batch.queries.store.records import KernelRow
+from cudasan_batch.workers.model.launches import Launched
 from standins.browser import CHROMIUM, chromium
 from standins.commands import command, rows
 from standins.nights import begin, finding, finish, night, result

@@ -8,11 +8,11 @@ from unittest.mock import patch
 
 import pytest
 
-from cudasan_batch.orchestrator.run.git import Git
-from cudasan_batch.orchestrator.run.provenance import against, with_provenance
+from cudasan_batch.orchestrator.git import Git
+from cudasan_batch.orchestrator.runs.provenance import against, with_provenance
 from cudasan_batch.orchestrator.settings.request import Flags
-from cudasan_batch.queries.records import RunRow
-from cudasan_batch.queries.writer import utc_now
+from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.queries.store.writer import utc_now
 from standins.bench import Bench
 from standins.repository import Repository
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from cudasan_batch.orchestrator.run.command_line import short_command
+from cudasan_batch.orchestrator.runs.command_line import short_command
 from standins.bench import CLEAN, COMMAND, OVERRUN
 from standins.commands import command_on, rows
 from standins.in_process import sweep

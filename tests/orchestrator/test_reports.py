@@ -5,7 +5,7 @@ import junitparser
 import pytest
 
 from cudasan_batch.orchestrator.reports.overview import Overview
-from cudasan_batch.queries.store import Store
+from cudasan_batch.queries.store.reader import Store
 from standins.commands import command, rows
 from standins.nights import begin, finding, finish, night, result
 

@@ -8,9 +8,9 @@ import pytest
 
 from cudasan_batch.orchestrator.reports import sarif, sarif_rules
 from cudasan_batch.queries import connect
-from cudasan_batch.queries.conversion import from_plain
-from cudasan_batch.queries.records import FindingRow, StackFrame
-from cudasan_batch.workers.sanitizer.parsing.model import Kind
+from cudasan_batch.queries.store.conversion import from_plain
+from cudasan_batch.queries.store.records import FindingRow, StackFrame
+from cudasan_batch.workers.model.finding import Kind
 from standins.commands import command
 from standins.github_rules import accepted
 from standins.nights import begin, finding, finish, night, result

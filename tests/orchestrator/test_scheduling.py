@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from cudasan_batch.orchestrator.run.accounts import Forecast
-from cudasan_batch.orchestrator.scheduling.orders import Preempt, Release, Start
-from cudasan_batch.orchestrator.scheduling.queue import SuiteQueue
-from cudasan_batch.orchestrator.tuning.history import TRUSTED_RUNS, SuiteHistory
+from cudasan_batch.orchestrator.plan.timings import TRUSTED_RUNS, SuiteHistory
+from cudasan_batch.orchestrator.runs.progress import Forecast
+from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
+from cudasan_batch.orchestrator.schedule.scheduler import Preempt, Release, Start
 from standins.model_gpus import GIB, Night, Suite, host_bound, launch_bound
 
 LAUNCH_BOUND = Suite([0.0005] * 24_000, launch_bound)

@@ -6,8 +6,8 @@ import pytest
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.errors import UsageError
+from cudasan_batch.workers.model.secrets import is_secret
 from cudasan_batch.workers.process.logs import CappedLog
-from cudasan_batch.workers.process.secrets import is_secret
 from standins.bench import CLEAN, DATA, OVERRUN
 from standins.commands import command, command_on
 from standins.in_process import resume, sweep

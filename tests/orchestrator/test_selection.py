@@ -7,7 +7,7 @@ import pytest
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.workers.process.processes import Processes
+from cudasan_batch.workers.process.launcher import Processes
 from standins import projects, suites
 from standins.bench import CLEAN
 from standins.commands import command

@@ -6,7 +6,7 @@ import pytest
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.settings.loading import SettingsFile, find_settings
-from cudasan_batch.orchestrator.settings.suppressions import Suppressions
+from cudasan_batch.orchestrator.settings.rules import Suppressions
 from standins.bench import CLEAN, DATA
 from standins.in_process import sweep
 from standins.logs import findings

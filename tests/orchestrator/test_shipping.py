@@ -12,17 +12,18 @@ from unittest.mock import patch
 import pytest
 
 from cudasan_batch.orchestrator.api import UsageError
-from cudasan_batch.orchestrator.execution.ray_session import (
+from cudasan_batch.orchestrator.execute.ray_session import (
     ClusterError,
     cluster_ray,
     private_variables,
 )
-from cudasan_batch.orchestrator.execution.supply import Supplier
-from cudasan_batch.workers.discovery import files
-from cudasan_batch.workers.held_directory import held
-from cudasan_batch.workers.process.model import Batch, Checks
-from cudasan_batch.workers.shipping.paths import OutputRestorer
-from cudasan_batch.workers.shipping.site import Site
+from cudasan_batch.orchestrator.execute.supply import Supplier
+from cudasan_batch.workers.node.held_directory import held
+from cudasan_batch.workers.node.shipping.copies import OutputRestorer
+from cudasan_batch.workers.node.shipping.site import Site
+from cudasan_batch.workers.process.batch import Batch
+from cudasan_batch.workers.sanitizer.checks import Checks
+from cudasan_batch.workers.suites import files
 from standins import projects, suites
 from standins.bench import CLEAN, OVERRUN
 from standins.in_process import request_for, sweep
@@ -300,7 +301,7 @@ def test_an_address_that_cannot_work_gets_advice_before_any_connection(address, 
 
 
 HOLDS = """
-from cudasan_batch.orchestrator.execution.ray_session import private_variables
+from cudasan_batch.orchestrator.execute.ray_session import private_variables
 with private_variables() as variables:
     print(variables["HOME"], flush=True)
     input()

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 
 from cudasan_batch.orchestrator.reports.sources import source_of
-from cudasan_batch.queries.records import RunRow, StackFrame
+from cudasan_batch.queries.store.records import RunRow, StackFrame
 
 BEFORE, START, DURING, END, AFTER = (datetime(2026, 3, 2, hour) for hour in range(5))
 

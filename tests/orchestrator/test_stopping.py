@@ -6,7 +6,7 @@ import pytest
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.queries.writer import RunWriter
+from cudasan_batch.queries.store.writer import RunWriter
 from standins.bench import CLEAN, DATA, OVERRUN, RACE
 from standins.in_process import resume, sweep
 from standins.mixed_suite import library, with_library

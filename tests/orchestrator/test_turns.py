@@ -10,7 +10,7 @@ import pytest
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.api import SweepRequest, run_sweep
-from cudasan_batch.orchestrator.execution import turns
+from cudasan_batch.orchestrator.execute import turns
 from standins.bench import CLEAN, wait_until
 from standins.in_process import Swept, standing_in, sweep
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from cudasan_batch.orchestrator.run import sweep as sweeps
+from cudasan_batch.orchestrator.runs import sweep as sweeps
 from standins.bench import CLEAN, DATA, OVERRUN, RACE, Bench
 from standins.built_project import OVERRUNS, SOUND, BuiltProject
 from standins.commands import command_on, rows

@@ -11,10 +11,10 @@ import pytest
 
 import cudasan_batch
 from cudasan_batch.queries import connect
-from cudasan_batch.queries.layout import TABLES
-from cudasan_batch.queries.saved_queries import saved_queries
-from cudasan_batch.queries.store import Store
-from cudasan_batch.queries.user_views import open_views
+from cudasan_batch.queries.read.saved_queries import saved_queries
+from cudasan_batch.queries.read.user_sql import open_views
+from cudasan_batch.queries.store.layout import TABLES
+from cudasan_batch.queries.store.reader import Store
 from standins.bench import DATA
 from standins.commands import command, rows
 from standins.nights import begin, finish, night, result
@@ -92,10 +92,11 @@ ROW_TYPES["probes"] = ProbeRow
 """
 LATER_RELEASE = """
 import dataclasses, json, pathlib, sys
-from cudasan_batch.queries import connect, records as r
-from cudasan_batch.queries.store import Store
-from cudasan_batch.queries.user_views import open_views
-from cudasan_batch.queries.writer import RunWriter, utc_now
+from cudasan_batch.queries import connect
+from cudasan_batch.queries.store import records as r
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.read.user_sql import open_views
+from cudasan_batch.queries.store.writer import RunWriter, utc_now
 
 store = pathlib.Path(sys.argv[1])
 for year, published in [(2020, True), (2090, True), (2091, False)]:
@@ -122,7 +123,7 @@ def test_a_release_that_adds_a_column_a_field_and_a_table_shares_a_store_with_th
     store, tmp_path
 ):
     package = shutil.copytree(Path(cudasan_batch.__file__).parent, tmp_path / "later/cudasan_batch")
-    source = (records := package / "queries/records.py").read_text()
+    source = (records := package / "queries/store/records.py").read_text()
     for before, added in [("faulted: bool", "watts"), ("module: str", "offset")]:
         source = source.replace(f"    {before}", f"    {added}: int | None = None\n    {before}")
     records.write_text(source + NEW_TABLE)

@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 
-from cudasan_batch.queries import history
-from cudasan_batch.queries.branches import histories
-from cudasan_batch.queries.checkpoints import states_after
-from cudasan_batch.queries.defect_states import DefectStates
-from cudasan_batch.queries.defects import defect_rows
-from cudasan_batch.queries.store import Store
+from cudasan_batch.queries.history import changes
+from cudasan_batch.queries.history.branches import histories
+from cudasan_batch.queries.history.changes import defect_rows
+from cudasan_batch.queries.history.checkpoints import states_after
+from cudasan_batch.queries.history.states import DefectStates
+from cudasan_batch.queries.store.reader import Store
 from standins.nights import night
 
 ENDINGS = ["clean", "clean", "clean", "timeout", "a", "a@2", "b", "-b", "a c"]
@@ -52,7 +52,7 @@ def test_checkpoints_give_what_reading_every_run_gives(path):
 
 def test_runs_behind_a_checkpoint_are_not_read(path):
     store = Store(path, pytest.fail)
-    history.diff(store, store.run("latest"))
+    changes.diff(store, store.run("latest"))
     assert [bool(run.intact) for run in store.catalog.runs.values()] == [False] * 16 + [True] * 3
 
 

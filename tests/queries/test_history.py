@@ -1,10 +1,10 @@
 import pytest
 
-from cudasan_batch.queries import history
-from cudasan_batch.queries.defect_detail import defect_detail
-from cudasan_batch.queries.saved_queries import saved_queries
-from cudasan_batch.queries.store import Reader, Store
-from cudasan_batch.queries.user_views import open_views
+from cudasan_batch.queries.history import changes
+from cudasan_batch.queries.read.defects import defect_detail
+from cudasan_batch.queries.read.saved_queries import saved_queries
+from cudasan_batch.queries.read.user_sql import open_views
+from cudasan_batch.queries.store.reader import Reader, Store
 from standins.nights import night
 
 FILTERED = {"filter": "other*"}
@@ -77,7 +77,7 @@ def write(path, nights):
 
 def statuses(path, base=None):
     store = Store(path, print)
-    return {row.fingerprint: row.status for row in history.diff(store, store.run("latest"), base)}
+    return {row.fingerprint: row.status for row in changes.diff(store, store.run("latest"), base)}
 
 
 @pytest.mark.parametrize("story", STORIES)

@@ -10,7 +10,7 @@ import pytest
 from cudasan_batch.orchestrator.api import Resources, SweepRequest, resume_sweep, run_sweep
 from cudasan_batch.orchestrator.events import BatchStarted
 from cudasan_batch.queries import StoreError, connect
-from cudasan_batch.queries.location import bucket_of, store_directory
+from cudasan_batch.queries.store.files import bucket_of, store_directory
 from standins.bench import CLEAN, DATA, OVERRUN
 from standins.commands import command, rows
 from standins.in_process import standing_in, sweep

@@ -9,11 +9,11 @@ import pyarrow.parquet
 import pytest
 
 from cudasan_batch.queries import StoreError, connect
-from cudasan_batch.queries.errors import WriteError
-from cudasan_batch.queries.records import ResultRow
-from cudasan_batch.queries.store import Reader, Store
-from cudasan_batch.queries.user_views import open_views
-from cudasan_batch.queries.writer import RunWriter
+from cudasan_batch.queries.read.user_sql import open_views
+from cudasan_batch.queries.store.errors import WriteError
+from cudasan_batch.queries.store.reader import Reader, Store
+from cudasan_batch.queries.store.records import ResultRow
+from cudasan_batch.queries.store.writer import RunWriter
 from standins.bench import DATA
 from standins.commands import command, rows
 from standins.nights import begin, finish, night, result
@@ -128,7 +128,7 @@ def test_a_disk_that_fills_while_publishing_loses_nothing(tmp_path, monkeypatch)
 
 DIES_AT_STEP = """
 import dataclasses, os, pathlib, signal, sys
-from cudasan_batch.queries.writer import RunWriter
+from cudasan_batch.queries.store.writer import RunWriter
 writer, steps = RunWriter.reopen(pathlib.Path(sys.argv[1])), iter(range(1000))
 def dying(call):
     def step(*arguments, **options):

@@ -115,9 +115,9 @@ class Bench:
 
     def sql(self, statement):
         from cudasan_batch.queries import connect
-        from cudasan_batch.queries.connection import VIEWS
-        from cudasan_batch.queries.layout import FIRST_TABLES, TABLES
-        from cudasan_batch.queries.store import Store
+        from cudasan_batch.queries.store.connection import VIEWS
+        from cudasan_batch.queries.store.layout import FIRST_TABLES, TABLES
+        from cudasan_batch.queries.store.reader import Store
 
         named = [view for view in VIEWS if view in statement]
         if not set(named) <= set(FIRST_TABLES):

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import psutil
 
-from cudasan_batch.orchestrator.execution.ray_session import private_variables
+from cudasan_batch.orchestrator.execute.ray_session import private_variables
 
 _SMALL = {"num_cpus": 0, "object_store_memory": 80 * 2**20, "no_monitor": True}
 _SMALL |= {"include_dashboard": False, "include_log_monitor": False}

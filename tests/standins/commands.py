@@ -7,8 +7,8 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from cudasan_batch.orchestrator.cli.app import run_command
-from cudasan_batch.orchestrator.execution.opening import open_executor
-from cudasan_batch.orchestrator.run import sweep
+from cudasan_batch.orchestrator.execute.opening import open_executor
+from cudasan_batch.orchestrator.runs import sweep
 
 from .in_process import standing_in
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from cudasan_batch.orchestrator.execution.ray_session import private_variables
+from cudasan_batch.orchestrator.execute.ray_session import private_variables
 
 from .bench import HERE
 

@@ -15,11 +15,11 @@ from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.api import Resources, SweepRequest, resume_sweep, run_sweep
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
 from cudasan_batch.orchestrator.settings.request import Flags, Request
-from cudasan_batch.queries.conversion import from_plain
-from cudasan_batch.queries.layout import TABLES
-from cudasan_batch.queries.records import ROW_TYPES
-from cudasan_batch.queries.store import Store
-from cudasan_batch.workers.gpu import devices
+from cudasan_batch.queries.store.conversion import from_plain
+from cudasan_batch.queries.store.layout import TABLES
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import ROW_TYPES
+from cudasan_batch.workers.node import gpus
 
 from .bench import HERE
 
@@ -93,7 +93,7 @@ class Swept:
 
 @contextlib.contextmanager
 def standing_in(bench):
-    with patch.object(devices, "pynvml", NVML), patch.dict(os.environ, bench.env, clear=True):
+    with patch.object(gpus, "pynvml", NVML), patch.dict(os.environ, bench.env, clear=True):
         yield
 
 

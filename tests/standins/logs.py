@@ -2,10 +2,10 @@
 
 import io
 
-from cudasan_batch.orchestrator.run.imports import GRAVITY, Imported
+from cudasan_batch.orchestrator.runs.imports import GRAVITY, Imported
 from cudasan_batch.orchestrator.settings.schema import Settings
-from cudasan_batch.workers.importing import read_log
-from cudasan_batch.workers.sanitizer.parsing.symbols import base_name
+from cudasan_batch.workers.model.names import base_name
+from cudasan_batch.workers.process.saved_logs import read_log
 
 
 def sessions(content, name=""):

@@ -2,24 +2,18 @@
 
 from dataclasses import dataclass, field
 
-from cudasan_batch.orchestrator.attribution.attributor import Attributor
-from cudasan_batch.orchestrator.attribution.search import Budget
-from cudasan_batch.orchestrator.planning.work import Work
-from cudasan_batch.orchestrator.scheduling.orders import Release, Start
-from cudasan_batch.orchestrator.scheduling.queue import SuiteQueue
-from cudasan_batch.orchestrator.scheduling.scheduler import Scheduler
-from cudasan_batch.orchestrator.tuning.history import SuiteHistory
-from cudasan_batch.workers.frameworks import model
-from cudasan_batch.workers.gpu.devices import Gpu
-from cudasan_batch.workers.gpu.memory import Memory
-from cudasan_batch.workers.process.model import (
-    BatchProgress,
-    Checks,
-    Ending,
-    Observation,
-    ProcessResult,
-)
-from cudasan_batch.workers.worker import WorkerInfo, WorkerUpdate
+from cudasan_batch.orchestrator.judge.attribution import Budget
+from cudasan_batch.orchestrator.judge.reruns import Attributor
+from cudasan_batch.orchestrator.plan.timings import SuiteHistory
+from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
+from cudasan_batch.orchestrator.schedule.scheduler import Release, Scheduler, Start
+from cudasan_batch.workers.model import test as model
+from cudasan_batch.workers.model.attempt import Observation
+from cudasan_batch.workers.model.gpu import Gpu, Memory, WorkerInfo
+from cudasan_batch.workers.node.worker import WorkerUpdate
+from cudasan_batch.workers.process.batch import BatchProgress, Ending, ProcessResult
+from cudasan_batch.workers.sanitizer.checks import Checks
 
 TICK, GIB = 0.1, 2**30
 

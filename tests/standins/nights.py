@@ -3,10 +3,10 @@
 from dataclasses import replace
 from datetime import datetime
 
-from cudasan_batch.orchestrator.run.gate import Tally, concluded
-from cudasan_batch.queries.conversion import from_plain
-from cudasan_batch.queries.records import FindingRow, ResultRow, RunRow, StackFrame
-from cudasan_batch.queries.writer import RunWriter, utc_now
+from cudasan_batch.orchestrator.judge.gate import Tally, concluded
+from cudasan_batch.queries.store.conversion import from_plain
+from cudasan_batch.queries.store.records import FindingRow, ResultRow, RunRow, StackFrame
+from cudasan_batch.queries.store.writer import RunWriter, utc_now
 
 PLACE = {"tool": "memcheck", "suite": "unit"}
 ENDINGS = {

@@ -4,12 +4,12 @@ import contextlib
 import os
 from unittest.mock import patch
 
-from cudasan_batch.orchestrator.execution import node_checks
-from cudasan_batch.orchestrator.execution.executor import Left
-from cudasan_batch.orchestrator.execution.in_process import InProcessExecutor
-from cudasan_batch.orchestrator.run import sweep as sweep_module
-from cudasan_batch.workers.discovery.files import file_state
-from cudasan_batch.workers.shipping.model import ShippingError
+from cudasan_batch.orchestrator.execute import listers
+from cudasan_batch.orchestrator.execute.executor import Left
+from cudasan_batch.orchestrator.execute.local import InProcessExecutor
+from cudasan_batch.orchestrator.runs import sweep as sweep_module
+from cudasan_batch.workers.node.shipping.model import ShippingError
+from cudasan_batch.workers.suites.files import file_state
 
 from .bench import Bench
 from .in_process import sweep
@@ -53,7 +53,7 @@ class OneNode:
         with contextlib.closing(executor):
             if target.supplier and (fault := target.supplier.supply("node", "node", call, swept)):
                 executor._events.put(Left(0, "node", fault, died=False))
-            with self._as_the_node(), patch.object(node_checks, "file_state", self._submitters):
+            with self._as_the_node(), patch.object(listers, "file_state", self._submitters):
                 yield executor
 
     def _submitters(self, path, known):

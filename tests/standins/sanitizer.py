@@ -31,7 +31,7 @@ import sys
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 RECORDINGS = os.path.join(HERE, "..", "data", "recordings", "2025.3")
-DEMO = os.path.join(HERE, "..", "..", "orchestrator", "demo", "recordings")
+DEMO = os.path.join(HERE, "..", "..", "orchestrator", "runs", "demo", "recordings")
 WILD = os.path.join(HERE, "..", "data", "wild-logs")
 PREFIX = "========="
 #: SIGPIPE and SIGXFSZ, which Python ignores and the program must not.

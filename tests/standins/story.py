@@ -7,12 +7,13 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from unittest.mock import patch
 
-from cudasan_batch.orchestrator.run.gate import Tally, concluded
-from cudasan_batch.queries import bisections, connect
-from cudasan_batch.queries.bisections import Bisection, Suspect
-from cudasan_batch.queries.conversion import from_plain
-from cudasan_batch.queries.records import FindingRow
-from cudasan_batch.queries.store import Store
+from cudasan_batch.orchestrator.judge.gate import Tally, concluded
+from cudasan_batch.queries import connect
+from cudasan_batch.queries.read import bisections
+from cudasan_batch.queries.read.bisections import Bisection, Suspect
+from cudasan_batch.queries.store.conversion import from_plain
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import FindingRow
 
 from .commands import command
 from .nights import begin, result
@@ -177,7 +178,9 @@ class Story:
         tally.add(results, findings)
         failing = tally.defects if failing is None else failing
         ended = concluded(writer.run, tally, [], failing)
-        with patch("cudasan_batch.queries.writer.utc_now", lambda: started + timedelta(minutes=23)):
+        with patch(
+            "cudasan_batch.queries.store.writer.utc_now", lambda: started + timedelta(minutes=23)
+        ):
             writer.publish(replace(ended, status="finished"))
         self.runs.append(ended)
         return ended

@@ -8,10 +8,10 @@ from contextlib import closing
 
 import pytest
 
-from cudasan_batch.workers.discovery.listing import list_suites
-from cudasan_batch.workers.discovery.search import Source
 from cudasan_batch.workers.frameworks.registry import framework
-from cudasan_batch.workers.process.processes import Processes
+from cudasan_batch.workers.process.launcher import Processes
+from cudasan_batch.workers.suites.listing import list_suites
+from cudasan_batch.workers.suites.model import Source
 
 from .bench import CLEAN, OVERRUN, compiled
 

@@ -6,9 +6,10 @@ import subprocess
 
 import pytest
 
-from cudasan_batch.workers.discovery.search import Source
-from cudasan_batch.workers.frameworks.model import Outcome, Started
+from cudasan_batch.workers.frameworks.base import Started
 from cudasan_batch.workers.frameworks.registry import framework
+from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.suites.model import Source
 from standins import suites
 from standins.in_process import sweep
 

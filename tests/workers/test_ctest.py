@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.workers.frameworks.model import Ended, Expectation, Outcome, Program
-from cudasan_batch.workers.frameworks.model import Test as Case
+from cudasan_batch.workers.frameworks.base import Ended
 from cudasan_batch.workers.frameworks.registry import framework
+from cudasan_batch.workers.model.test import Expectation, Outcome, Program
+from cudasan_batch.workers.model.test import Test as Case
 from standins import suites
 from standins.bench import CLEAN
 from standins.in_process import sweep

@@ -8,12 +8,12 @@ from contextlib import closing
 import pytest
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.workers.discovery.files import FileState, file_state, files_of
-from cudasan_batch.workers.discovery.listing import list_suites
-from cudasan_batch.workers.discovery.search import Source
-from cudasan_batch.workers.errors import NotFound
-from cudasan_batch.workers.frameworks.model import Program
-from cudasan_batch.workers.process.processes import Processes
+from cudasan_batch.workers.model.errors import NotFound
+from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.process.launcher import Processes
+from cudasan_batch.workers.suites.files import FileState, file_state, files_of
+from cudasan_batch.workers.suites.listing import list_suites
+from cudasan_batch.workers.suites.model import Source
 from standins import suites
 from standins.bench import CLEAN
 from standins.in_process import sweep

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from cudasan_batch.workers.sanitizer.parsing.launchers import launched_code
-from cudasan_batch.workers.sanitizer.parsing.rules import Pattern
+from cudasan_batch.workers.sanitizer.launchers import launched_code
+from cudasan_batch.workers.sanitizer.rules import Pattern
 from standins.bench import DATA
 from standins.logs import findings, prefixed
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from cudasan_batch.workers.discovery.search import Source
-from cudasan_batch.workers.errors import NotFound
+from cudasan_batch.workers.model.errors import NotFound
+from cudasan_batch.workers.suites.model import Source
 from standins import suites
 from standins.bench import CLEAN, DATA, OVERRUN
 from standins.in_process import sweep

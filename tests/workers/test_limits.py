@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from cudasan_batch.workers import limits
+from cudasan_batch.workers.node import limits
 from standins.bench import CLEAN
 from standins.in_process import sweep
 

@@ -9,13 +9,14 @@ from dataclasses import fields
 import psutil
 import pytest
 
-from cudasan_batch.workers.errors import GpuError, OptionError
-from cudasan_batch.workers.frameworks import model
-from cudasan_batch.workers.frameworks.model import Program
-from cudasan_batch.workers.gpu import devices
-from cudasan_batch.workers.process.model import Checks, Observation
-from cudasan_batch.workers.process.processes import Processes
-from cudasan_batch.workers.sanitizer.command import describe, locate, parse_options
+from cudasan_batch.workers.model import test as model
+from cudasan_batch.workers.model.attempt import Observation
+from cudasan_batch.workers.model.errors import GpuError, OptionError
+from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.node import gpus
+from cudasan_batch.workers.process.launcher import Processes
+from cudasan_batch.workers.sanitizer.checks import Checks
+from cudasan_batch.workers.sanitizer.flags import describe, locate, parse_options
 from standins.bench import CLEAN, DATA, wait_until
 from standins.in_process import NVML, sweep
 
@@ -77,14 +78,14 @@ def test_the_sanitizer_is_sought_as_stated_then_on_path_then_in_the_toolkit(benc
     ],
 )
 def test_cuda_visible_devices_is_respected(bench, monkeypatch, selection, indices):
-    monkeypatch.setattr(devices, "pynvml", NVML)
+    monkeypatch.setattr(gpus, "pynvml", NVML)
     monkeypatch.setenv("STANDIN_GPUS", "3")
     monkeypatch.setenv("STANDIN_STATE", str(bench.state))
     if indices:
-        assert "".join(gpu.uuid[4] for gpu in devices.visible_gpus(selection)) == indices
+        assert "".join(gpu.uuid[4] for gpu in gpus.visible_gpus(selection)) == indices
     else:
         with pytest.raises(GpuError, match="CUDA_VISIBLE_DEVICES"):
-            devices.visible_gpus(selection)
+            gpus.visible_gpus(selection)
 
 
 @pytest.mark.parametrize(

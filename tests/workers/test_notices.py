@@ -2,7 +2,7 @@
 
 import pytest
 
-from cudasan_batch.workers.sanitizer.parsing.model import Notice
+from cudasan_batch.workers.sanitizer.notices import Notice
 from standins.bench import DATA
 from standins.logs import findings, prefixed, sessions, verdict
 

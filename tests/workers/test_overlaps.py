@@ -2,7 +2,7 @@
 
 import pytest
 
-from cudasan_batch.workers.errors import NotFound
+from cudasan_batch.workers.model.errors import NotFound
 from standins import suites
 from standins.bench import CLEAN
 from standins.in_process import request_for, sweep

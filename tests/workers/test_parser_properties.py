@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cudasan_batch.workers.errors import Unreadable
-from cudasan_batch.workers.importing import files
-from cudasan_batch.workers.process import logs
-from cudasan_batch.workers.sanitizer.parsing.text import MAX_LINE_CHARS, TextParser
+from cudasan_batch.workers.model.errors import Unreadable
+from cudasan_batch.workers.process import logs, saved_logs
+from cudasan_batch.workers.sanitizer.text import MAX_LINE_CHARS, TextParser
 from standins.bench import DATA
 from standins.logs import findings, prefixed, sessions, verdict
 
@@ -102,7 +101,7 @@ def test_an_endless_line_is_cut_and_hides_nothing_after_it():
 
 
 def test_a_line_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(files, "MAX_UNBROKEN_BYTES", 2**20)
+    monkeypatch.setattr(saved_logs, "MAX_UNBROKEN_BYTES", 2**20)
     with pytest.raises(Unreadable, match="line is longer than 1 MiB"):
         sessions(b"\0" * 2**21)
 

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from cudasan_batch.workers.frameworks.model import TOKENS, Ended, Outcome, Started
+from cudasan_batch.workers.frameworks.base import TOKENS, Ended, Started
+from cudasan_batch.workers.model.test import Outcome
 from standins import suites
 from standins.bench import DATA
 from standins.in_process import sweep

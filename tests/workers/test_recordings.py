@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from cudasan_batch.workers.sanitizer.parsing.symbols import base_name
+from cudasan_batch.workers.model.names import base_name
 from standins.bench import DATA
 from standins.logs import findings, occurrences, places, verdict
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from cudasan_batch.workers.sanitizer.parsing.frames import device_frame, host_frame
-from cudasan_batch.workers.sanitizer.parsing.model import Frame
-from cudasan_batch.workers.sanitizer.parsing.rules import Pattern
-from cudasan_batch.workers.sanitizer.parsing.symbols import bare_name
+from cudasan_batch.workers.model.finding import Frame
+from cudasan_batch.workers.model.names import bare_name
+from cudasan_batch.workers.sanitizer.records import device_frame, host_frame
+from cudasan_batch.workers.sanitizer.rules import Pattern
 from standins.logs import findings, prefixed, verdict
 
 AT = "at k(int *)+0x10 in a.cu:7"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cudasan_batch.workers.sanitizer.parsing.symbols import base_name
+from cudasan_batch.workers.model.names import base_name
 from standins.bench import DATA
 from standins.commands import command
 from standins.logs import findings, occurrences, prefixed, sessions, verdict

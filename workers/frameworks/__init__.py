@@ -3,23 +3,20 @@
 These names are what another package needs to add one. See docs/frameworks.md.
 """
 
-from cudasan_batch.workers.errors import Unlistable
+from cudasan_batch.workers.model.errors import Unlistable
+from cudasan_batch.workers.model.test import Group, Outcome, Program, Test
 
 from .arguments import binary_holds
-from .model import (
+from .base import (
     TOKENS,
     Capture,
     CasesOf,
     Ended,
     EventReader,
     Framework,
-    Group,
     ListRequest,
-    Outcome,
-    Program,
     Started,
     Target,
-    Test,
     TestEvent,
     Trouble,
     listing_failed,

@@ -5,22 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cudasan_batch.workers.errors import Unlistable
+from cudasan_batch.workers.model.errors import Unlistable
+from cudasan_batch.workers.model.test import Outcome, Program, Runner, Test
 
 from .arguments import files_run_by
+from .base import Capture, Ended, EventReader, Framework, TestEvent, listing_failed
 from .command import Command
-from .model import (
-    Capture,
-    Ended,
-    EventReader,
-    Framework,
-    Outcome,
-    Program,
-    Runner,
-    Test,
-    TestEvent,
-    listing_failed,
-)
 
 CASES = "cases"
 #: Stands for a case's name in the command that runs it.

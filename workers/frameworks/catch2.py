@@ -7,22 +7,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cudasan_batch.workers.errors import Unlistable
+from cudasan_batch.workers.model.errors import Unlistable
+from cudasan_batch.workers.model.test import Outcome, Program, Test, numbered
 
 from .arguments import binary_holds
-from .model import (
+from .base import (
     Capture,
     CasesOf,
     Ended,
     EventReader,
     Framework,
-    Outcome,
-    Program,
     Started,
-    Test,
     TestEvent,
     listing_failed,
-    numbered,
     with_unique_names,
 )
 

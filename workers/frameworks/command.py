@@ -9,25 +9,46 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .cmake_regex import compile_regex
-from .model import (
-    Ended,
-    EventReader,
-    Expectation,
-    Framework,
-    Group,
-    ListRequest,
-    Outcome,
-    Program,
-    Started,
-    Test,
-    TestEvent,
-)
+from cudasan_batch.workers.model.test import Expectation, Group, Outcome, Program, Test
+
+from .base import Ended, EventReader, Framework, ListRequest, Started, TestEvent
+
+_TOKEN = re.compile(rb"\\.|\[\^?+\]?+[^\]]*\]|.", re.DOTALL)
+
+_REPEATS = (b"*", b"+", b"?")
+
+_OPERATORS = {b"$": rb"\Z", **{each: each for each in (b"^", b".", b"(", b")", b"|", *_REPEATS)}}
+
+
+def _set(token: bytes) -> bytes:
+    """Between brackets, a backslash stands for itself."""
+    return b"[" + re.sub(rb"[\\\[&~|]", rb"\\\g<0>", token[1:-1]) + b"]"
+
+
+def compile_regex(pattern: str) -> re.Pattern[bytes]:
+    """Raises re.error if CMake would not accept it either.
+
+    CMake has no classes such as `\\d` and no counts in braces. `.` matches a line break, and
+    `^` and `$` match only at the ends of the whole text.
+    """
+    parts, previous = [], b""
+    for token in _TOKEN.findall(pattern.encode(errors="surrogateescape")):
+        if token in _REPEATS and previous in (b"(", *_REPEATS):
+            raise re.error(f"{token.decode()} has nothing to repeat")
+        if token in (b"[", b"\\"):
+            raise re.error(f"nothing completes {token.decode()}")
+        is_set = token.startswith(b"[")
+        parts.append(_set(token) if is_set else _OPERATORS.get(token) or re.escape(token[-1:]))
+        previous = token
+    return re.compile(b"".join(parts), re.DOTALL)
+
 
 #: The kind of every program that no framework detects.
 COMMAND = "command"
+
 # The sanitizer loses the exit status of a program that never calls CUDA, so a shell prints it.
 _SHELL = 'echo "##cudasan## began"; "$@"; printf "\\n##cudasan## exited %s\\n" "$?"'
+
 _EXITED = re.compile(r"##cudasan## exited (\d{1,3})$")
 
 

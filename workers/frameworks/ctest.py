@@ -9,27 +9,28 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from cudasan_batch.workers.errors import Unlistable
-
-from .cmake_regex import compile_regex
-from .command import COMMAND
-from .ctest_entries import Entry, read_entries
-from .model import (
-    LISTING_THREADS,
-    Capture,
+from cudasan_batch.workers.model.errors import Unlistable
+from cudasan_batch.workers.model.test import (
     Constraints,
     Expectation,
-    Framework,
     Group,
-    ListRequest,
     Program,
-    Target,
     Test,
-    may_be_named,
     numbered,
+)
+
+from .base import (
+    LISTING_THREADS,
+    Capture,
+    Framework,
+    ListRequest,
+    Target,
+    may_be_named,
     suite_names,
 )
-from .wrappers import Detect
+from .command import COMMAND, compile_regex
+from .ctest_entries import Entry, read_entries
+from .ctest_wrappers import Detect
 
 _FrameworkOf = Callable[[str], Framework]
 

@@ -8,18 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cudasan_batch.workers.model.test import Constraints, Expectation, Program, with_fixtures
+
+from .base import LISTING_THREADS, Capture, ListRequest, listing_failed
 from .command import COMMAND
-from .model import (
-    LISTING_THREADS,
-    Capture,
-    Constraints,
-    Expectation,
-    ListRequest,
-    Program,
-    listing_failed,
-    with_fixtures,
-)
-from .wrappers import Detect, Unwrapper, without_sanitizer
+from .ctest_wrappers import Detect, Unwrapper, without_sanitizer
 
 DISABLED = "disabled"
 #: RAPIDS' fixture. It describes one node's GPUs, for CTest to share them out.

@@ -1,36 +1,89 @@
 """GoogleTest."""
 
+import json
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from cudasan_batch.workers.sanitizer.parsing.model import Stack
+from cudasan_batch.workers.model.errors import Unlistable
+from cudasan_batch.workers.model.finding import Stack
+from cudasan_batch.workers.model.test import Outcome, Program, Test, numbered
 
 from .arguments import binary_holds
-from .gtest_listing import list_names
-from .model import (
+from .base import (
     Capture,
     CasesOf,
     Ended,
     EventReader,
     Framework,
-    Outcome,
-    Program,
     Started,
-    Test,
     TestEvent,
     Trouble,
-    numbered,
+    listing_failed,
     with_unique_names,
 )
 
+_SUITE = re.compile(r"(\S.*?\.)(?:  # TypeParam = .*)?")
+
+_CASE = re.compile(r"  (.+?)(?:  # GetParam\(\) = .*)?")
+
+#: A suite and its first case, spelt as no banner is likely to be.
+_PLAIN_SUITE = re.compile(r"^([\w/]+\.)(?:  # .*)?\n  ([\w/]+)(?:  # .*)?$", re.MULTILINE)
+
+
+def _from_json(file: Path) -> list[str] | None:
+    try:
+        # GoogleTest escapes the bytes of a name, not its characters.
+        suites = json.loads(file.read_text(encoding="latin-1"), strict=False)["testsuites"]
+        names = [f"{s['name']}.{case['name']}" for s in suites for case in s["testsuite"]]
+        return [name.encode("latin-1").decode(errors="replace") for name in names]
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _from_text(output: str) -> list[str]:
+    names: list[str] = []
+    suite = None
+    for line in filter(str.strip, output.splitlines()):
+        if suite and (case := _CASE.fullmatch(line)):
+            names.append(suite + case[1])
+        elif names and line.startswith("  "):
+            raise Unlistable(f"a line of its listing is not understood: {line.strip()[:200]}")
+        else:
+            heading = _SUITE.fullmatch(line)
+            suite = heading[1] if heading else None
+    return names
+
+
+def list_names(program: Program, capture: Capture) -> list[str]:
+    """From the JSON listing, which no banner can disturb, or else from the printed one."""
+    listing = replace(program, argv=(*program.argv, "--gtest_list_tests"))
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "tests.json")
+        to_file = replace(listing, env={**listing.env, "GTEST_OUTPUT": f"json:{file}"})
+        status, output, errors = capture(to_file)
+        names = _from_json(file)
+    if status and names is None and str(file) in output + errors:  # It runs in a container.
+        status, output, errors = capture(listing)
+    if status:
+        raise listing_failed(status, output + errors)
+    # Behind a wrapper that runs several programs, the file holds only the last one's tests.
+    if names is not None and {*map("".join, _PLAIN_SUITE.findall(output))} <= {*names}:
+        return names
+    return _from_text(output)
+
+
 FILTER = "--gtest_filter="
+
 RUN_DISABLED = "--gtest_also_run_disabled_tests"
+
 #: Linux refuses a single argument of 128 KiB.
 _MAX_ARGUMENT = 100_000
+
 # These would hide tests or their events. They are removed, not overridden, because a GoogleTest
 # that is too old for a flag prints its help and runs nothing.
 _HIDING = (
@@ -43,6 +96,7 @@ _HIDING = (
     "list_tests",
     "output",
 )
+
 _HIDING_VARIABLES = (
     *(f"GTEST_{flag.upper()}" for flag in _HIDING),
     "GTEST_FILTER",
@@ -51,16 +105,22 @@ _HIDING_VARIABLES = (
     "TESTBRIDGE_TEST_ONLY",
     "TESTBRIDGE_TEST_RUNNER_FAIL_FAST",
 )
+
 # The help text for static links, and an imported symbol for shared ones.
 _SIGNATURES = (
     b"This program contains tests written using",
     b"_ZN7testing8internal23MakeAndRegisterTestInfo",
 )
+
 _EVENT = re.compile(r"\[ (RUN     |      OK| FAILED | SKIPPED) \] (.*\S)")
+
 _AFTER_NAME = re.compile(r", where (?:TypeParam|GetParam\(\)) = .*| \(\d+ ms\)$")
+
 #: A filter cannot hold these literally, so each becomes a wildcard.
 _SPECIAL = re.compile(r"[-:*?]")
+
 _OUTCOMES = {"OK": Outcome.PASSED, "FAILED": Outcome.FAILED, "SKIPPED": Outcome.SKIPPED}
+
 _BODY = re.compile(r"(\w+)_Test(?:<.*>)?::TestBody\b")
 
 

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cudasan_batch.workers.errors import Unlistable
+from cudasan_batch.workers.model.errors import Unlistable
+from cudasan_batch.workers.model.test import Program, Test
+from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY
 
 from .arguments import is_python
-from .model import TOKENS, Capture, EventReader, Framework, Program, Target, Test, listing_failed
-from .plugin import PLUGIN_DIRECTORY
+from .base import TOKENS, Capture, EventReader, Framework, Target, listing_failed
 from .pytests import read_event
 
 _PROGRAMS = ("lit", "lit.py", "llvm-lit", "llvm-lit.py")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .model import Program
+from cudasan_batch.workers.model.test import Program
 
 _ALWAYS_ROOTS = ("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "setup.py")
 _MAYBE_ROOTS = ("pyproject.toml", "tox.ini", "setup.cfg")

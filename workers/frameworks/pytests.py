@@ -9,22 +9,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from cudasan_batch.workers.errors import Unlistable
-from cudasan_batch.workers.sanitizer.parsing.model import Stack
+from cudasan_batch.workers.model.errors import Unlistable
+from cudasan_batch.workers.model.finding import Stack
+from cudasan_batch.workers.model.test import Outcome, Program, Test
 
 from . import pytest_projects
 from .arguments import is_python
-from .model import (
+from .base import (
     TOKENS,
     Capture,
     Ended,
     EventReader,
     Framework,
-    Outcome,
-    Program,
     Started,
     Target,
-    Test,
     TestEvent,
     listing_failed,
 )

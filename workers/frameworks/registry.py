@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
-from cudasan_batch.workers.errors import NotFound
+from cudasan_batch.workers.model.errors import NotFound
+from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY as PLUGIN_DIRECTORY
+from cudasan_batch.workers.python.hook import cudasan_allocators as allocators
 
-from .arguments import is_python as is_python
+from .base import Framework
 from .cases import CASES, Cases
 from .catch2 import Catch2
 from .command import COMMAND, Command
 from .ctest import CTest
 from .gtest import GoogleTest
 from .lit import Lit
-from .model import Framework, Program
-from .plugin import PLUGIN_DIRECTORY as PLUGIN_DIRECTORY
-from .plugin import cudasan_allocators as allocators
 from .pytests import Pytest
 
 ENTRY_POINTS = "cudasan_batch.frameworks"

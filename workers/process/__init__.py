@@ -1,1 +1,1 @@
-"""One sanitized process, from its start to its report."""
+"""Starts a sanitized process, follows its output, and ends it."""

@@ -8,10 +8,10 @@ from pathlib import Path
 import psutil
 
 from cudasan_batch.workers.frameworks.arguments import binary_holds
-from cudasan_batch.workers.sanitizer.parsing.launchers import in_launcher_library
-from cudasan_batch.workers.sanitizer.parsing.model import Finding, Kind
-from cudasan_batch.workers.sanitizer.parsing.ownership import is_closed_library, shows_source
-from cudasan_batch.workers.sanitizer.parsing.symbols import bare_name
+from cudasan_batch.workers.model.finding import Finding, Kind
+from cudasan_batch.workers.model.names import bare_name
+from cudasan_batch.workers.sanitizer.launchers import in_launcher_library
+from cudasan_batch.workers.sanitizer.ownership import is_closed_library, shows_source
 
 
 def _code_files(root: int) -> set[str]:

@@ -1,8 +1,8 @@
 """When a test has printed too many records to be worth waiting for."""
 
-from cudasan_batch.workers.globs import matches
-
-from .model import Checks, Occurrence
+from cudasan_batch.workers.model.attempt import Occurrence
+from cudasan_batch.workers.model.names import matches
+from cudasan_batch.workers.sanitizer.checks import Checks
 
 #: Host records are slower to pile up, and a large batch may well leak thousands of buffers.
 _HOST_RECORDS_FACTOR = 25

@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from cudasan_batch.workers.frameworks.model import Outcome
-from cudasan_batch.workers.sanitizer.parsing.model import Finding, Kind
+from cudasan_batch.workers.model.attempt import Occurrence
+from cudasan_batch.workers.model.finding import Finding, Kind
+from cudasan_batch.workers.model.test import Outcome
 
-from .model import Batch, Ending, Occurrence, ProcessResult
+from .batch import Batch, Ending, ProcessResult
 from .monitor import OutputMonitor
 
 RunProcess = Callable[[Batch, OutputMonitor], ProcessResult]

@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from cudasan_batch.workers.frameworks.arguments import binary_holds, files_run_by, is_python
-from cudasan_batch.workers.frameworks.model import Program
-
-from .model import Occurrence
+from cudasan_batch.workers.model.attempt import Occurrence
+from cudasan_batch.workers.model.test import Program
 
 #: Names the file in which our start-up hook notes "python", and then each package below.
 IMPORTS_VARIABLE = "CUDASAN_IMPORTS"

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Sequence
 
-from .secrets import MASK
+from cudasan_batch.workers.model.secrets import MASK
 
 HEAD_BYTES = 8 * 2**20
 TAIL_BYTES = 2**20

@@ -8,19 +8,22 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
-from cudasan_batch.workers.frameworks.model import Ended, Outcome, Started, Trouble
+from cudasan_batch.workers.frameworks.base import Ended, Started, Trouble
 from cudasan_batch.workers.frameworks.registry import framework
-from cudasan_batch.workers.sanitizer.parsing.demangle import demangler
-from cudasan_batch.workers.sanitizer.parsing.expected import OUT_OF_MEMORY, is_out_of_memory
-from cudasan_batch.workers.sanitizer.parsing.follow_on import STICKY_ERRORS, is_memory_fault
-from cudasan_batch.workers.sanitizer.parsing.launches import Launch, with_launch
-from cudasan_batch.workers.sanitizer.parsing.model import Finding, Notice
-from cudasan_batch.workers.sanitizer.parsing.text import TextParser
+from cudasan_batch.workers.model.attempt import Observation, Occurrence
+from cudasan_batch.workers.model.finding import Finding
+from cudasan_batch.workers.model.launches import Launch, with_launch
+from cudasan_batch.workers.model.secrets import Secrets
+from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.sanitizer.demangle import demangler
+from cudasan_batch.workers.sanitizer.follow_on import STICKY_ERRORS, is_memory_fault
+from cudasan_batch.workers.sanitizer.notices import Notice
+from cudasan_batch.workers.sanitizer.rules import OUT_OF_MEMORY, is_out_of_memory
+from cudasan_batch.workers.sanitizer.text import TextParser
 
+from .batch import Batch, BatchProgress, Ending, ProcessResult
 from .closed_kernels import ClosedKernels
 from .flood import FloodLimit
-from .model import Batch, BatchProgress, Ending, Observation, Occurrence, ProcessResult
-from .secrets import Secrets
 from .tokens import Tokens
 
 PREFIX = "==cudasan=="

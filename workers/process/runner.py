@@ -12,23 +12,27 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cudasan_batch.workers.frameworks.model import TOKENS, Outcome
+from cudasan_batch.workers.frameworks.base import TOKENS
 from cudasan_batch.workers.frameworks.registry import framework
-from cudasan_batch.workers.sanitizer.command import Sanitizer
-from cudasan_batch.workers.sanitizer.parsing.hazards import CAP_VARIABLE, DEFAULT_CAP
-from cudasan_batch.workers.sanitizer.parsing.text import DEFAULT_PREFIX
+from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.sanitizer.flags import Sanitizer
+from cudasan_batch.workers.sanitizer.notices import CAP_VARIABLE, DEFAULT_CAP
+from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX
 
+from .batch import Batch, Ending, ProcessResult
+from .launcher import Processes, kill
 from .libraries import IMPORTS_VARIABLE, idle_variables
 from .logs import CappedLog
-from .model import Batch, Ending, ProcessResult
 from .monitor import PREFIX, OutputMonitor
-from .processes import Processes, kill
 
 #: Gives the output of a suite's copy the submitter's paths.
 Restore = Callable[[bytes], bytes]
+
 _TICK = 0.1
+
 #: Between a closed pipe and the exit that follows it.
 _PAUSE = 0.002
+
 _HAZARD_CAP_FACTOR, _HIGHEST_HAZARD_CAP = 10, 2**31 - 1
 
 

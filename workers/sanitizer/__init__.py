@@ -1,1 +1,1 @@
-"""compute-sanitizer: its command line, its canary and its output."""
+"""compute-sanitizer: its flags, its output, and the identity of what it finds."""

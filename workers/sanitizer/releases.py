@@ -1,6 +1,6 @@
 """What NVIDIA's release notes say of each release of compute-sanitizer."""
 
-from cudasan_batch.workers.gpu.devices import Gpu
+from cudasan_batch.workers.model.gpu import Gpu
 
 #: It dropped Maxwell, Pascal and Volta.
 _TURING_AND_LATER, _TURING = (2025, 3), (7, 5)

@@ -1,1 +1,0 @@
-"""Which test each finding belongs to, and which tests must run again."""

@@ -1,1 +1,0 @@
-"""Which tests `--changed` and `--budget` run, and in which order."""

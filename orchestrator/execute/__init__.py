@@ -1,0 +1,1 @@
+"""Runs the workers, on Ray or in the driver's own process."""

@@ -1,1 +1,0 @@
-"""Where batches run: on Ray, or in this process."""

@@ -1,0 +1,1 @@
+"""Tells whether a defect is still there, and which commit brought it."""

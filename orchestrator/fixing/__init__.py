@@ -1,1 +1,0 @@
-"""From a finding to its fix: whether it is still there, and which commit brought it."""

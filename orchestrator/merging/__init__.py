@@ -1,1 +1,0 @@
-"""Joins the runs of several jobs into one."""

@@ -1,1 +1,0 @@
-"""From listed tests to the work that a run must do."""

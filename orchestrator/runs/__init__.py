@@ -1,0 +1,1 @@
+"""Makes a run, by a sweep, a resume, an import or a merge."""

@@ -1,0 +1,34 @@
+"""What a store in a bucket needs before a run is written, and after."""
+
+import shlex
+from pathlib import Path
+
+from cudasan_batch.orchestrator.errors import Exit
+from cudasan_batch.queries.store import transfer
+from cudasan_batch.queries.store.errors import WriteError
+from cudasan_batch.queries.store.files import bucket_of
+
+
+def prepare(store: Path, upload: bool = True) -> None:
+    if bucket := bucket_of(store):
+        transfer.prepare(bucket, store, writing=upload)
+
+
+def upload(store: Path, run_id: str) -> str | None:
+    """Returns why the run could not be uploaded, if it could not."""
+    run = store / "runs" / run_id
+    if not ((bucket := bucket_of(store)) and transfer.awaits_upload(run)):
+        return None
+    try:
+        transfer.upload(bucket, run)
+    except WriteError as error:
+        return (
+            f"{error}\nRun {run_id} is kept in {store}."
+            f" `cudasan-batch upload --store {shlex.quote(bucket.url)}` tries again."
+        )
+    return None
+
+
+def without_upload(code: Exit) -> Exit:
+    """History would silently lack the run, so the job must not pass."""
+    return Exit.UNCHECKED if code in (Exit.OK, Exit.TEST_FAILED) else code

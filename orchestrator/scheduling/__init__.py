@@ -1,1 +1,0 @@
-"""Pure decisions: which tests share a process, on which GPU, and when."""

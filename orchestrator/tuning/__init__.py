@@ -1,1 +1,0 @@
-"""How many processes each suite gets on a GPU, and how fast it then runs."""

@@ -1,0 +1,1 @@
+"""What became of each defect over the runs of a branch."""

@@ -1,0 +1,220 @@
+"""Which runs make up the history of a branch, and which a run is measured against."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from fnmatch import fnmatchcase
+
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import RunRow
+
+USUAL_MAIN_BRANCHES = ("main", "master")
+
+#: The runs of each main branch in the order of their commits, the branch with most runs first.
+MainHistories = dict[str | None, list[RunRow]]
+
+
+@dataclass(frozen=True)
+class Commit:
+    """As much as is known of it. A shallow checkout does not tell the depth."""
+
+    id: str | None = None
+    time: datetime | None = None
+    depth: int | None = None
+
+    def follows(self, other: "Commit") -> bool:
+        """Dates can be wrong and history can be rewritten, so neither may contradict the other."""
+        if not (self.time and other.time):
+            return False
+        if self.depth and other.depth:
+            return self.depth > other.depth and self.time >= other.time
+        return self.time > other.time
+
+
+def is_main(branch: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(branch, glob) for glob in globs)
+
+
+def is_whole(run: RunRow) -> bool:
+    """Neither a part nor broken."""
+    return run.status == "finished" and not (run.filter or run.problems)
+
+
+def same_revision(one: RunRow, other: RunRow) -> bool:
+    """Whether one may be a retry of the other. Without a commit, the suites' content tells."""
+    if one.git_commit and other.git_commit:
+        return one.git_commit == other.git_commit
+    return one.content is not None and one.content == other.content
+
+
+def _commit(run: RunRow) -> Commit:
+    return Commit(run.git_commit, run.commit_time, run.commit_depth)
+
+
+def _in_commit_order(runs: Iterable[RunRow]) -> list[RunRow]:
+    """As they arrived, except that a run of an older commit goes back to where that belongs."""
+    ordered: list[RunRow] = []
+    seen: set[str | None] = set()
+    for run in runs:
+        at, commit = len(ordered), _commit(run)
+        retry = commit.id is not None and commit.id in seen
+        while at and (
+            ordered[at - 1].git_commit != commit.id
+            if retry
+            else _commit(ordered[at - 1]).follows(commit)
+        ):
+            at -= 1
+        ordered.insert(at, run)
+        seen.add(commit.id)
+    return ordered
+
+
+def _up_to(history: Sequence[RunRow], commit: Commit) -> list[RunRow]:
+    for index in reversed(range(len(history)) if commit.id else ()):
+        if (history[index].git_commit or "").startswith(commit.id or ""):
+            return list(history[: index + 1])
+    # A run that does not know its commit's time began after that time.
+    return [
+        run
+        for run in history
+        if not Commit(None, run.commit_time or run.started_at, run.commit_depth).follows(commit)
+    ]
+
+
+def without_merged_parts(runs: Sequence[RunRow]) -> list[RunRow]:
+    """A merged run stands for its parts."""
+    parts = {id for run in runs for id in run.merged_from or ()}
+    return [run for run in runs if run.run_id not in parts]
+
+
+def _main_histories(runs: Sequence[RunRow]) -> MainHistories:
+    """Runs that tell nothing of their branch go with the branch that has most."""
+    stated = (run.main_branches for run in reversed(runs) if run.main_branches)
+    globs = next(stated, USUAL_MAIN_BRANCHES)
+    by_branch: MainHistories = defaultdict(list)
+    for run in runs:
+        unknown = run.on_main is None and not run.git_dirty
+        if run.on_main or (unknown and (not run.git_branch or is_main(run.git_branch, globs))):
+            by_branch[run.git_branch or None].append(run)
+    nameless = by_branch.pop(None, [])
+    ranked = sorted(by_branch, key=lambda branch: -len(by_branch[branch]))
+    if ranked and nameless:
+        by_branch[ranked[0]] = sorted(by_branch[ranked[0]] + nameless, key=lambda run: run.run_id)
+    return {branch: _in_commit_order(by_branch[branch]) for branch in ranked}
+
+
+def histories(store: Store) -> list[list[RunRow]]:
+    """One for each label and main branch. A label with no run of a main branch is one history."""
+    by_label: dict[str | None, list[RunRow]] = defaultdict(list)
+    for run in without_merged_parts(store.runs):
+        by_label[run.label].append(run)
+    return [each for runs in by_label.values() for each in _main_histories(runs).values() or [runs]]
+
+
+def other_jobs(store: Store, run: RunRow) -> list[RunRow]:
+    """The latest try of each job that checked other tests of its commit, unless it was merged."""
+
+    def job(each: RunRow) -> tuple[object, ...]:
+        return tuple(each.tools or ()), each.filter, each.listing or each.planned
+
+    jobs = {
+        job(each): each
+        for each in without_merged_parts(store.runs)
+        if (each.label, each.git_branch) == (run.label, run.git_branch)
+        and same_revision(each, run)
+        and not (each.git_dirty or run.git_dirty)
+    }
+    return [each for key, each in jobs.items() if key != job(run)]
+
+
+def has_main_history(store: Store, run: RunRow) -> bool:
+    """Whether a main branch had a run with this one's label by then."""
+    alike = [each for each in store.runs if each.label == run.label and each.run_id <= run.run_id]
+    return bool(_main_histories(alike))
+
+
+def _main_until_fork(run: RunRow, mains: MainHistories) -> list[RunRow]:
+    history = mains.get(run.base_branch) or next(iter(mains.values()), [])
+    if run.base_time:
+        return _up_to(history, Commit(run.base_commit, run.base_time, run.base_depth))
+    # The branch left no later than its own commit was made.
+    return _up_to(history, Commit(run.base_commit, run.commit_time, run.commit_depth))
+
+
+def _against(run: RunRow, earlier: Sequence[RunRow], mains: MainHistories) -> list[RunRow]:
+    commit = Commit(run.base_commit, run.base_time, run.base_depth)
+    clean = [each for each in earlier if not each.git_dirty]
+    branches = [run.base_branch] if run.base_branch else []
+    branches += [
+        each.git_branch or ""
+        for each in reversed(clean)
+        if commit.id and (each.git_commit or "").startswith(commit.id)
+    ]
+    if main := next(filter(mains.__contains__, branches), None):
+        return _up_to(mains[main], commit)
+    for branch in branches:
+        on_branch = (each for each in clean if (each.git_branch or "") == branch)
+        if own := _up_to(_in_commit_order(on_branch), commit):
+            return list({r.run_id: r for r in [*_main_until_fork(own[-1], mains), *own]}.values())
+    return _up_to(next(iter(mains.values()), []), commit)
+
+
+def _comparable(earlier: Iterable[RunRow], run: RunRow) -> bool:
+    return any(is_whole(each) and set(run.tools or ()) <= set(each.tools or ()) for each in earlier)
+
+
+def _predecessors(run: RunRow, earlier: list[RunRow], retries: bool) -> list[RunRow]:
+    def without_retries(runs: Iterable[RunRow]) -> list[RunRow]:
+        return [each for each in runs if retries or not same_revision(each, run)]
+
+    mains = _main_histories([*earlier, run])
+    own = next((each for each in mains.values() if any(r is run for r in each)), None)
+    if run.against:
+        base = [each for each in _against(run, earlier, mains) if each is not run]
+        return without_retries(base) if own else base
+    if own:
+        base = own[: next(index for index, each in enumerate(own) if each is run)]
+        forked = run.base_branch in mains and mains[run.base_branch] is not own
+        if forked and not _comparable(without_retries(base), run):
+            return [*_main_until_fork(run, mains), *without_retries(base)]
+        return without_retries(base)
+    if mains:
+        return _main_until_fork(run, mains)
+    on_branch = without_retries(each for each in earlier if each.git_branch == run.git_branch)
+    return on_branch if _comparable(on_branch, run) else without_retries(earlier)
+
+
+def base_runs(store: Store, run: RunRow, retries: bool = False) -> list[RunRow]:
+    """What it is measured against, oldest first. `retries` keeps earlier runs of its own commit."""
+    unread = store.damaged.keys() - store.catalog.rows.keys()
+    since = max((id for id in unread if id < run.run_id), default="")
+    earlier = [
+        each
+        for each in store.runs_and_damaged
+        if since < each.run_id < run.run_id and each.label == run.label
+    ]
+    base = _predecessors(run, without_merged_parts([*earlier, run])[:-1], retries)
+    # A damaged run may be the one in which a defect was fixed, so nothing before it counts.
+    damaged = (index + 1 for index, each in enumerate(base) if each.run_id in store.damaged)
+    return base[max(damaged, default=0) :]
+
+
+def missing_suites(store: Store, run: RunRow, suites: Collection[str]) -> list[str]:
+    """`suites` are those that it has. Only the tools that both runs used are compared."""
+    tools = set(run.tools or ())
+    whole = [
+        each
+        for each in base_runs(store, run, retries=True)
+        if is_whole(each) and each.source != "import" and tools.intersection(each.tools or ())
+    ]
+    # Runs of some suites by name have no such list, nor have those of earlier releases.
+    if not (full := [each for each in whole if each.missing_suites is not None] or whole):
+        return []
+    last = full[-1]
+    had = store.only([last.run_id], ["results"]).values(
+        "SELECT DISTINCT suite FROM results WHERE list_contains($tools::VARCHAR[], tool)",
+        tools=list(tools),
+    )
+    retried = last.missing_suites or () if same_revision(last, run) else ()
+    return sorted({*had, *retried}.difference(suites))

@@ -1,0 +1,96 @@
+"""Which kernels the tests of a run launched, by the names that findings give kernels."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from cudasan_batch.queries.store.layout import LAUNCH_TABLES
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import RunRow
+
+_CHECKED = """
+WITH chosen AS MATERIALIZED (FROM launch_lists WHERE {condition}),
+launched AS (
+    SELECT DISTINCT key, kernel_key
+    FROM (SELECT {key} AS key, unnest(kernel_keys) AS kernel_key, unnest(counts) AS count
+          FROM chosen WHERE checked)
+    WHERE count > 0
+)
+SELECT key, list_distinct(list(function))
+FROM (SELECT DISTINCT {key} AS key FROM chosen) LEFT JOIN launched USING (key)
+LEFT JOIN (SELECT DISTINCT kernel_key, function FROM kernels) USING (kernel_key) GROUP BY ALL"""
+
+#: What a compiler makes up: TorchInductor numbers its kernels anew when one is added.
+_MADE_UP = re.compile(r"_NV_ANON_NAMESPACE::|(^triton_\w+_)\d+$")
+
+
+def launched_kernels(store: Store, run_id: str, test_keys: Collection[int]) -> dict[int, set[str]]:
+    """The kernels that each of these tests had checked. A test with no record is left out."""
+    wanted = """test_key IN (SELECT unnest(from_json($keys, '["BIGINT"]')))"""
+    rows = store.only([run_id], LAUNCH_TABLES).rows(
+        _CHECKED.format(key="test_key", condition=wanted), keys=str(list(test_keys))
+    )
+    return {key: set(functions) for key, functions in rows}
+
+
+def _stable(names: Collection[str]) -> set[str]:
+    return {_MADE_UP.sub(r"\1", name) for name in names}
+
+
+@dataclass(frozen=True)
+class DefectKernel:
+    """The kernel of one defect, and where it should be launched."""
+
+    name: str
+    #: Some reports of a race name only a function, which may not be the kernel.
+    certain: bool
+    tool: str
+    suite: str
+    #: None for a defect of no single test.
+    test_key: int | None
+
+
+@dataclass
+class KernelChecks:
+    """Tells whether a run checked a defect's kernel. A run is read when it is first asked about."""
+
+    store: Store
+    test_keys: Collection[int]
+    _in_tests: dict[str, dict[int, set[str]]] = field(default_factory=dict)
+    _in_suites: dict[tuple[str, str, str], set[str] | None] = field(default_factory=dict)
+    _names: dict[tuple[str, bool], set[str]] = field(default_factory=dict)
+
+    def _checked(self, run_id: str, of: DefectKernel) -> set[str] | None:
+        if of.test_key is not None:
+            if run_id not in self._in_tests:
+                self._in_tests[run_id] = launched_kernels(self.store, run_id, self.test_keys)
+            names = self._in_tests[run_id].get(of.test_key)
+            return None if names is None else _stable(names)
+        if (key := (run_id, of.tool, of.suite)) not in self._in_suites:
+            sql = _CHECKED.format(key="suite", condition="tool = $tool AND suite = $suite")
+            rows = self.store.only([run_id], LAUNCH_TABLES).rows(sql, tool=of.tool, suite=of.suite)
+            self._in_suites[key] = _stable(rows[0][1]) if rows else None
+        return self._in_suites[key]
+
+    def _kernels(self, run_id: str, compiled_too: bool) -> set[str]:
+        if (run_id, compiled_too) not in self._names:
+            sql = "SELECT DISTINCT function FROM kernels WHERE $compiled OR library IS NULL"
+            names = self.store.only([run_id], ["kernels"]).values(sql, compiled=compiled_too)
+            self._names[run_id, compiled_too] = _stable(names)
+        return self._names[run_id, compiled_too]
+
+    def was_checked(
+        self, kernel: DefectKernel, run: RunRow, shown_in: RunRow | None = None
+    ) -> bool:
+        """Without a record nothing tells otherwise: a merge or an import may have some only.
+
+        Where the name is not one that launches are recorded under, any checked launch must do.
+        """
+        if not run.coverage or (checked := self._checked(run.run_id, kernel)) is None:
+            return True
+        (name,) = _stable([kernel.name])
+        if name in checked or not checked:
+            return bool(checked)
+        if shown_in and shown_in.coverage and (then := self._kernels(shown_in.run_id, False)):
+            return name not in then
+        return not (kernel.certain or name in self._kernels(run.run_id, True))

@@ -1,0 +1,73 @@
+"""The answers of `bisect`. A store keeps the last one for each defect, with its log."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from pathlib import PurePosixPath
+
+from cudasan_batch.queries.store.conversion import from_plain, to_plain
+from cudasan_batch.queries.store.reader import Store
+
+_DIRECTORY = "bisections"
+
+
+class Mark(StrEnum):
+    GOOD = "good"
+    BAD = "bad"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suspect:
+    commit: str
+    subject: str
+    author: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    commit: str
+    mark: Mark
+    reason: str | None = None
+    tries: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bisection:
+    fingerprint: str
+    finished_at: datetime
+    good: str
+    bad: str
+    #: The commits that may have brought it, oldest first. None are left if the search failed.
+    suspects: Sequence[Suspect]
+    remark: str | None
+    steps: Sequence[Step]
+
+
+def log_name(fingerprint: str) -> str:
+    return f"{_DIRECTORY}/{fingerprint}.log"
+
+
+def save(store: Store, bisection: Bisection, log: str) -> None:
+    """A search that failed leaves its log, and takes no earlier answer away."""
+    store.files.write(log_name(bisection.fingerprint), log.encode(errors="replace"))
+    if bisection.suspects:
+        text = json.dumps(bisection, default=to_plain)
+        store.files.write(f"{_DIRECTORY}/{bisection.fingerprint}.json", text.encode())
+
+
+def bisected(store: Store) -> set[str]:
+    """The fingerprints that have an answer."""
+    names = map(PurePosixPath, store.files.names(_DIRECTORY))
+    return {name.stem for name in names if name.suffix == ".json"}
+
+
+def load(store: Store, fingerprint: str) -> Bisection | None:
+    """None also if its file is damaged."""
+    try:
+        text = store.files.read(f"{_DIRECTORY}/{fingerprint}.json") or b""
+        return from_plain(Bisection, json.loads(text))
+    except (ValueError, TypeError):
+        return None

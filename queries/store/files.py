@@ -1,0 +1,198 @@
+"""Whole files of a store, by their names within it, in a directory or in a bucket."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from .errors import StoreError, WriteError
+from .layout import written_aside
+
+
+class Files(Protocol):
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+
+    def write(self, name: str, data: bytes) -> None:
+        """A reader finds all of it, or what was there before."""
+
+    def names(self, directory: str) -> list[str]:
+        """Of its files and directories, each with `directory` in front."""
+
+    def size(self, directory: str) -> int:
+        """Of all files below it."""
+
+    def remove(self, name: str) -> None:
+        """A file or a whole directory, if it exists."""
+
+    def where(self, name: str) -> str:
+        """As a person would name it."""
+
+
+class Directory:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @contextlib.contextmanager
+    def _errors(self, action: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = error.strerror or error
+            raise WriteError(f"cannot {action} {self.where(name)}: {cause}") from None
+
+    def read(self, name: str) -> bytes | None:
+        with self._errors("read", name), contextlib.suppress(FileNotFoundError):
+            return (self._path / name).read_bytes()
+        return None
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._errors("write", name):
+            (self._path / name).parent.mkdir(parents=True, exist_ok=True)
+            with written_aside(self._path / name) as aside:
+                aside.write_bytes(data)
+
+    def names(self, directory: str) -> list[str]:
+        with self._errors("list", directory), contextlib.suppress(FileNotFoundError):
+            found = os.listdir(self._path / directory)
+            return sorted(f"{directory}/{name}" for name in found if not name.startswith("."))
+        return []
+
+    def size(self, directory: str) -> int:
+        files = filter(Path.is_file, (self._path / directory).rglob("*"))
+        return sum(file.stat().st_size for file in files)
+
+    def remove(self, name: str) -> None:
+        path = self._path / name
+        aside = path.with_name(f".{path.name}.pruned")
+        with self._errors("remove", name), contextlib.suppress(FileNotFoundError):
+            if path.is_file():
+                path.unlink()
+                return
+            if aside.exists():  # An earlier removal stopped part-way.
+                shutil.rmtree(aside)
+            # Renamed first, so that no reader finds half a run.
+            shutil.rmtree(path.rename(aside))
+
+    def where(self, name: str) -> str:
+        return str(self._path / name)
+
+
+#: With the waits between them, which double, these outlast about a minute without the service.
+_ATTEMPTS = 9
+
+
+def endpoint() -> str | None:
+    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+
+
+class Bucket:
+    def __init__(self, url: str) -> None:
+        self.url, self._root = url, url.removeprefix("s3://")
+
+    @cached_property
+    def _s3(self) -> Any:
+        # Without credentials the client would ask the cloud's metadata address, even off a cloud.
+        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+        from pyarrow import fs
+
+        attempts = os.environ.get("AWS_MAX_ATTEMPTS") or str(_ATTEMPTS)
+        if not (attempts.isdecimal() and 0 < int(attempts) < 10**6):
+            raise StoreError(f"AWS_MAX_ATTEMPTS must be a whole number above 0, not {attempts!r}")
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        if not (region or endpoint()):
+            region = fs.resolve_s3_region(self._root.partition("/")[0])
+        return fs.S3FileSystem(
+            endpoint_override=endpoint(),
+            region=region or "us-east-1",
+            connect_timeout=10,
+            request_timeout=60,
+            retry_strategy=fs.AwsStandardS3RetryStrategy(int(attempts)),
+        )
+
+    @contextlib.contextmanager
+    def _errors(self, action: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            cause = str(error).rpartition("AWS Error ")[2]
+            raise WriteError(f"cannot {action} {self.where(name)}: {cause}") from None
+
+    def _below(self, directory: str, recursive: bool) -> list[Any]:
+        with self._errors("list", directory):
+            s3 = self._s3
+            from pyarrow.fs import FileSelector
+
+            selector = FileSelector(f"{self._root}/{directory}", True, recursive)
+            return list(s3.get_file_info(selector))
+
+    def check_exists(self) -> None:
+        name = self._root.partition("/")[0]
+        with contextlib.suppress(OSError):  # Rights to a prefix alone do not allow the question.
+            if self._s3.get_file_info(name).type.name == "NotFound":
+                raise StoreError(f"there is no bucket {name} at {endpoint() or 'AWS'}")
+
+    def read(self, name: str) -> bytes | None:
+        with (
+            self._errors("read", name),
+            contextlib.suppress(FileNotFoundError),
+            self._s3.open_input_file(f"{self._root}/{name}") as file,
+        ):
+            return bytes(file.read())
+        return None
+
+    def write(self, name: str, data: bytes) -> None:
+        with (
+            self._errors("write", name),
+            self._s3.open_output_stream(f"{self._root}/{name}", compression=None) as file,
+        ):
+            file.write(data)
+
+    def names(self, directory: str) -> list[str]:
+        return sorted(f"{directory}/{each.base_name}" for each in self._below(directory, False))
+
+    def size(self, directory: str) -> int:
+        return sum(each.size or 0 for each in self._below(directory, True))
+
+    def remove(self, name: str) -> None:
+        with self._errors("remove", name), contextlib.suppress(FileNotFoundError):
+            path = f"{self._root}/{name}"
+            is_file = self._s3.get_file_info(path).is_file
+            (self._s3.delete_file if is_file else self._s3.delete_dir)(path)
+
+    def where(self, name: str) -> str:
+        return f"{self.url}/{name}".rstrip("/")
+
+
+_URL_FILE = "bucket"
+
+#: A `Path` keeps only one of the two slashes.
+_S3 = re.compile(r"s3:/{1,2}(?P<bucket>[^/]*)(?P<prefix>.*)", re.DOTALL)
+
+
+def store_directory(stated: str | os.PathLike[str], start: Path | None = None) -> Path:
+    """`stated` is a directory, which may be relative to `start`, or s3://BUCKET/PREFIX."""
+    if not (match := _S3.fullmatch(text := os.fspath(stated))):
+        if re.match(r"[a-z][a-z0-9+]+://", text):
+            raise StoreError(f"a store is a directory or s3://BUCKET/PREFIX, and not {text}")
+        return start / text if start else Path(text)
+    parts = [match["bucket"], *filter(None, match["prefix"].split("/"))]
+    if not re.fullmatch(r"[\w.-]+", parts[0], re.ASCII) or {".", ".."} & set(parts):
+        raise StoreError(f"{text} is not of the form s3://BUCKET/PREFIX")
+    url = "s3://" + "/".join(parts)
+    digest = hashlib.sha256(ascii([endpoint(), url]).encode()).hexdigest()[:12]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
+    directory = cache / "cudasan-batch" / "stores" / f"{parts[0]}-{digest}"
+    if not (directory / _URL_FILE).exists():
+        Directory(directory).write(_URL_FILE, os.fsencode(url))
+    return directory
+
+
+def bucket_of(directory: Path) -> Bucket | None:
+    path = directory / _URL_FILE
+    return Bucket(os.fsdecode(path.read_bytes())) if os.path.isfile(path) else None

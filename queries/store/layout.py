@@ -1,0 +1,155 @@
+"""The files of a store.
+
+format                       the format's number
+runs/ID/journal              every row so far, until the run has finished
+runs/ID/provisional          rows that final ones are to replace, until the run has finished
+runs/ID/plan.json            what was asked for, until the run has finished
+runs/ID/{runs,results,findings}.parquet
+runs/ID/{launch_lists,kernels}.parquet   with coverage
+runs/ID/manifest.json        publishes them: their sizes, checksums and columns, and the run's row
+runs/ID/logs/*.log.gz
+cache/                       checkpoints of the histories, which can be made again
+"""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import re
+import secrets
+import zlib
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import IO, Any
+
+from .conversion import column_paths
+from .errors import StoreError
+from .records import ROW_TYPES
+
+#: A new column, nested field or table does not raise it. A change to an existing one does.
+FORMAT = 1
+
+TABLES = tuple(ROW_TYPES)
+
+#: Every published run has these. A run from before any other table has no rows in that one.
+FIRST_TABLES = ("runs", "results", "findings")
+
+#: The views `launches` and `kernel_coverage` read these.
+LAUNCH_TABLES = ("launch_lists", "kernels")
+
+COLUMNS = [path for table, kind in ROW_TYPES.items() for path in column_paths(table, kind)]
+
+JOURNAL, PLAN, MANIFEST, LOGS = "journal", "plan.json", "manifest.json", "logs"
+
+PROVISIONAL, CACHE = "provisional", "cache"
+
+_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
+
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+_ID_TICK = timedelta(microseconds=16)
+
+Row = dict[str, Any]
+
+
+def key_of(tool: str, suite: str, test: str | None) -> int:
+    """`test_key`. Queries of history join on it: a year of names is too slow to scan."""
+    name = "\0".join([tool, suite] if test is None else [tool, suite, test])
+    return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:8], signed=True)
+
+
+def kernel_key(kernel: str) -> int:
+    return int.from_bytes(hashlib.sha256(kernel.encode(errors="replace")).digest()[:6])
+
+
+def check_format(store: Path) -> None:
+    try:
+        stated = (store / "format").read_text(errors="replace").strip()
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise StoreError(f"cannot open the store {store}: {error.strerror}") from None
+    if not stated.isdecimal():
+        raise StoreError(f"{store / 'format'} does not hold a store's format number")
+    if int(stated) > FORMAT:
+        raise StoreError(
+            f"the store {store} has format {stated}, which is newer than this release's {FORMAT}:"
+            " upgrade cudasan-batch"
+        )
+
+
+def run_directories(store: Path) -> list[Path]:
+    """Oldest first, since an id starts with its time."""
+    return sorted(path for path in (store / "runs").glob("[0-9]*") if path.is_dir())
+
+
+def time_in(run_id: str) -> datetime:
+    return datetime.strptime(run_id[:15], "%Y%m%d-%H%M%S") + _ID_TICK * int(run_id[16:20], 16)
+
+
+def new_run_id(store: Path, started: datetime) -> str:
+    """It sorts after every id in the store, also after one from a clock that was ahead."""
+    ids = (run.name for run in run_directories(store) if _RUN_ID.fullmatch(run.name))
+    if last := max(ids, default=None):
+        started = max(started, time_in(last) + _ID_TICK)
+    return f"{started:%Y%m%d-%H%M%S}-{started.microsecond >> 4:04x}{secrets.token_hex(2)}"
+
+
+def lock_journal(journal: IO[bytes]) -> None:
+    try:
+        fcntl.flock(journal, fcntl.LOCK_EX)
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        raise StoreError(
+            f"the file system of {Path(journal.name).parents[2]} has no working flock"
+            f" ({error.strerror}), by which a live run is told from a dead one: mount it with"
+            " flock, or keep the store on another file system or on S3"
+        ) from None
+
+
+def is_live(run: Path) -> bool | None:
+    """Its writer holds a lock on the journal, which the kernel drops when the writer dies.
+
+    None if this file system cannot tell.
+    """
+    try:
+        with open(run / JOURNAL, "rb") as journal:
+            fcntl.flock(journal, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    except OSError:
+        return None
+    return False
+
+
+def checksum(path: Path) -> int:
+    total = 0
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def written_aside(path: Path) -> Iterator[Path]:
+    """Yields a name to write to, which becomes `path` whole or not at all."""
+    aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        yield aside
+        sync(aside)
+        os.replace(aside, path)
+    finally:
+        aside.unlink(missing_ok=True)

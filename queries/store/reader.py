@@ -1,0 +1,119 @@
+"""A store, opened in DuckDB."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import duckdb
+
+from . import transfer
+from .catalog import Catalog
+from .connection import VIEWS, open_shared, show_runs
+from .conversion import columns_of, from_plain
+from .errors import StoreError
+from .files import Directory, Files, bucket_of
+from .layout import FIRST_TABLES, Row
+from .records import RunRow
+
+T = TypeVar("T")
+
+_LONG_COLUMNS = dict.fromkeys(["tuning", "timing", "suppressions"])
+
+
+class Reader:
+    """Runs the product's own SQL."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self.connection = connection
+
+    def rows(self, sql: str, **parameters: object) -> list[tuple[Any, ...]]:
+        with user_errors():
+            return self.connection.execute(sql, parameters).fetchall()
+
+    def table(self, sql: str, **parameters: object) -> tuple[list[str], list[Row]]:
+        with user_errors():
+            cursor = self.connection.execute(sql, parameters)
+            columns = [column[0] for column in cursor.description]
+            return columns, [dict(zip(columns, row, strict=True)) for row in cursor.fetchall()]
+
+    def records(self, record_type: type[T], sql: str, **parameters: object) -> list[T]:
+        """The query's columns must be exactly the record's fields."""
+        columns, rows = self.table(sql, **parameters)
+        kind: type = record_type
+        if differing := columns_of(kind).keys() ^ set(columns):
+            raise TypeError(f"{kind.__name__} and its query differ in {sorted(differing)}")
+        return [from_plain(record_type, row) for row in rows]
+
+    def values(self, sql: str, **parameters: object) -> list[Any]:
+        """Of a query with one column."""
+        (column,), rows = self.table(sql, **parameters)
+        return [row[column] for row in rows]
+
+
+class Store:
+    """The runs that exist when it is opened. A store that does not exist is empty."""
+
+    def __init__(self, path: Path, warn: Callable[[str], None], refresh: bool = True) -> None:
+        """Without `refresh`, a bucket is taken to hold what it held when it was last opened."""
+        self.path = path.absolute()
+        self.bucket = bucket_of(self.path)
+        self.files: Files = self.bucket or Directory(self.path)
+        if self.bucket and refresh:
+            transfer.refresh(self.bucket, self.path)
+        self.catalog = Catalog(self.path, self.bucket, warn)
+
+    @property
+    def damaged(self) -> dict[str, str]:
+        return self.catalog.damaged
+
+    @cached_property
+    def runs_and_damaged(self) -> list[RunRow]:
+        return [from_plain(RunRow, row | _LONG_COLUMNS) for row in self.catalog.rows.values()]
+
+    @property
+    def runs(self) -> list[RunRow]:
+        """Oldest first, without `tuning`, `timing` and `suppressions`."""
+        return [run for run in self.runs_and_damaged if run.run_id not in self.damaged]
+
+    def only(self, run_ids: Iterable[str], tables: Sequence[str] = FIRST_TABLES) -> Reader:
+        """These tables of these runs. No other file is read, or fetched."""
+        return Reader(open_shared(self.catalog.load(run_ids, tables), tables))
+
+    def show(self, reader: Reader, run_ids: Iterable[str], tables: Sequence[str]) -> None:
+        """Makes a reader's views of these tables show other runs."""
+        show_runs(reader.connection, self.catalog.load(run_ids, tables), tables)
+
+    def where(self, name: str = "") -> str:
+        """Where a reader finds a file that a row names, such as a log."""
+        return self.files.where(name)
+
+    def has_run(self, run_id: str | None) -> bool:
+        """Whether that run is there and can be read."""
+        return bool(run_id and self.catalog.load([run_id], FIRST_TABLES))
+
+    def run(self, reference: str) -> RunRow:
+        """Find a run by its id, a unique prefix of one, or `latest`."""
+        known = sorted([*self.catalog.runs, *self.damaged])
+        matches = (
+            known[-1:] if reference == "latest" else [i for i in known if i.startswith(reference)]
+        )
+        if not matches:
+            what = f"no run {reference!r}" if known else "no runs"
+            raise StoreError(f"the store {self.where()} has {what}")
+        if len(matches) > 1:
+            raise StoreError(
+                f"{reference!r} matches {len(matches)} runs, such as {', '.join(matches[-3:])}"
+            )
+        if not self.has_run(matches[0]):
+            raise StoreError(f"run {matches[0]} cannot be read: {self.damaged[matches[0]]}")
+        return from_plain(RunRow, self.catalog.runs[matches[0]].row)
+
+
+@contextmanager
+def user_errors() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.Error as error:
+        raise StoreError(f"{error}\nThe views are {', '.join(VIEWS)}.") from None

@@ -1,0 +1,308 @@
+"""The rows of a store. These classes are its schema, which docs/reference/sql.md explains.
+
+A new column or nested field goes last, with a default of None: runs written before it show null,
+unless connection.py derives a value. A new table is a record in `ROW_TYPES`. Times are UTC.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated
+
+#: A tool, a suite and a test. The test is None for a finding of no single test.
+TestId = tuple[str, str, str | None]
+
+Float32 = Annotated[float, "float32"]
+
+
+class Verdict(StrEnum):
+    CLEAN = "clean"
+    FINDINGS = "findings"
+    NO_CUDA = "no-cuda"
+    SKIPPED = "skipped"
+    UNCHECKED = "unchecked"
+
+
+class Attribution(StrEnum):
+    CONFIRMED = "confirmed"
+    STREAM = "stream"
+    BATCH = "batch"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackFrame:
+    function: str | None = None
+    file: str | None = None
+    line: int | None = None
+    module: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuppressionUse:
+    name: str
+    reason: str
+    expires: str | None = None
+    expired: bool = False
+    uses: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeSpent:
+    part: str
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningRow:
+    suite: str
+    tool: str
+    gpu_name: str
+    #: Numbers of processes, the chosen one first. There are several only if the run compared them.
+    procs: Sequence[int]
+    #: The speed at each of them, over the speed of one process.
+    speedup: Sequence[float]
+    startup_s: float | None = None
+    gpu_bytes: float | None = None
+    host_bytes: float | None = None
+    #: The most processes that the GPU's memory allowed, if it ran out in this run.
+    memory_limit: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChosenCount:
+    reason: str
+    results: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateRules:
+    """The settings by which a run passes or fails. `merge` applies those of its parts."""
+
+    fail_on: str = "any"
+    fail_on_batch_leaks: bool = False
+    fail_on_missing_suites: bool = False
+    removed_suites: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submitted:
+    """What a sweep was asked for, as far as running its tests again takes."""
+
+    cwd: str
+    #: The settings file, which need not exist.
+    config: str
+    suites: Sequence[str] = ()
+    kind: str | None = None
+    python: str | None = None
+    timeout: float | None = None
+    #: The flags that chose its tests and checks, as `submit` takes them.
+    options: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRow:
+    run_id: str = ""
+    label: str | None = None
+    started_at: datetime
+    finished_at: datetime | None = None
+    status: str = "running"
+    source: str | None = None
+    git_commit: str | None = None
+    git_branch: str | None = None
+    root: str | None = None
+    filter: str | None = None
+    tools: Sequence[str] | None = None
+    planned: int | None = None
+    exit_code: int | None = None
+    baseline: str | None = None
+    problems: Sequence[str] | None = None
+    notes: Sequence[str] | None = None
+    environment: Sequence[str] | None = None
+    whole_suites: Sequence[int] | None = None
+    suppressions: Sequence[SuppressionUse] | None = None
+    timing: Sequence[TimeSpent] | None = None
+    tuning: Sequence[TuningRow] | None = None
+    #: The fingerprints that failed the gate.
+    failing: Sequence[str] | None = None
+    fail_on_flaky: bool | None = None
+    #: Whether tracked files differed from the commit.
+    git_dirty: bool | None = None
+    commit_time: datetime | None = None
+    #: The number of commits up to it, unless the checkout was shallow.
+    commit_depth: int | None = None
+    #: Whether it checked a commit of a main branch. None if nothing told.
+    on_main: bool | None = None
+    #: The globs that named the main branches.
+    main_branches: Sequence[str] | None = None
+    against: str | None = None
+    #: Where it left a main branch, or what `against` stood for.
+    base_branch: str | None = None
+    base_commit: str | None = None
+    base_time: datetime | None = None
+    base_depth: int | None = None
+    #: A digest of the suites' files and tests.
+    content: str | None = None
+    #: The suites that the last full run had, and this one lacks.
+    missing_suites: Sequence[str] | None = None
+    #: Such as "2/3".
+    shard: str | None = None
+    merged_from: Sequence[str] | None = None
+    #: Whether it recorded which kernels each test launched.
+    coverage: bool | None = None
+    #: With `--budget` or `--changed`: the results that it has no row for, and why it has the rest.
+    left_out: int | None = None
+    chosen: Sequence[ChosenCount] | None = None
+    #: The commit from which `--changed` measured.
+    changed_since: str | None = None
+    #: A digest of the names of the suites and of all their tests, which shards must agree on.
+    listing: str | None = None
+    gate: GateRules | None = None
+    #: In a shard, the suites that exercised no GPU, although some shard of each must.
+    unexercised: Sequence[str] | None = None
+    submitted: Submitted | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class ResultRow:
+    run_id: str = ""
+    tool: str
+    suite: str
+    test: str
+    outcome: str
+    verdict: Verdict
+    complete: bool
+    reason: str | None = None
+    duration_s: float | None = None
+    host: str | None = None
+    gpu_uuid: str | None = None
+    gpu_name: str | None = None
+    driver_version: str | None = None
+    cuda_version: str | None = None
+    sanitizer_version: str | None = None
+    sanitizer_args: str | None = None
+    log: str | None = None
+    command: str | None = None
+    solo_s: Float32 | None = None
+    test_key: int = 0
+    #: Whether the sanitizer watched it to its end, or to a device fault that it reported.
+    checked: bool | None = None
+    #: Whether a device fault killed its CUDA context, which explains a failure or a crash.
+    faulted: bool | None = None
+    #: Whether it failed, crashed or timed out on one try and passed on another.
+    flaky: bool | None = None
+    #: Whether it failed, even as expected, and so may not have reached all of its kernels.
+    ended_early: bool | None = None
+    #: The rules that declared errors of it as expected, and whether it handled a lack of memory.
+    expected: Sequence[str] | None = None
+    #: Whether it failed with its pool allocators off, and passed with them on.
+    needs_pools: bool | None = None
+
+    @property
+    def id(self) -> TestId:
+        return self.tool, self.suite, self.test
+
+    @property
+    def was_checked(self) -> bool:
+        """`checked`, also for a row from before that column."""
+        return self.verdict != Verdict.UNCHECKED if self.checked is None else self.checked
+
+    @property
+    def had_fault(self) -> bool:
+        """`faulted`. In a row from before that column, any finding explained a failure."""
+        return self.verdict == Verdict.FINDINGS if self.faulted is None else self.faulted
+
+
+@dataclass(slots=True, kw_only=True)
+class FindingRow:
+    run_id: str = ""
+    tool: str
+    suite: str
+    test: str | None
+    fingerprint: str
+    fingerprint_version: int
+    kind: str
+    severity: str
+    message: str
+    function: str | None = None
+    kernel: str | None = None
+    file: str | None = None
+    line: int | None = None
+    occurrences: int = 1
+    attribution: Attribution
+    suppressed_by: str | None = None
+    device_stack: Sequence[StackFrame] = ()
+    host_stack: Sequence[StackFrame] = ()
+    raw: str | None = None
+    log: str | None = None
+    command: str | None = None
+    test_key: int = 0
+    #: The closed library of NVIDIA's that it lies wholly inside.
+    nvidia_library: str | None = None
+    #: Its fingerprint of version 1, if `fingerprint` is of a later one.
+    fingerprint_v1: str | None = None
+    #: The fingerprint of a fault that its test was let run past, and that may be its cause.
+    after_fault: str | None = None
+
+    @property
+    def id(self) -> TestId:
+        return self.tool, self.suite, self.test
+
+    @property
+    def site(self) -> tuple[TestId, str, int | None]:
+        """A run has one row for each."""
+        return self.id, self.fingerprint, self.line
+
+    @property
+    def is_process_leak(self) -> bool:
+        """A leak that comes once in every process, whichever tests it runs."""
+        return (self.test, self.kind, self.severity) == (None, "leak", "warning")
+
+
+@dataclass(slots=True, kw_only=True)
+class LaunchListRow:
+    """What one test launched, or one process outside its tests. The lists run in step."""
+
+    run_id: str = ""
+    tool: str
+    suite: str
+    test: str | None
+    test_key: int = 0
+    #: As in its result.
+    checked: bool
+    #: Whether the test ran to its end, so that no kernel of it is missing here.
+    complete: bool
+    kernel_keys: Sequence[int]
+    counts: Sequence[int]
+    #: A bit for each class of grid and of block, which `shape_bits` sets.
+    shapes: Sequence[int]
+    #: The launches that a filter kept from being checked, which `counts` leaves out.
+    excluded: Sequence[int] | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class KernelRow:
+    """A kernel in one of the project's files or, with no `library`, one that was launched."""
+
+    run_id: str = ""
+    kernel_key: int
+    #: With its template arguments and parameters, and without them.
+    kernel: str
+    function: str
+    symbol: str
+    library: str | None = None
+    #: Those that load the library.
+    suites: Sequence[str] | None = None
+    file: str | None = None
+    line: int | None = None
+    #: Of its machine code.
+    digest: str | None = None
+
+
+ROW_TYPES: dict[str, type] = {
+    "runs": RunRow,
+    "results": ResultRow,
+    "findings": FindingRow,
+    "launch_lists": LaunchListRow,
+    "kernels": KernelRow,
+}

@@ -1,1 +1,0 @@
-"""From what the user named to the tests that it holds."""

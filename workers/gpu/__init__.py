@@ -1,1 +1,0 @@
-"""A GPU, through NVML."""

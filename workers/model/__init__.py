@@ -1,0 +1,1 @@
+"""The values that every other folder shares. Nothing here reads or writes anything."""

@@ -1,0 +1,78 @@
+"""A finding is one record of the sanitizer, with its identity and its place in the code."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    INVALID_ACCESS = "invalid-access"
+    MISALIGNED_ACCESS = "misaligned-access"
+    HARDWARE_EXCEPTION = "hardware-exception"
+    MALLOC_FREE = "malloc-free"
+    LEAK = "leak"
+    STREAM_ORDER = "stream-order"
+    API_ERROR = "api-error"
+    RACE = "race"
+    BARRIER = "barrier"
+    UNINITIALIZED_READ = "uninitialized-read"
+    UNUSED_MEMORY = "unused-memory"
+    OTHER = "other"
+
+
+class Severity(StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    function: str | None = None
+    file: str | None = None
+    line: int | None = None
+    module: str | None = None
+
+
+Stack = tuple[Frame, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ApiCall:
+    name: str
+    error: str
+    code: int
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One thing that the sanitizer reported. Stacks are innermost first."""
+
+    kind: Kind
+    severity: Severity
+    message: str
+    #: What tells two defects of one kind at one place apart, such as "global write".
+    subtype: str = ""
+    device_stack: Stack = ()
+    host_stack: Stack = ()
+    #: The other side of a race, whose write is in `device_stack`.
+    other_access: Stack = ()
+    api: ApiCall | None = None
+    raw: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A record with its identity and its place in the user's code."""
+
+    record: Record
+    fingerprint: str
+    function: str | None
+    kernel: str | None
+    file: str | None
+    line: int | None
+    fingerprint_v1: str
+    #: The fingerprint of a fault that its process was let run past, and that may be its cause.
+    after_fault: str | None = None
+
+    @property
+    def site(self) -> tuple[str, str | None, int | None]:
+        return self.fingerprint, self.file, self.line

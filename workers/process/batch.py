@@ -1,0 +1,76 @@
+"""What the driver asks of a worker, and what it hears back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from cudasan_batch.workers.model.attempt import Observation, Occurrence
+from cudasan_batch.workers.model.gpu import Memory
+from cudasan_batch.workers.model.test import Outcome, Program, Test
+from cudasan_batch.workers.sanitizer.checks import Checks
+from cudasan_batch.workers.suites.files import FileState
+
+
+@dataclass(frozen=True)
+class Batch:
+    id: int
+    program: Program
+    tests: tuple[Test, ...]
+    checks: Checks
+    #: GPUs that the driver has reserved for it beside the worker's own.
+    more_gpus: tuple[str, ...] = ()
+    #: The files that it runs, as they were when its tests were listed.
+    files: Mapping[str, FileState] = field(default_factory=dict)
+    raise_hazard_cap: bool = False
+
+
+class Ending(Enum):
+    #: The program and the sanitizer both ran to their ends.
+    NORMAL = auto()
+    #: It ended with, or in, the last test that it started.
+    STOPPED = auto()
+    #: It died, hung, failed or went unchecked outside any test.
+    BROKEN = auto()
+    #: The driver asked for it to be ended.
+    PREEMPTED = auto()
+    #: It ran out of memory beside other processes.
+    OUT_OF_MEMORY = auto()
+    #: One of its files is not as it was listed.
+    CHANGED = auto()
+    #: The worker went away. Only what it had passed on by then is known.
+    LOST = auto()
+
+
+@dataclass
+class BatchProgress:
+    """What has happened in a running batch since the last update."""
+
+    #: Whether its first test has started.
+    began: bool = False
+    finished: dict[str, Observation] = field(default_factory=dict)
+    occurrences: list[Occurrence] = field(default_factory=list)
+    #: If it was asked to give up tests, those that it will not run.
+    released: list[str] | None = None
+    held: Memory | None = None
+
+
+@dataclass
+class ProcessResult:
+    batch_id: int
+    ending: Ending
+    #: In the order in which they started.
+    tests: dict[str, Observation] = field(default_factory=dict)
+    outside: Observation = field(default_factory=lambda: Observation(Outcome.PASSED))
+    occurrences: list[Occurrence] = field(default_factory=list)
+    used_cuda: bool = True
+    #: Whether other processes shared its GPU at any time.
+    crowded: bool = False
+    hit_hazard_cap: bool = False
+    #: Whether it was stopped for printing too many records.
+    flooded: bool = False
+    changed_file: str | None = None
+    flags: tuple[str, ...] = ()
+    #: The prefixes of the variables of libraries that it did not use.
+    idle_variables: tuple[str, ...] = ()
+    seconds: float = 0.0
+    log: bytes = b""

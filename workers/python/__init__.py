@@ -1,0 +1,1 @@
+"""What runs inside the tests' interpreter, and the GPU libraries that it knows."""

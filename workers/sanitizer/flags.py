@@ -1,0 +1,198 @@
+"""Finds compute-sanitizer, and words its flags as that release takes them."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from cudasan_batch.workers.model.errors import OptionError, SanitizerError
+
+from .checks import Checks, Option
+
+TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+
+_DEFAULTS: dict[str, list[Option]] = {
+    "memcheck": [("padding", "512"), ("leak-check", "full"), ("track-stream-ordered-races", "all")],
+    # racecheck never reports a kernel that the program does not wait for.
+    "racecheck": [("force-blocking-launches", "yes")],
+}
+
+#: With these changed, the stream could not be read or a defect could pass unseen.
+_RESERVED = frozenset(
+    [
+        "tool",
+        "prefix",
+        "print-limit",
+        "print-level",
+        "log-file",
+        "quiet",
+        "error-exitcode",
+        "check-exit-code",
+        "require-cuda-init",
+        "target-processes",
+        "demangle",
+        "strip-paths",
+        "mode",
+        "read",
+        "help",
+        "version",
+    ]
+)
+
+_SHORT = {"c": "launch-count", "s": "launch-skip", "q": "quiet", "h": "help", "v": "version"}
+
+_REPEATABLE = ("kernel-name", "kernel-regex", "nvtx-")
+
+#: Names before 2023.3.
+_FORMERLY = {"kernel-name": "kernel-regex", "kernel-name-exclude": "kernel-regex-exclude"}
+
+_LAUNCH_FILTERS = ("kernel-name", "kernel-regex", "launch-count", "launch-skip")
+
+#: It came in 2026.4, with initcheck's tracking of what filtered kernels write.
+_TRACKS_FILTERED = "initcheck-track-filtered-global-memory"
+
+_DUMPS_LAUNCHES = "dump-kernel-launches"
+
+_HELP_OPTION = re.compile(r"^  (?:-\w \[ )?--([\w-]+)(?: \])?( arg)?", re.MULTILINE)
+
+
+def parse_options(arguments: Iterable[str]) -> tuple[Option, ...]:
+    """Accepts `--name=value`, `--name value` in one argument or two, and `--switch`."""
+    options: list[Option] = []
+    for argument in arguments:
+        try:
+            spaced = re.match(r"-[\w-]+ ", argument)
+            words = shlex.split(argument) if spaced else [argument]
+        except ValueError as error:
+            raise OptionError(f"sanitizer argument {argument!r}: {error}") from None
+        for word in words:
+            if word.startswith("-"):
+                name, joined, value = word.lstrip("-").partition("=")
+                options.append((_SHORT.get(name, name), value if joined else None))
+            elif options and options[-1][1] is None:
+                options[-1] = options[-1][0], word
+            else:
+                raise OptionError(f"sanitizer argument {word!r} is neither an option nor a value")
+    for name, _ in options:
+        if name in _RESERVED:
+            raise OptionError(
+                f"the sanitizer's --{name} is set by cudasan-batch and cannot be changed"
+            )
+    return tuple(options)
+
+
+def filters_dropped(checks: Checks, flags: Sequence[str]) -> bool:
+    """Whether these flags, made from `checks`, check launches that it would leave out."""
+    wanted = any(name.startswith(_LAUNCH_FILTERS) for name, _ in checks.options)
+    return wanted and not any(flag.lstrip("-").startswith(_LAUNCH_FILTERS) for flag in flags)
+
+
+@dataclass(frozen=True)
+class Sanitizer:
+    command: tuple[str, ...]
+    version: str
+    #: Each option that `--help` lists, and whether it takes a value.
+    options: Mapping[str, bool]
+
+    def _word(self, options: Iterable[Option]) -> list[str]:
+        flags = []
+        for name, value in options:
+            if self.options[name]:
+                flags.append(f"--{name}={value or 'yes'}")
+            elif value != "no":
+                flags.append(f"--{name}")
+        return flags
+
+    def _known(self, name: str) -> str:
+        if name in self.options:
+            return name
+        if _FORMERLY.get(name) in self.options:
+            return _FORMERLY[name]
+        nearest = "".join(
+            f"; did you mean --{n}?" for n in get_close_matches(name, self.options, 1)
+        )
+        raise OptionError(f"compute-sanitizer {self.version} has no option --{name}{nearest}")
+
+    def flags(self, checks: Checks) -> list[str]:
+        """What is checked. The last value of an option wins: the sanitizer refuses two."""
+        if checks.coverage and _DUMPS_LAUNCHES not in self.options:
+            raise OptionError(
+                f"coverage needs compute-sanitizer 2026.3 or later, and {self.command[-1]} is"
+                f" {self.version}: install 'nvidia-cuda-sanitizer-api>=13.4.92' with pip, and"
+                " name its compute-sanitizer with --sanitizer if another comes first"
+            )
+        defaults = [each for each in _DEFAULTS.get(checks.tool, []) if each[0] in self.options]
+        chosen = [(self._known(name), value) for name, value in checks.options]
+        if checks.tool == "initcheck" and _TRACKS_FILTERED not in self.options:
+            # Memory that a filtered kernel has written would be reported as uninitialized.
+            chosen = [each for each in chosen if not each[0].startswith(_LAUNCH_FILTERS)]
+        unique = {
+            (name, value if name.startswith(_REPEATABLE) else None): (name, value)
+            for name, value in [("tool", checks.tool), *defaults, *chosen]
+        }
+        return self._word(unique.values())
+
+    def stream_flags(self, checks: Checks, prefix: str) -> list[str]:
+        """How it is reported."""
+        wanted = [
+            ("prefix", prefix),
+            ("print-limit", "0"),
+            ("strip-paths", "no"),
+            ("target-processes", "all"),
+            ("require-cuda-init", "no"),
+            # Otherwise it gives up on a program that makes no CUDA call in its first minute.
+            ("launch-timeout", "0"),
+            *[(_DUMPS_LAUNCHES, "yes")] * checks.coverage,
+            *[("show-backtrace", "device")] * checks.defers_host_stacks,
+        ]
+        usable = self.options.keys() - dict(checks.options)
+        return self._word(each for each in wanted if each[0] in usable)
+
+
+def find_cuda_program(name: str, environment: Mapping[str, str]) -> str | None:
+    """On PATH, in a CUDA toolkit or in NVIDIA's wheel."""
+    homes = [environment.get("CUDA_HOME"), environment.get("CUDA_PATH"), "/usr/local/cuda"]
+    for directory in [environment.get("PATH"), *(f"{home}/bin" for home in homes if home)]:
+        if found := shutil.which(name, path=directory):
+            return os.path.abspath(found)
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    return str(found) if (found := find_nvidia_binary_utility(name)) else None
+
+
+def locate(stated: str | None, environment: Mapping[str, str]) -> str:
+    if stated:
+        if found := shutil.which(stated, path=environment.get("PATH")):
+            return os.path.abspath(found)
+        raise SanitizerError(f"the sanitizer {stated} does not exist or is not executable")
+    if found := find_cuda_program("compute-sanitizer", environment):
+        return found
+    raise SanitizerError(
+        "compute-sanitizer was not found on PATH, in a CUDA toolkit or in NVIDIA's wheel:"
+        " name it with --sanitizer, or install this product's [sanitizer] extra"
+    )
+
+
+def describe(command: Sequence[str], environment: Mapping[str, str]) -> Sanitizer:
+    try:
+        answer = subprocess.run(
+            [*command, "--help"],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=60,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SanitizerError(f"the sanitizer {command[-1]} cannot be run: {error}") from None
+    text = (answer.stdout + answer.stderr).decode(errors="replace")
+    options = {name: bool(value) for name, value in _HELP_OPTION.findall(text)}
+    if not {"tool", "prefix"} <= options.keys():
+        raise SanitizerError(
+            f"{command[-1]} is not a working compute-sanitizer: its --help lists no --tool"
+        )
+    version = re.search(r"Version (\d+\.\d+(?:\.\d+)?)", text)
+    return Sanitizer(tuple(command), version[1] if version else "unknown", options)

@@ -1,0 +1,157 @@
+"""Tells whose code a frame is in.
+
+Only base names are consulted: releases differ in whether they print directories, and a
+fingerprint must not.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from cudasan_batch.workers.model.finding import Frame, Kind, Record, Stack
+from cudasan_batch.workers.model.names import bare_name, base_name, library_name
+
+_CUDA_HEADER = re.compile(
+    r"(?:sm_\d+_\w+|device_(?:atomic_|double_)?functions|math_functions|common_functions"
+    r"|(?:texture|surface)_\w*functions|cuda_(?:runtime|device_runtime|fp\d+|bf16|pipeline"
+    r"|awbarrier)\w*|mma|cooperative_groups)\.(?:h|hpp)|.*\.cudafe1\.stub\.c"
+)
+
+_CUDA_FUNCTION = re.compile(
+    r"(?:cuda|nvcuda|cooperative_groups)::.*|(?:__cuda|__nv_|\$?__internal|libcudart_static"
+    r"|__device_stub_|__wrapper__device_stub_).*|__sync\w+|__shfl\w*|__ld[gc]\w*"
+    r"|(?:__[a-z]+A|a)tomic(?:Add|Sub|Exch|Min|Max|Inc|Dec|CAS|And|Or|Xor)\w*"
+)
+
+_CUDA_API = re.compile(r"cu(?:da|blas|blasLt|dnn|fft|rand|solver|sparse)?[A-Z]\w*")
+
+_CUDA_LIBRARY = re.compile(
+    r"(?:lib)?(?:cuda|cudart|cublas|cublasLt|cudnn\w*|cufft|curand|cusolver|cusparse|nvcuda"
+    r"|sanitizer-\w+)(?:64\w*)?"
+)
+
+_CUDA_ITSELF = re.compile(r"(?:lib)?(?:cuda|cudart|nvcuda|sanitizer-\w+)(?:64\w*)?")
+
+_CLOSED_LIBRARY = re.compile(
+    r"(?:lib)?(?:cu(?:blas|dnn|fft|rand|solver|sparse|tensor|dss)(?:Lt|Mg|Mp|w)?|cudnn_\w+"
+    r"|npp(?:[cs]|i[a-z]{2,4}|if|ig|im)|nvjpeg|nvinfer)(?:64\w*)?"
+)
+
+_ALLOCATOR = re.compile(
+    r"rmm::(?:mr::|device_(?:buffer|uvector|scalar)\b).*|c10::.*Alloc.*"
+    r"|at::(?:detail::|native::|_ops::)?empty\w*(?:::.*)?"
+    r"|thrust::.*(?:alloc|memory_resource|contiguous_storage|vector_base|device_vector).*"
+    r"|cub::CachingDeviceAllocator::.*|std::.*|__gnu_cxx::.*"
+)
+
+_RUNTIME_LIBRARY = re.compile(r"libc|libpthread|libffi|_ctypes|(?:lib)?python[\d.]*|ld-linux.*")
+
+_RUNTIME_FUNCTION = re.compile(r"_?Py[A-Z_]\w*|_start|__libc_start\w*|start_thread|clone3?")
+
+_INTERPRETER = re.compile(r"libjulia(?:-\w+)?")
+
+_TEST_RUNNER = re.compile(r"(?:testing|Catch)::.*|pytest_pyfunc_call|call_fixture_func")
+
+
+def _matches(pattern: re.Pattern[str], text: str | None) -> bool:
+    return text is not None and pattern.fullmatch(text) is not None
+
+
+def name_of(frame: Frame) -> str | None:
+    return bare_name(frame.function) if frame.function else None
+
+
+def _is_cudas(frame: Frame) -> bool:
+    file = frame.file and base_name(frame.file)
+    return _matches(_CUDA_HEADER, file) or _matches(_CUDA_FUNCTION, name_of(frame))
+
+
+def is_test_runner(function: str | None) -> bool:
+    return function is not None and _matches(_TEST_RUNNER, bare_name(function))
+
+
+def is_interpreter(frame: Frame) -> bool:
+    """Such a frame is no place to show, though fingerprints of version 1 include it."""
+    return _matches(_INTERPRETER, frame.module and library_name(frame.module))
+
+
+def is_closed_library(path: str) -> bool:
+    return _matches(_CLOSED_LIBRARY, library_name(path))
+
+
+def shows_source(record: Record) -> bool:
+    return any(frame.file for frame in (*record.device_stack, *record.other_access))
+
+
+def nvidia_library(record: Record) -> str | None:
+    """The closed library that made the call or the launch, if the kernel shows no source.
+
+    Without a host stack, it is the one that holds the kernel.
+    """
+    if shows_source(record):
+        return None
+    frames = record.host_stack or record.device_stack
+    libraries = (library_name(frame.module or "") for frame in frames)
+    caller = next((each for each in libraries if not _matches(_CUDA_ITSELF, each)), None)
+    return caller if _matches(_CLOSED_LIBRARY, caller) else None
+
+
+def innermost(frames: Sequence[Frame]) -> Frame | None:
+    with_line = (frame for frame in frames if frame.line is not None)
+    return next(with_line, None) or next((frame for frame in frames if frame.function), None)
+
+
+def device_site(stack: Stack) -> Frame:
+    own = [frame for frame in stack if frame.function and not _is_cudas(frame)]
+    return innermost(own) or innermost(stack) or Frame()
+
+
+def own_host_frames(stack: Stack) -> Iterator[Frame]:
+    """The frames outside CUDA, allocators and language runtimes, up to the test runner."""
+    for frame in stack:
+        name, library = name_of(frame), frame.module and library_name(frame.module)
+        if is_test_runner(frame.function):
+            return
+        foreign = (
+            _is_cudas(frame)
+            # A user's own cudaCheck() has a source line; CUDA's entry points have none.
+            or (frame.line is None and _matches(_CUDA_API, name))
+            or _matches(_CUDA_LIBRARY, library)
+            or _matches(_ALLOCATOR, name)
+            or _matches(_RUNTIME_LIBRARY, library)
+            or _matches(_RUNTIME_FUNCTION, name)
+        )
+        if not foreign and (name or library):
+            yield frame
+
+
+_OPERATOR = re.compile(r"(at::_ops::\w+)::(?:call|redispatch)")
+
+_SUPPORT_DIRECTORY = re.compile(r"/torch/|/lib/python3[\d.]*t?/(?!(?:site|dist)-packages/)")
+
+#: For logs without directories: the modules of PyTorch that lie between a caller and an operator.
+_TORCH_FILE = re.compile(
+    r"(?:functional|module|container|sparse|loss|overrides|graph|_tensor|_ops|_jit_internal"
+    r"|_contextlib|_device|_python_dispatch|eval_frame|__init__)\.py"
+)
+
+
+def is_assert(record: Record) -> bool:
+    return record.kind is Kind.HARDWARE_EXCEPTION and "assert" in record.subtype
+
+
+def _is_users_python(frame: Frame) -> bool:
+    if frame.module or not frame.file:
+        return False
+    path = frame.file.replace("\\", "/")
+    python = path.endswith(".py") or path in ("<string>", "<stdin>")
+    return python and not (_SUPPORT_DIRECTORY.search(path) or _TORCH_FILE.fullmatch(path))
+
+
+def assert_site(record: Record) -> tuple[str, Frame] | None:
+    """The innermost operator, and the user's innermost Python frame if the record has any."""
+    if not is_assert(record):
+        return None
+    operators = (_OPERATOR.fullmatch(name_of(frame) or "") for frame in record.host_stack)
+    if not (operator := next(filter(None, operators), None)):
+        return None
+    return operator[1], next(filter(_is_users_python, own_host_frames(record.host_stack)), Frame())

@@ -1,1 +1,0 @@
-"""Sanitizer output, as findings."""

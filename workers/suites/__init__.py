@@ -1,0 +1,1 @@
+"""Finds the suites that the user named, and lists their tests."""
