@@ -6,13 +6,26 @@ which the sanitizer attaches and a GPU is chosen. This runs in lit's own interpr
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import json
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-_SANITIZER_VARIABLES = ("NV", "CUDA_INJECTION", "CUDA_VISIBLE_DEVICES", "CUDA_LOG_FILE")
+if TYPE_CHECKING:
+    from . import cudasan_report
+else:
+    import cudasan_report
+
+#: Every test gets the variables whose names start with one of these.
+_ALWAYS_PASSED = (
+    "NV",
+    "CUDA_INJECTION",
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_LOG_FILE",
+    cudasan_report.REPORT_VARIABLE,
+    cudasan_report.TEST_VARIABLE,
+)
 _ENDINGS = {"PASS": "passed", "FLAKYPASS": "passed", "XFAIL": "xfailed", "UNSUPPORTED": "skipped"}
 
 
@@ -27,60 +40,66 @@ def _take_token(pipe: int | None) -> bool:
         return False
 
 
-def _run_one(test: Any, lit_config: Any, stated: list[str]) -> bool:
-    """Whether it failed."""
-    environment = test.config.environment
+def _pass_variables(environment: dict[str, str], stated: list[str]) -> None:
     for name, value in os.environ.items():
-        if name.startswith(_SANITIZER_VARIABLES):
+        if name.startswith(_ALWAYS_PASSED):
             environment[name] = value
         elif name in stated:
             environment.setdefault(name, value)
-    _announce("started", test.getFullName())
-    test.setResult(importlib.import_module("lit.worker")._execute(test, lit_config))
+
+
+def _run_test(test: Any, lit_config: Any, stated: list[str]) -> str:
+    """Run one test, and return how it ended."""
+    name = test.getFullName()
+    environment = test.config.environment
+    _announce("started", name)
+    with cudasan_report.running_test(name):
+        _pass_variables(environment, stated)
+        test.setResult(importlib.import_module("lit.worker")._execute(test, lit_config))
+    environment.pop(cudasan_report.TEST_VARIABLE, None)  # The tests of a directory share it.
     sys.stdout.buffer.write((test.result.output or "").encode(errors="replace"))
     ending = _ENDINGS.get(test.result.code.name, "failed")
-    _announce(ending, test.getFullName())
-    return ending == "failed"
+    _announce(ending, name)
+    return ending
 
 
-def _take_over(run: Any, orders: dict[str, Any]) -> int:
-    """Returns the exit status."""
-    if "list_to" in orders:
-        with open(orders["list_to"], "w") as file:
-            json.dump(sorted((t.getFullName(), t.getFilePath()) for t in run.tests), file)
-        return 0
+def _list_tests(run: Any, path: str) -> None:
+    with open(path, "w") as file:
+        json.dump(sorted((test.getFullName(), test.getFilePath()) for test in run.tests), file)
+
+
+def _run_tests(run: Any, orders: dict[str, Any]) -> int:
+    """Run the selected tests, and return lit's exit status."""
     tests = {test.getFullName(): test for test in run.tests}
-    names, pipe, failed = list(tests), None, False
+    names = list(tests)
     if "tests" in orders:
         with open(orders["tests"]) as selection:
             names = json.load(selection)
+    pipe = None
     if os.path.exists(orders.get("tokens", "")):
         pipe = os.open(orders["tokens"], os.O_RDONLY | os.O_NONBLOCK)
+    endings = set()
     for name in names:
         if not _take_token(pipe):
             break
         if name in tests:
-            failed |= _run_one(tests[name], run.lit_config, orders["variables"])
-    return 2 if run.lit_config.numErrors else int(failed)
+            endings.add(_run_test(tests[name], run.lit_config, orders["variables"]))
+    if run.lit_config.numErrors:
+        return 2
+    return 1 if "failed" in endings else 0
 
 
-class _LitFinder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "lit.run":
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        load = spec.loader.exec_module
-        # A lit that one of the tests starts is left as it is.
-        orders = json.loads(os.environ.pop("CUDASAN_LIT"))
+def _take_over(module: Any) -> None:
+    # The variable is removed, so that a lit that one of the tests starts is left as it is.
+    orders = json.loads(os.environ.pop("CUDASAN_LIT"))
 
-        def load_and_take_over(module: Any) -> None:
-            load(module)
-            module.Run.execute = lambda run: sys.exit(_take_over(run, orders))
+    def execute(run: Any) -> None:
+        if "list_to" in orders:
+            _list_tests(run, orders["list_to"])
+            sys.exit(0)
+        sys.exit(_run_tests(run, orders))
 
-        spec.loader.exec_module = load_and_take_over
-        return spec
+    module.Run.execute = execute
 
 
-def install() -> None:
-    sys.meta_path.insert(0, _LitFinder())
+PATCHES = {"lit.run": _take_over}

@@ -1,6 +1,6 @@
 """Lists and selects a suite's tests from inside pytest, and prints their test events.
 
-This runs in the suite's interpreter, so it imports nothing of ours and keeps to Python 3.8.
+This runs in the suite's interpreter, so it imports only its siblings and keeps to Python 3.8.
 """
 
 from __future__ import annotations
@@ -9,9 +9,19 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
+
+if TYPE_CHECKING:
+    from . import cudasan_imports, cudasan_pools, cudasan_report
+else:
+    import cudasan_imports
+    import cudasan_pools
+    import cudasan_report
+
+# pytest has put its own import hook first. With `python_files = *.py` it loads every module.
+cudasan_imports.go_first()
 
 # Taken before pytest starts to capture, so that events reach the sanitizer's pipe in any mode.
 _STREAM = os.dup(1)
@@ -33,8 +43,22 @@ def _write(text: str) -> None:
     os.write(_STREAM, f"\n{text}\n".encode(errors="replace"))
 
 
+def _announce(event: str, test: str) -> None:
+    _write(f"##cudasan## {event} {json.dumps(test)}")
+
+
+class Identity(NamedTuple):
+    """Names an item in a way that does not depend on which other files are collected."""
+
+    file: str
+    #: The part of its node id that follows the file.
+    name: str
+    #: How many items before it have the same file and name.
+    occurrence: int
+
+
 class Collector:
-    """Knows each item in a way that does not depend on which other files are collected."""
+    """Remembers the order in which items were collected, since a plugin may shuffle them."""
 
     def __init__(self) -> None:
         self._order: dict[int, int] = {}
@@ -42,16 +66,16 @@ class Collector:
     def pytest_itemcollected(self, item: Any) -> None:
         self._order.setdefault(id(item), len(self._order))
 
-    def identities(self, items: list[Any]) -> dict[int, tuple[str, str, int]]:
-        """By id(): its file, the rest of its node id, and how many before it have the same."""
+    def identities(self, items: list[Any]) -> dict[int, Identity]:
+        """Return the identity of each item, by the item's id()."""
         identities = {}
         counts: Counter[tuple[str, str]] = Counter()
-        # In the order of collection, because a plugin may have shuffled them since.
         for item in sorted(items, key=lambda item: self._order.get(id(item), len(self._order))):
             if id(item) not in identities:
-                key = str(item.path), item.nodeid.partition("::")[2]
-                identities[id(item)] = (*key, counts[key])
-                counts[key] += 1
+                file = str(item.path)
+                name = item.nodeid.partition("::")[2]
+                identities[id(item)] = Identity(file, name, counts[file, name])
+                counts[file, name] += 1
         return identities
 
 
@@ -69,7 +93,7 @@ class Lister(Collector):
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: Any) -> Iterator[None]:
         is_file = isinstance(collector, pytest.File)
-        if is_file:  # It may end the process.
+        if is_file:  # Importing it may end the process, so its name is saved first.
             self._save("importing", os.fsencode(collector.path))
         ending: Any = yield
         if ending.excinfo:
@@ -97,11 +121,10 @@ class Lister(Collector):
         identities = self.identities(session.items)
         items = {id(item): item for item in session.items}
         # The first of two items with one id must get the plain name, however they were shuffled.
-        for key in sorted(items, key=lambda key: identities[key][2]):
-            file, _, occurrence = identities[key]
-            tests.append(
-                (file, {"name": items[key].nodeid, "file": file, "occurrence": occurrence})
-            )
+        for item in sorted(items.values(), key=lambda item: identities[id(item)].occurrence):
+            identity = identities[id(item)]
+            test = {"name": item.nodeid, "file": identity.file, "occurrence": identity.occurrence}
+            tests.append((identity.file, test))
         config = session.config
         listing = {"tests": tests, "root": str(config.rootpath), "targets": config.args}
         self._save("tests.json", json.dumps(listing).encode())
@@ -120,7 +143,7 @@ class Runner(Collector):
     def pytest_collection_finish(self, session: Any) -> None:
         identities = self.identities(session.items)
         items = {identities[id(item)]: item for item in session.items}
-        self._queue = [(name, items.get(tuple(identity))) for name, *identity in self._selection]
+        self._queue = [(name, items.get(Identity(*rest))) for name, *rest in self._selection]
         session.items[:] = [item for _, item in self._queue if item]
 
     def _take_token(self) -> bool:
@@ -129,22 +152,25 @@ class Runner(Collector):
         except BlockingIOError:
             return False
 
+    def _run_test(self, name: str, item: Any, next_item: Any) -> None:
+        self._outcome = "passed"
+        _announce("started", name)
+        with cudasan_report.running_test(name), cudasan_pools.watching_test():
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=next_item)
+        _announce(self._outcome, name)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: Any) -> bool | None:
         options = session.config.option
-        if options.collectonly or (
-            session.testsfailed and not options.continue_on_collection_errors
-        ):
+        collection_failed = session.testsfailed and not options.continue_on_collection_errors
+        if options.collectonly or collection_failed:
             return None  # pytest's own loop says why nothing runs.
         following = iter([item for _, item in self._queue if item][1:])
         for name, item in self._queue:
             if not self._take_token():
                 break  # pytest tears down the remaining fixtures when its session ends.
             if item:
-                self._outcome = "passed"
-                _write(f"##cudasan## started {json.dumps(name)}")
-                item.config.hook.pytest_runtest_protocol(item=item, nextitem=next(following, None))
-                _write(f"##cudasan## {self._outcome} {json.dumps(name)}")
+                self._run_test(name, item, next(following, None))
             if session.shouldfail:
                 raise session.Failed(session.shouldfail)
             if session.shouldstop:
@@ -190,6 +216,7 @@ def pytest_configure(config: Any) -> None:
         with open(config.option.cudasan_select) as file:
             selection = json.load(file)
         # The command line is the listing's, so the settings are too. Only these files are imported.
-        config.args[:] = map(os.path.relpath, dict.fromkeys(test[1] for test in selection))
+        files = dict.fromkeys(file for _, file, *_ in selection)
+        config.args[:] = [os.path.relpath(file) for file in files]
         config.option.pyargs = False
         config.pluginmanager.register(Runner(selection, config.option.cudasan_tokens))
