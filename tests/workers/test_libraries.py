@@ -369,6 +369,15 @@ def test_a_patch_that_does_not_fit_is_noted_and_harms_no_import(project):
     assert project.report.unrecognised == {"CuPy"}
 
 
+@pytest.mark.parametrize(("autotune", "expected"), [("all", {"Triton"}), (None, set())])
+def test_autotuners_are_patched_only_when_asked(project, autotune, expected):
+    project.write("site/triton/runtime/__init__.py", "")
+    project.write("site/triton/runtime/autotuner.py", "version = 99")
+    source = "from triton.runtime import autotuner"
+    assert project.run(source, "autotuner.version", autotune=autotune) == 99
+    assert project.report.unrecognised == expected
+
+
 def test_a_patched_module_keeps_its_own_loader(project):
     shown = "[type(each).__name__ for each in (cupy.__loader__, cupy.__spec__.loader)]"
     assert project.run("import cupy", shown) == ["SourceFileLoader"] * 2
