@@ -41,7 +41,7 @@ def _rows(found: "Coverage", listed: _Listed) -> tuple[list[str], Iterable[Row]]
 
 def _print_report(found: "Coverage") -> None:
     from cudasan_batch.orchestrator.reports.coverage_tables import tables
-    from cudasan_batch.orchestrator.wording import shortened
+    from cudasan_batch.workers.model.wording import shortened
 
     print_lines([(f"Kernels of run {found.run.run_id}", "bold"), *((t, "") for t in found.totals)])
     for table in tables(found):

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.reports.formatting import printable
-from cudasan_batch.orchestrator.wording import count, duration
 from cudasan_batch.workers.model.names import base_name
+from cudasan_batch.workers.model.wording import count, duration
 
 _PLAIN_SECONDS = 30
 _GPU_LINES = 16

@@ -78,8 +78,8 @@ def _dry_run(flags: "SweepRequest", store: "Store", format: Format) -> NoReturn:
     else:
         plan, suites, forecast = preview(request, store, flags.gpus)
         print_rows(column_names(PlannedSuite), map(vars, suites), format)
-    tell("\n".join([*plan.notes, forecast]))
-    for problem in plan.problems:
+    tell("\n".join([*(note.sentence for note in plan.notes), forecast]))
+    for problem in (note.sentence for note in plan.problems):
         warn(problem)
     raise typer.Exit(Exit.UNCHECKED if plan.problems else Exit.OK)
 

@@ -23,12 +23,12 @@ def upload(
     store: StorePath = DEFAULT_STORE,
 ) -> None:
     """Send runs to a store on S3. It is safe to repeat."""
-    from cudasan_batch.orchestrator.wording import count
     from cudasan_batch.queries.history.changes import defect_rows
     from cudasan_batch.queries.store import transfer
     from cudasan_batch.queries.store.errors import WriteError
     from cudasan_batch.queries.store.files import bucket_of
     from cudasan_batch.queries.store.layout import TABLES
+    from cudasan_batch.workers.model.wording import count
 
     if not (bucket := bucket_of(store)):
         raise UsageError(f"upload needs --store s3://BUCKET/PREFIX, and {store} is a directory")

@@ -10,8 +10,9 @@ from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.runs.command_line import split_env
 from cudasan_batch.queries.store.records import FindingRow
-from cudasan_batch.workers.frameworks.registry import environment_of, framework
+from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.finding import Kind
+from cudasan_batch.workers.process.launcher import environment_of
 
 
 def locate_debugger() -> str:

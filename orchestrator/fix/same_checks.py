@@ -7,7 +7,7 @@ from cudasan_batch.orchestrator.runs.command_line import CommandLine
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
 from cudasan_batch.orchestrator.settings.request import Flags, Request
 from cudasan_batch.orchestrator.settings.schema import Suite
-from cudasan_batch.queries.store.records import FindingRow, StackFrame
+from cudasan_batch.queries.store.records import FindingRow
 from cudasan_batch.workers.model.finding import Finding, Frame, Kind, Severity, Stack
 from cudasan_batch.workers.model.test import Group
 from cudasan_batch.workers.sanitizer.checks import Checks, Option
@@ -35,7 +35,7 @@ _NEEDED: dict[str, Option] = {
 }
 
 
-def _stack(frames: Sequence[StackFrame]) -> Stack:
+def _stack(frames: Sequence[Frame]) -> Stack:
     return tuple(Frame(each.function, each.file, each.line, each.module) for each in frames)
 
 

@@ -10,7 +10,7 @@ from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.orchestrator.execute.target import Placement, choose_placement
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.settings.request import Request
-from cudasan_batch.queries.read.defects import DefectDetail
+from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.read.reruns import SuiteFindings, tests_of_defect
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import Attribution, FindingRow
@@ -80,7 +80,7 @@ class _Part:
 
 
 class Verifier:
-    def __init__(self, store: Store, defect: DefectDetail, choices: Choices) -> None:
+    def __init__(self, store: Store, defect: Defect, choices: Choices) -> None:
         self.defect, self._choices = defect, choices
         known = tests_of_defect(store, defect)
         self._seen = known.suites

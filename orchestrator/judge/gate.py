@@ -12,6 +12,7 @@ from cudasan_batch.queries.store.records import (
     SuppressionUse,
     Verdict,
 )
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Outcome
 
 from .results import exit_code
@@ -70,11 +71,9 @@ class Tally:
 
     def unexercised(
         self, exempt: Collection[str], skipped: Collection[tuple[str, str]] = ()
-    ) -> list[str]:
+    ) -> list[Note]:
         return [
-            f"every test of {suite} was skipped or made no CUDA call"
-            " (allow_unexercised = true accepts that)"
-            for suite in self.idle_suites(exempt, skipped)
+            Note(NoteKind.UNEXERCISED_SUITE, suite) for suite in self.idle_suites(exempt, skipped)
         ]
 
     def whole_suites(self) -> list[int]:

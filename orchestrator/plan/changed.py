@@ -8,12 +8,13 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from cudasan_batch.orchestrator.git import Git
-from cudasan_batch.orchestrator.wording import listed
 from cudasan_batch.queries.read.past_tests import Cause
 from cudasan_batch.queries.store.records import KernelRow
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.names import matches
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group, Test
+from cudasan_batch.workers.model.wording import listed
 
 from .candidates import Candidates, Reason, Why
 from .cuda_source import read_source
@@ -115,7 +116,7 @@ class ChangedTests:
         #: For each test's number, the first reason that was found.
         self.chosen: dict[int, Why] = {}
         #: Why more tests run than a change is known to touch.
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
 
     @cached_property
     def _in_files(self) -> dict[str, list[_Name]]:
@@ -162,11 +163,7 @@ class ChangedTests:
             up_to = Cause.UNKNOWN_CODE
         elif files:
             up_to = Cause.ANY
-            self.notes.append(
-                "Every test that launches a kernel runs: device code in"
-                f" {listed(files, _FILES_NAMED)} has changed,"
-                " and no kernel's machine code shows where."
-            )
+            self.notes.append(Note(NoteKind.EVERY_LAUNCHING_TEST_RUNS, names=files))
         whys: dict[tuple[Cause, str], Why] = {}
         for number, cause, kernel in self._tests.past.launching(up_to):
             reason, detail = _KERNEL_DETAILS[cause]
@@ -175,7 +172,7 @@ class ChangedTests:
                 self.chosen[number] = why
 
     def everything(self, cause: str) -> None:
-        self.notes.append(f"Every test runs: {cause}.")
+        self.notes.append(Note(NoteKind.EVERY_TEST_RUNS, detail=cause))
         self._choose(range(len(self._tests)), Why(Reason.CANNOT_TELL, cause))
 
     def since(
@@ -214,5 +211,5 @@ class ChangedTests:
         for work, numbers in tests.numbers.items():
             if work.suite in suites:
                 cause = f"{suites[work.suite]} has changed outside its tests"
-                self.notes.append(f"Every test of {work.suite} runs: {cause}.")
+                self.notes.append(Note(NoteKind.WHOLE_SUITE_RUNS, work.suite, detail=cause))
                 self._choose(numbers, Why(Reason.CANNOT_TELL, cause))

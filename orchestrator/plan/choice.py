@@ -10,6 +10,7 @@ from cudasan_batch.orchestrator.settings.request import Request
 from cudasan_batch.queries.history.branches import base_runs, is_main, is_whole
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import KernelRow, RunRow
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group
 
 from .candidates import Candidates, Reason, Why
@@ -68,9 +69,6 @@ def changed_since(
     return commit.id if commit else None, base_runs(store, run, retries=True)
 
 
-_NO_COVERAGE = "No earlier run recorded these tests' launches, so {} (`submit --coverage` does)."
-
-
 @dataclass(frozen=True)
 class Listed:
     """What there is to choose from."""
@@ -87,7 +85,7 @@ class Choice:
     chosen: dict[int, Why]
     #: This many of them come before any test that only adds a shape or takes its turn.
     essential: int
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     #: The commit from which `--changed` measured.
     since: str | None = None
 
@@ -98,7 +96,7 @@ def _changed(request: Request, listed: Listed, store: Store, run: RunRow) -> Cho
     commit, runs = changed_since(store, run, checkout.git, ref)
     changed = ChangedTests(tests := Candidates(listed.work, store, runs), listed.groups)
     if len(tests) and all(each is None for each in tests.last.recorded):
-        notes = [_NO_COVERAGE.format("all of them run")]
+        notes = [Note(NoteKind.NO_LAUNCHES_FOR_CHANGE)]
         everything = dict.fromkeys(range(len(tests)), Why(Reason.NO_RECORD))
         return Choice(tests, everything, len(tests), notes, commit)
     if commit:
@@ -130,7 +128,7 @@ def _for_budget(listed: Listed, store: Store, run: RunRow, gpu_seconds: float) -
         if reason is Reason.KERNELS:
             choice.essential = len(choice.chosen)
     if len(tests) and all(each is None for each in tests.last.recorded):
-        choice.notes.append(_NO_COVERAGE.format("the budget cannot aim at every kernel"))
+        choice.notes.append(Note(NoteKind.NO_LAUNCHES_FOR_BUDGET))
     return choice
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from cudasan_batch.queries.store.layout import kernel_key
 from cudasan_batch.queries.store.records import KernelRow
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.sanitizer.demangle import name_of_kernel
 from cudasan_batch.workers.sanitizer.kernels import Kernel
 from cudasan_batch.workers.suites.files import with_libraries
@@ -47,9 +48,6 @@ class Contents:
         return sorted(changed + added * all_listed)
 
 
-_FILES_NAMED = 3
-
-
 class CompiledKernels:
     def __init__(self) -> None:
         self._suites: dict[str, set[str]] = defaultdict(set)
@@ -65,11 +63,9 @@ class CompiledKernels:
                 self._unreadable[binary.unreadable].add(binary.name)
 
     @property
-    def problems(self) -> list[str]:
+    def notes(self) -> list[Note]:
         return [
-            f"The kernels in {', '.join(sorted(files)[:_FILES_NAMED])}"
-            + " and others" * (len(files) > _FILES_NAMED)
-            + f" are known only once launched: {cause}."
+            Note(NoteKind.UNREADABLE_KERNELS, names=sorted(files), detail=cause)
             for cause, files in self._unreadable.items()
         ]
 

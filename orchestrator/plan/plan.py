@@ -13,14 +13,13 @@ from cudasan_batch.workers.frameworks.ctest_entries import DISABLED
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.errors import NotFound
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group, Outcome, Program, Test
 from cudasan_batch.workers.suites.listing import UNLISTED, Listing
 
 from .pools import Pools, left_on
 from .selection import Selection
 from .work import HostAffinity, SuiteKey, Work
-
-_LEAKS_NOTE = "Python suites were not checked for leaks (leak_check = true checks them)."
 
 _LEFT_OUT = "the args for this tool leave it out"
 
@@ -84,7 +83,7 @@ class Plan:
         self.size = 0
         #: Those of the tests that are held back, and are not in the plan unless they are chosen.
         self.withheld = 0
-        self._notes: dict[str, None] = {}
+        self._notes: dict[Note, None] = {}
         self._pools = Pools()
         self._selection, self._listings = Selection(request), 0
         self._allowed_idle: set[str] = set()
@@ -93,14 +92,14 @@ class Plan:
         self._skipping: set[SuiteKey] = set()
         self._narrowed: set[SuiteKey] = set()
         self._running: set[SuiteKey] = set()
-        self._unlisted: set[str] = set()
+        self._unlisted: list[Note] = []
         self._any_selected = False
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         return [*self._pools.notes(), *self._notes]
 
-    def note(self, notes: Sequence[str]) -> None:
+    def note(self, notes: Sequence[Note]) -> None:
         self._notes |= dict.fromkeys(notes)
 
     @property
@@ -116,17 +115,17 @@ class Plan:
         return self._allowed_idle | (skipped - {suite for suite, _ in self._running})
 
     @property
-    def problems(self) -> list[str]:
+    def problems(self) -> list[Note]:
         """Once every suite has been listed."""
         # A small suite may leave a shard nothing. `merge` sees to it that some shard had a test.
         if self.size or self.withheld or (self._request.shard and self._any_selected):
-            return [*sorted(self._unlisted), *self._selection.unknown_names]
+            return [*self._unlisted, *self._selection.unknown_names]
         flags = self._request.flags
         globs = [f"--filter {each!r}" for each in flags.filters]
         globs += [f"--exclude {each!r}" for each in flags.exclude]
         unmatched = f"{' '.join(globs)} {'leaves' if flags.exclude else 'matches'} none"
         why = "no suite uses these tools" if self._any_selected else unmatched
-        return [*sorted(self._unlisted), f"no tests: {why}"]
+        return [*self._unlisted, Note(NoteKind.NO_TESTS, detail=why)]
 
     def add(self, listings: Sequence[Listing]) -> Planned:
         part, together = Planned(), []
@@ -139,12 +138,12 @@ class Plan:
         for work in part.work:
             unchecked = work.tool == "memcheck" and not work.checks.reports_at_exit
             if unchecked and is_python(work.program.argv):
-                self._notes[_LEAKS_NOTE] = None
+                self._notes[Note(NoteKind.NO_LEAK_CHECK)] = None
         self._listings += len(listings)
         if listings and self._listings == listings[-1].total:
             self._notes |= dict.fromkeys(self._selection.notes())
             if not self.size and (unknown := self._selection.unknown_names):
-                raise NotFound(unknown[0])
+                raise NotFound(unknown[0].sentence)
         return part
 
     def withhold(self) -> list[Work]:
@@ -175,7 +174,8 @@ class Plan:
                 self._allowed_idle.add(group.suite)
             tools = request.tools_of(suite)
             if group.tests[0].name == UNLISTED and not self._skip_of_unlisted(group, tools):
-                self._unlisted.add(f"{group.suite} cannot be listed: {group.tests[0].broken}")
+                cause = group.tests[0].broken
+                self._unlisted.append(Note(NoteKind.UNLISTED_SUITE, group.suite, detail=cause))
             for tool in tools:
                 if tool not in group.taken_tools:
                     self._add_group(part, listing, suite, group, tool)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from cudasan_batch.orchestrator.settings.request import POOLS_OFF
 from cudasan_batch.workers.frameworks.arguments import is_python
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python.hook import cudasan_allocators as allocators
 
@@ -100,10 +101,6 @@ class Pools:
             self._in_binaries.add(user)
         return program
 
-    def notes(self) -> list[str]:
-        notes = []
-        if names := ", ".join(name for name in ("PyTorch", *_IN_PYTHON) if name in self._in_python):
-            notes.append(f"Pool allocators were off in Python, for any use of {names} {_KEEP}.")
-        if names := " and ".join(sorted(self._in_binaries)):
-            notes.append(f"Pool allocators of RMM were off in the tests of {names} {_KEEP}.")
-        return notes
+    def notes(self) -> list[Note]:
+        names = sorted(self._in_python | self._in_binaries)
+        return [Note(NoteKind.POOLS_OFF, names=names)] if names else []

@@ -6,6 +6,7 @@ from dataclasses import replace
 from cudasan_batch.orchestrator.settings.request import Request
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.names import matches
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group, Test, with_fixtures
 from cudasan_batch.workers.suites.listing import UNLISTED, Listing
 
@@ -85,22 +86,22 @@ class Selection:
         return _with_their_fixtures(selected, picked)
 
     @property
-    def unknown_names(self) -> list[str]:
+    def unknown_names(self) -> list[Note]:
         return [
-            f"{name}: no such file, directory or program, and no suite of that name"
+            Note(NoteKind.UNKNOWN_SUITE, name)
             for name in self._request.choice.names
             if name not in self._suites and not self._blind_to_names
         ]
 
-    def notes(self) -> Iterator[str]:
+    def notes(self) -> Iterator[Note]:
         """Once every suite has been listed."""
         if self._blind:
             return
         for glob in self._idle_filters if len(self._flags.filters) > 1 else ():
-            yield f"--filter {glob!r} matches no test."
+            yield Note(NoteKind.UNUSED_FILTER, glob)
         for number, each in self._idle_overrides.items():
             # It may be meant for a suite that this run does not include.
             meant_here = each.suite != "*" and any(matches(s, each.suite) for s in self._suites)
             if meant_here or self._request.lists_everything:
                 globs = f"suite = {each.suite!r}, test = {each.test!r}"
-                yield f"[[override]] number {number} ({globs}) matches no test."
+                yield Note(NoteKind.UNUSED_OVERRIDE, globs, number=number)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from cudasan_batch.orchestrator.wording import count, shortened
 from cudasan_batch.queries.history.changes import Status
-from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.queries.read.runs import RunDefect
 from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.workers.model.wording import count, shortened
 
 _FILTER_SHOWN = 80
 
@@ -25,7 +25,7 @@ def _were(number: int, noun: str) -> str:
 
 
 def passed_over(
-    run: RunRow, defects: Sequence[Defect], statuses: Mapping[str, Status]
+    run: RunRow, defects: Sequence[RunDefect], statuses: Mapping[str, Status]
 ) -> Iterator[str]:
     """`defects` are the unsuppressed ones of a run that passed."""
     own = [defect for defect in defects if not defect.is_process_leak]

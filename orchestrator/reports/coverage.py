@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from cudasan_batch.orchestrator.wording import count, within
 from cudasan_batch.queries.history.branches import is_whole
 from cudasan_batch.queries.read import coverage
 from cudasan_batch.queries.read.coverage import IdleTest, KernelCoverage, KernelState
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.workers.model.wording import count, within
 
 ONCE_LAUNCHED = "(known by launch)"
 NO_LINES = "(no line information)"

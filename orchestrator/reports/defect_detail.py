@@ -7,11 +7,12 @@ from functools import cached_property
 from itertools import islice
 
 from cudasan_batch.orchestrator.runs.command_line import short_command
-from cudasan_batch.orchestrator.wording import count
 from cudasan_batch.queries.read import bisections
-from cudasan_batch.queries.read.defects import DefectDetail, reopened_in, why_not_checked
+from cudasan_batch.queries.read.defects import Defect, reopened_in, why_not_checked
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import RunRow, StackFrame
+from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.workers.model.finding import Frame
+from cudasan_batch.workers.model.wording import count
 
 from .follow_ups import FollowUp, FollowUps, describe_commit
 from .formatting import Line, markdown, place
@@ -38,7 +39,7 @@ class _Section:
         return [*self.lines[: self.limit], *[f"and {more:,} more"] * (more > 0)]
 
 
-def _frames(stack: Sequence[StackFrame], root: str | None) -> list[str]:
+def _frames(stack: Sequence[Frame], root: str | None) -> list[str]:
     return [
         line
         for fold, frames in folded(stack)
@@ -53,7 +54,7 @@ def _frames(stack: Sequence[StackFrame], root: str | None) -> list[str]:
 @dataclass
 class DefectReport:
     store: Store
-    defect: DefectDetail
+    defect: Defect
 
     @cached_property
     def _run(self) -> RunRow:

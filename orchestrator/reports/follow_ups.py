@@ -13,7 +13,6 @@ from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.fix.checkout import checkout_for_reports
 from cudasan_batch.orchestrator.settings.codeowners import CodeOwners, read_codeowners
 from cudasan_batch.orchestrator.settings.schema import Triage
-from cudasan_batch.orchestrator.wording import within
 from cudasan_batch.queries.read import bisections
 from cudasan_batch.queries.read.bisections import Bisection, Suspect
 from cudasan_batch.queries.read.defects import DefectSite, defect_sites
@@ -21,6 +20,7 @@ from cudasan_batch.queries.store.errors import StoreError
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.model.names import matches
+from cudasan_batch.workers.model.wording import within
 
 from .stacks import is_installed
 

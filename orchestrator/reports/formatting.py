@@ -3,11 +3,11 @@
 import re
 from typing import TYPE_CHECKING, Protocol
 
-from cudasan_batch.orchestrator.wording import listed, within
-from cudasan_batch.queries.store.records import StackFrame
+from cudasan_batch.workers.model.finding import Frame
+from cudasan_batch.workers.model.wording import listed, within
 
 if TYPE_CHECKING:
-    from cudasan_batch.queries.read.runs import Defect
+    from cudasan_batch.queries.read.runs import RunDefect
 
 #: A line of the terminal: its text and its style.
 Line = tuple[str, str]
@@ -44,12 +44,12 @@ def markdown(text: object) -> str:
 
 
 def place(where: Located, root: str | None) -> str:
-    module = where.module if isinstance(where, StackFrame) else None
+    module = where.module if isinstance(where, Frame) else None
     source = f"{within(root, where.file)}:{where.line}" if where.file else module
     return " at ".join(filter(None, [where.function, source])) or "an unknown place"
 
 
-def tests_hit(defect: "Defect") -> str:
+def tests_hit(defect: "RunDefect") -> str:
     tests, suites = defect.tests, defect.suites
     if not tests:
         return f"no single test of {', '.join(suites)}"

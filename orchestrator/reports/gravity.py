@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.queries.read.runs import RunDefect
 from cudasan_batch.workers.model.finding import Kind, Severity
 
 #: What corrupts memory or ends the program, then what gives wrong results, then what only wastes.
@@ -23,7 +23,7 @@ _KINDS = (
 _RANKS: dict[str, int] = {kind: rank for rank, kind in enumerate(_KINDS)}
 
 
-def gravest_first(defects: Iterable[Defect], failing: Collection[str]) -> list[Defect]:
+def gravest_first(defects: Iterable[RunDefect], failing: Collection[str]) -> list[RunDefect]:
     """The user's own first, and of those the ones that fail the run. Ties keep their order."""
     return sorted(
         defects,

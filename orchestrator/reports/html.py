@@ -5,9 +5,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from cudasan_batch import __version__
 from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.orchestrator.runs.command_line import submit_command
-from cudasan_batch.orchestrator.wording import duration
 from cudasan_batch.queries.history import changes
 from cudasan_batch.queries.read import runs
+from cudasan_batch.workers.model.wording import duration
 
 from . import page_coverage, page_defects, page_results
 from .commits import commit_line

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
 from cudasan_batch.orchestrator.runs.command_line import short_command, submit_command
-from cudasan_batch.orchestrator.wording import shortened
-from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.queries.read.runs import RunDefect
+from cudasan_batch.workers.model.wording import shortened
 
 from .commits import commit_line
 from .coverage_tables import tables
@@ -59,7 +59,7 @@ def _section(title: str, rows: Sequence[_Cells], total: int) -> Iterator[str]:
         yield f"\nAnd {total - len(rows):,} more."
 
 
-def _defect_cells(defect: Defect, follow_up: FollowUp, overview: Overview) -> _Cells:
+def _defect_cells(defect: RunDefect, follow_up: FollowUp, overview: Overview) -> _Cells:
     return {
         "status": overview.statuses[defect.fingerprint],
         "kind": defect.kind,
@@ -73,7 +73,7 @@ def _defect_cells(defect: Defect, follow_up: FollowUp, overview: Overview) -> _C
     }
 
 
-def _defects(overview: Overview, defects: list[Defect], follow_ups: FollowUps) -> Iterator[str]:
+def _defects(overview: Overview, defects: list[RunDefect], follow_ups: FollowUps) -> Iterator[str]:
     for title, inside in [("Defects", False), (INSIDE_NVIDIA, True)]:
         own = [defect for defect in defects if bool(defect.nvidia_library) == inside]
         known = follow_ups.of([defect.fingerprint for defect in own[:_MAX_ROWS]])
@@ -114,7 +114,7 @@ def _coverage(overview: Overview) -> Iterator[str]:
         yield f"\n{markdown(' '.join(coverage.notes))}"
 
 
-def _commands(overview: Overview, defects: list[Defect]) -> Iterator[str]:
+def _commands(overview: Overview, defects: list[RunDefect]) -> Iterator[str]:
     run = overview.run
     commands = [
         (

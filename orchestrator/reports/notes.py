@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from cudasan_batch.orchestrator.wording import duration, listed
 from cudasan_batch.queries.store.records import RunRow, TimeSpent, TuningRow
+from cudasan_batch.workers.model.wording import duration, listed
 
 _WALL_CLOCK = ("start-up", "sweep", "shutdown")
 _SUITES_NAMED = 2

@@ -7,7 +7,7 @@ from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.queries.history import changes as history
 from cudasan_batch.queries.history.changes import Change, Status
 from cudasan_batch.queries.read import runs as run_contents
-from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.queries.read.runs import RunDefect
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import ResultRow, RunRow
 
@@ -68,25 +68,25 @@ class Overview:
         return [each for each in self.changes if each.status in (Status.FIXED, Status.NOT_CHECKED)]
 
     @cached_property
-    def _found(self) -> list[Defect]:
+    def _found(self) -> list[RunDefect]:
         """The new ones first."""
         rank = {fingerprint: index for index, fingerprint in enumerate(self.statuses)}
         found = run_contents.defects(self.store, self.run.run_id)
         return sorted(found, key=lambda defect: rank[defect.fingerprint])
 
     @cached_property
-    def defects(self) -> list[Defect]:
+    def defects(self) -> list[RunDefect]:
         return gravest_first(self._found, self.failing)
 
     @cached_property
-    def active_defects(self) -> list[Defect]:
+    def active_defects(self) -> list[RunDefect]:
         return [defect for defect in self.defects if not defect.suppressed_by]
 
-    def is_new(self, defect: Defect) -> bool:
+    def is_new(self, defect: RunDefect) -> bool:
         return self.statuses[defect.fingerprint] in (Status.NEW, Status.REOPENED)
 
     @property
-    def new_first(self) -> list[Defect]:
+    def new_first(self) -> list[RunDefect]:
         """`defects`, with the user's own new ones ahead of all others."""
         return sorted(
             self.defects,

@@ -1,6 +1,6 @@
 """The coverage of a run, as the page's script reads it."""
 
-from cudasan_batch.orchestrator.wording import shortened
+from cudasan_batch.workers.model.wording import shortened
 
 from .coverage import Coverage
 from .coverage_tables import tables

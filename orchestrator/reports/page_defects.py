@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from cudasan_batch.orchestrator.runs.command_line import short_command
 from cudasan_batch.queries.history.changes import Change
-from cudasan_batch.queries.read.runs import Defect
-from cudasan_batch.queries.store.records import FindingRow, RunRow, StackFrame
+from cudasan_batch.queries.read.runs import RunDefect
+from cudasan_batch.queries.store.records import FindingRow, RunRow
+from cudasan_batch.workers.model.finding import Frame
 
 from .follow_ups import FollowUp, FollowUps
 from .formatting import Located, place, printable
@@ -43,7 +44,7 @@ def _sources(rows: Sequence[FindingRow], change: Change, run: RunRow, texts: Tex
     return quoted
 
 
-def _stack(stack: Sequence[StackFrame], root: str | None, texts: Texts) -> list[Json]:
+def _stack(stack: Sequence[Frame], root: str | None, texts: Texts) -> list[Json]:
     own = set(own_frames(stack))
     return [
         {
@@ -87,7 +88,7 @@ def _heading(change: Change, where: Located, root: str | None) -> Json:
     }
 
 
-def _seen(defect: Defect, overview: Overview) -> Json:
+def _seen(defect: RunDefect, overview: Overview) -> Json:
     seen: Json = {
         "group": "new" if overview.is_new(defect) else "known",
         "message": printable(defect.message),

@@ -4,7 +4,7 @@ import glob
 import re
 from collections.abc import Iterator, Mapping
 
-from cudasan_batch.queries.read.defects import DefectDetail
+from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.workers.model.finding import Severity
 from cudasan_batch.workers.sanitizer.messages import make_record
 from cudasan_batch.workers.sanitizer.rules import error_names
@@ -35,7 +35,7 @@ def suppress_blocks(overview: Overview) -> Iterator[str]:
         yield _block("suppress", {"fingerprint": defect.fingerprint, "reason": reason})
 
 
-def expect_blocks(defect: DefectDetail) -> Iterator[str]:
+def expect_blocks(defect: Defect) -> Iterator[str]:
     """One for each of its tests. With its error named, a rule holds under every tool."""
     names = error_names(make_record(Severity.ERROR, defect.message, (), (), ""))
     error = next((name for name in names if name.isidentifier() or name.isdigit()), None)

@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator, Sequence
 
 from cudasan_batch import __version__
-from cudasan_batch.orchestrator.wording import count, listed, shortened
 from cudasan_batch.queries.history.changes import Change, Status
-from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.queries.read.runs import RunDefect
 from cudasan_batch.queries.store.records import FindingRow
+from cudasan_batch.workers.model.wording import count, listed, shortened
 
 from .formatting import printable, tests_hit
 from .overview import Overview
@@ -30,7 +30,7 @@ def _fingerprints(finding: FindingRow) -> Json:
     return names | {"primaryLocationLineHash": f"{finding.fingerprint}:1"}
 
 
-def _sentences(change: Change, first: FindingRow, defect: Defect | None) -> Iterator[str]:
+def _sentences(change: Change, first: FindingRow, defect: RunDefect | None) -> Iterator[str]:
     yield first.message.removesuffix(".")
     if defect:
         yield f"Found by {first.tool} in {tests_hit(defect)}"
@@ -44,7 +44,11 @@ def _sentences(change: Change, first: FindingRow, defect: Defect | None) -> Iter
 
 
 def _result(
-    change: Change, rows: Sequence[FindingRow], defect: Defect | None, root: str | None, fails: bool
+    change: Change,
+    rows: Sequence[FindingRow],
+    defect: RunDefect | None,
+    root: str | None,
+    fails: bool,
 ) -> Json:
     """`defect` is None if this run did not see it."""
     first, frame = rows[0], source_frame(rows[0], root)

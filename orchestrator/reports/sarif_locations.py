@@ -5,8 +5,9 @@ import re
 from functools import lru_cache
 from urllib.parse import quote
 
-from cudasan_batch.orchestrator.wording import shortened, within
-from cudasan_batch.queries.store.records import FindingRow, StackFrame
+from cudasan_batch.queries.store.records import FindingRow
+from cudasan_batch.workers.model.finding import Frame
+from cudasan_batch.workers.model.wording import shortened, within
 
 from .formatting import Located, printable
 from .stacks import is_installed, own_frames, short_place
@@ -46,27 +47,27 @@ def location(frame: Located, root: str | None) -> Json:
     return found
 
 
-def _own_frames(finding: FindingRow) -> list[StackFrame]:
+def _own_frames(finding: FindingRow) -> list[Frame]:
     return [*own_frames(finding.device_stack), *own_frames(finding.host_stack)]
 
 
-def source_frame(finding: FindingRow, root: str | None) -> StackFrame | None:
+def source_frame(finding: FindingRow, root: str | None) -> Frame | None:
     """GitHub can show only the repository's own lines, so the nearest of those is preferred."""
-    site = StackFrame(function=finding.function, file=finding.file, line=finding.line)
+    site = Frame(function=finding.function, file=finding.file, line=finding.line)
     frames = [frame for frame in (site, *_own_frames(finding)) if frame.file]
     inside = (frame for frame in frames if _in_repository(frame.file, root))
     return next(inside, frames[0] if frames else None)
 
 
-def stand_in(finding: FindingRow) -> StackFrame:
+def stand_in(finding: FindingRow) -> Frame:
     """For a finding with no source line at all: its test's file, or else its suite's name."""
     file = (finding.test or "").partition("::")[0]
     name = file if file.endswith(".py") else finding.suite
-    return StackFrame(function=finding.function, file=name.strip("./") or "suite")
+    return Frame(function=finding.function, file=name.strip("./") or "suite")
 
 
 @lru_cache(maxsize=2**16)
-def _stack_frame(frame: StackFrame, root: str | None) -> Json:
+def _stack_frame(frame: Frame, root: str | None) -> Json:
     return {"location": location(frame, root)}
 
 

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 
-from cudasan_batch.orchestrator.wording import within
 from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.workers.model.wording import within
 
 from .formatting import Located
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from cudasan_batch.queries.store.records import FindingRow, StackFrame
+from cudasan_batch.queries.store.records import FindingRow
 from cudasan_batch.workers.model.finding import Frame
 from cudasan_batch.workers.model.names import bare_name, base_name
 from cudasan_batch.workers.sanitizer.ownership import is_test_runner, own_host_frames
@@ -26,40 +26,40 @@ def is_installed(file: str) -> bool:
 
 
 @lru_cache(maxsize=2**16)
-def _is_own(frame: StackFrame) -> bool:
+def _is_own(frame: Frame) -> bool:
     if not frame.file or is_installed(frame.file):
         return False
     return any(own_host_frames((Frame(frame.function, frame.file, frame.line, frame.module),)))
 
 
-def _before_the_runner(stack: Sequence[StackFrame]) -> list[StackFrame]:
+def _before_the_runner(stack: Sequence[Frame]) -> list[Frame]:
     return list(itertools.takewhile(lambda frame: not is_test_runner(frame.function), stack))
 
 
-def own_frames(stack: Sequence[StackFrame]) -> list[StackFrame]:
+def own_frames(stack: Sequence[Frame]) -> list[Frame]:
     """Innermost first. Each has a source file."""
     return [frame for frame in _before_the_runner(stack) if _is_own(frame)]
 
 
-def own_place(finding: FindingRow) -> StackFrame | None:
+def own_place(finding: FindingRow) -> Frame | None:
     """The finding's own place if that is the user's, and otherwise the nearest caller that is."""
     if finding.file and not is_installed(finding.file):
-        return StackFrame(function=finding.function, file=finding.file, line=finding.line)
+        return Frame(function=finding.function, file=finding.file, line=finding.line)
     return next(iter(own_frames(finding.device_stack) or own_frames(finding.host_stack)), None)
 
 
 @lru_cache(maxsize=2**16)
-def short_place(frame: StackFrame, root: str | None) -> str:
+def short_place(frame: Frame, root: str | None) -> str:
     """Without template arguments and parameters, which can fill a screen."""
     function = frame.function and bare_name(frame.function)
     if frame.file:
-        return place(StackFrame(function=function, file=frame.file, line=frame.line), root)
+        return place(Frame(function=function, file=frame.file, line=frame.line), root)
     return (
         " in ".join(filter(None, [function, base_name(frame.module or "")])) or "an unknown place"
     )
 
 
-def folded(stack: Sequence[StackFrame]) -> list[tuple[bool, list[StackFrame]]]:
+def folded(stack: Sequence[Frame]) -> list[tuple[bool, list[Frame]]]:
     """Every frame, in stretches. With each goes whether to fold it away."""
     own = set(own_frames(stack))
     leading = 1 if own else _SHOWN_WITHOUT_SOURCE

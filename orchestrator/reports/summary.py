@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from cudasan_batch.orchestrator.runs.command_line import short_command
-from cudasan_batch.orchestrator.wording import count, listed
-from cudasan_batch.queries.read.runs import Defect
+from cudasan_batch.queries.read.runs import RunDefect
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import ResultRow
+from cudasan_batch.workers.model.wording import count, listed
 
 from .follow_ups import FollowUp, FollowUps
 from .formatting import INSIDE_NVIDIA, Line, place, tests_hit
@@ -19,7 +19,9 @@ _NEXT = "`show FINGERPRINT` tells more, and `verify FINGERPRINT` checks a fix."
 _ACCEPT = "`summary --suppressions` prints the settings that accept these defects."
 
 
-def _defect(defect: Defect, status: str, follow_up: FollowUp, root: str | None) -> Iterator[Line]:
+def _defect(
+    defect: RunDefect, status: str, follow_up: FollowUp, root: str | None
+) -> Iterator[Line]:
     style = "bold red" if defect.severity == "error" else "bold yellow"
     yield f"{defect.fingerprint}  {status}  {defect.tool} {defect.kind} ({defect.severity})", style
     also = ", ".join(str(line) for line in defect.lines if line != defect.line)

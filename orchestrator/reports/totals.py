@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from cudasan_batch.orchestrator.wording import count
 from cudasan_batch.queries.history.changes import Change, Status
-from cudasan_batch.queries.read.runs import BriefResult, Defect, ResultCount
+from cudasan_batch.queries.read.runs import BriefResult, ResultCount, RunDefect
 from cudasan_batch.queries.store.records import RunRow, Verdict
+from cudasan_batch.workers.model.wording import count
 
 _VERDICTS = (Verdict.CLEAN, Verdict.FINDINGS, Verdict.UNCHECKED, Verdict.NO_CUDA, Verdict.SKIPPED)
 
@@ -46,7 +46,7 @@ def _by_status(statuses: Iterable[Status]) -> str:
 
 
 def defect_lines(
-    defects: Sequence[Defect], statuses: Mapping[str, Status], unseen: Sequence[Change]
+    defects: Sequence[RunDefect], statuses: Mapping[str, Status], unseen: Sequence[Change]
 ) -> Iterator[str]:
     active = [defect for defect in defects if not defect.suppressed_by]
     suppressed = len(defects) - len(active)

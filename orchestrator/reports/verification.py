@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 
 from cudasan_batch.orchestrator.fix.verify import Answer, Verification, Verifier
-from cudasan_batch.orchestrator.wording import count, within
 from cudasan_batch.queries.read.bisections import Bisection
 from cudasan_batch.queries.store.layout import Row
+from cudasan_batch.workers.model.wording import count, within
 
 from .follow_ups import describe_commit
 from .formatting import Line, place

@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Iterator
 
-from cudasan_batch.orchestrator.wording import count, listed
 from cudasan_batch.queries.history.branches import base_runs, has_main_history, other_jobs
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.transfer import awaits_upload
+from cudasan_batch.workers.model.wording import count, listed
 
 _NAMED = 20
 

@@ -11,8 +11,8 @@ from cudasan_batch.orchestrator.plan.choice import Choice
 from cudasan_batch.orchestrator.plan.pacing import Pacing, Slices
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
-from cudasan_batch.orchestrator.wording import count
 from cudasan_batch.queries.store.records import ChosenCount
+from cudasan_batch.workers.model.note import Note, NoteKind
 
 #: A hang must show as a time-out before the budget ends, or it would only be left out. So a test
 #: gets half of the budget, but at least a minute, and this many times its usual seconds.
@@ -86,16 +86,13 @@ class ChosenTests:
             listed[work.suite] += len(numbers)
         return {suite for suite in listed - self._ran if suite not in self._used_cuda}
 
-    def notes(self, finished: bool) -> Iterator[str]:
+    def notes(self, finished: bool) -> Iterator[Note]:
         yield from self.choice.notes
         if long := self._pacing.too_long:
-            yield f"Too long for this budget: {count(long, 'test')}."
+            yield Note(NoteKind.TOO_LONG_FOR_BUDGET, number=long)
         needed = sum(why.reason is Reason.KERNELS for why in self.choice.chosen.values())
         if finished and (missed := needed - self._reasons[Reason.KERNELS]):
-            yield (
-                f"Some kernels may be unchecked: the budget did not get through {missed:,} of "
-                f"{count(needed, 'test')} chosen to launch every kernel."
-            )
+            yield Note(NoteKind.KERNELS_OVER_BUDGET, number=missed)
 
     def counts(self, before: Sequence[ChosenCount]) -> list[ChosenCount]:
         """With those from before a `resume`."""

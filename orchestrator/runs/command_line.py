@@ -16,6 +16,7 @@ from typing import Self
 
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.frameworks.arguments import is_python
+from cudasan_batch.workers.model.invocation import Invocation
 from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY
 
 _INHERITED = "${PYTHONPATH:+:$PYTHONPATH}"
@@ -178,6 +179,34 @@ class _Quoter:
         if relative := self._relative(path):
             return shlex.quote(relative if "/" in relative else f"./{relative}")
         return self.text(path)
+
+
+def _line(invocation: Invocation) -> CommandLine:
+    left = " ".join(invocation.left_to_ctest)
+    return CommandLine(
+        cwd=invocation.directory,
+        unset=tuple(invocation.unset),
+        env={each.name: each.value for each in invocation.variables},
+        hook=invocation.needs_hook,
+        sanitizer=invocation.sanitizer,
+        flags=tuple(invocation.flags),
+        argv=tuple(invocation.arguments),
+        remark=f"  # CTest also provides {left!a}" if left else "",
+    )
+
+
+def absolute_command(invocation: Invocation) -> str:
+    """Return shell text that runs it from any directory of the machine that ran it."""
+    return _line(invocation).stored()
+
+
+def relative_command(
+    invocation: Invocation, root: str | None, kind: str | None = None, here: bool = False
+) -> str:
+    """Return shell text that runs it from the root of any checkout, for a defect of this kind."""
+    if not root or root == "/":
+        return absolute_command(invocation)
+    return _line(invocation).short(root, kind, here)
 
 
 def short_command(

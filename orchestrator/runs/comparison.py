@@ -1,16 +1,16 @@
 """Measures a run that has ended against its history, by the rules that its row holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from cudasan_batch.orchestrator.judge.gate import Tally
 from cudasan_batch.orchestrator.settings.schema import Settings
-from cudasan_batch.orchestrator.wording import count
 from cudasan_batch.queries.history import changes as history
 from cudasan_batch.queries.history.branches import missing_suites
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import GateRules, RunRow
 from cudasan_batch.workers.model.names import matches
+from cudasan_batch.workers.model.note import Note, NoteKind
 
 
 def gate_rules(settings: Settings, fail_on: str) -> GateRules:
@@ -29,11 +29,6 @@ def _known(store: Store, run: RunRow) -> set[str]:
     return {each.fingerprint for each in changes if each.status is history.Status.PERSISTING}
 
 
-def missing_problem(suites: Sequence[str]) -> str:
-    number = count(len(suites), "suite")
-    return f"{number} of the last full run did not run (removed_suites accepts that)"
-
-
 def with_missing_suites(run: RunRow, tally: Tally, store: Store) -> RunRow:
     """For a run that is meant to have every suite. The store need not hold the run itself."""
     rules = run.gate or GateRules()
@@ -42,8 +37,9 @@ def with_missing_suites(run: RunRow, tally: Tally, store: Store) -> RunRow:
         for suite in missing_suites(store, run, tally.suites)
         if not any(matches(suite, glob) for glob in rules.removed_suites)
     ]
-    problems = [missing_problem(missing)] * bool(missing and rules.fail_on_missing_suites)
-    return replace(run, missing_suites=missing, problems=[*(run.problems or ()), *problems])
+    if missing and rules.fail_on_missing_suites:
+        run = run.with_remarks([*(run.remarks or ()), Note(NoteKind.MISSING_SUITES, names=missing)])
+    return replace(run, missing_suites=missing)
 
 
 def candidates(run: RunRow, tally: Tally) -> set[str]:

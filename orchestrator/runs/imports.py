@@ -30,6 +30,7 @@ from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.errors import Unreadable
 from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.launches import Launched, Launches
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.process.saved_logs import read_log
@@ -41,8 +42,6 @@ from .rows import LaunchRows, finding_row, folded, result_row
 
 #: When logs disagree about a test, the later of these wins: they are not tries of one another.
 GRAVITY = [Verdict.SKIPPED, Verdict.NO_CUDA, Verdict.CLEAN, Verdict.UNCHECKED, Verdict.FINDINGS]
-
-_TOOL_ASSUMED = "A log that does not tell its tool was taken for memcheck's (--tool states it)."
 
 
 def _read(path: Path, secrets: Sequence[str]) -> Log:
@@ -190,9 +189,11 @@ def store_logs(
         tools=sorted({row.tool for row in results}),
         planned=len(results),
         coverage=bool(imported.launches),
-        problems=[] if tally.exercised else tally.unexercised(()),
-        notes=[_TOOL_ASSUMED] * assumed + unused_notes(settings.expect, tally.expected),
     )
+    remarks = [] if tally.exercised else tally.unexercised(())
+    if assumed:
+        remarks.append(Note(NoteKind.TOOL_ASSUMED))
+    run = run.with_remarks([*remarks, *unused_notes(settings.expect, tally.expected)])
     uses = imported.suppressions.uses(tally.suppressed)
     writer.publish(concluded(run, tally, uses, tally.defects))
     return run.run_id

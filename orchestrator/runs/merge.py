@@ -26,9 +26,10 @@ from cudasan_batch.queries.store.records import (
     Verdict,
 )
 from cudasan_batch.queries.store.writer import RunWriter
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Outcome
 
-from .comparison import failing_fingerprints, gate_rules, missing_problem, with_missing_suites
+from .comparison import failing_fingerprints, gate_rules, with_missing_suites
 from .imports import GRAVITY
 from .merge_parts import JobRun, check_together, missing_shards, parts_in, unsharded_filter
 from .provenance import against
@@ -121,21 +122,17 @@ def _strictest(rules: Sequence[GateRules]) -> GateRules:
     )
 
 
-def _problems(run: RunRow) -> Iterator[str]:
-    if run.status != "finished":
-        yield f"run {run.run_id} has not finished: `resume` it, and merge again"
-    # The merged run is compared with the last full run anew.
-    own = missing_problem(run.missing_suites or ())
-    yield from (each for each in run.problems or () if each != own)
-
-
-def _notes(runs: Sequence[RunRow]) -> list[str]:
-    """A table of the settings is idle only if it was so in every part."""
-    return [
-        note
-        for note in _union(run.notes for run in runs)
-        if not note.startswith("[[") or all(note in (run.notes or ()) for run in runs)
-    ]
+def _remarks(runs: Sequence[RunRow]) -> Iterator[Note]:
+    """Yield the parts' notes that still hold for the merged run."""
+    for run in runs:
+        if run.status != "finished":
+            yield Note(NoteKind.UNFINISHED_PART, run.run_id)
+        for note in run.remarks or ():
+            if note.kind == NoteKind.MISSING_SUITES:
+                continue  # The merged run is compared with the last full run anew.
+            about_a_rule = note.kind in (NoteKind.UNUSED_OVERRIDE, NoteKind.UNUSED_EXPECTATION)
+            if not about_a_rule or all(note in (each.remarks or ()) for each in runs):
+                yield note
 
 
 def merged_row(runs: Sequence[RunRow], usual: GateRules) -> RunRow:
@@ -150,7 +147,7 @@ def merged_row(runs: Sequence[RunRow], usual: GateRules) -> RunRow:
     for each in (each for run in runs for each in run.chosen or ()):
         reasons[each.reason] += each.results
     return replace(
-        first,
+        first.with_remarks([*lacking, *_remarks(runs)]),
         started_at=min(run.started_at for run in runs),
         finished_at=None,
         status="running",
@@ -158,8 +155,6 @@ def merged_row(runs: Sequence[RunRow], usual: GateRules) -> RunRow:
         source="merge",
         filter=" ".join(filter(None, filters)) or None,
         tools=_union(run.tools for run in runs),
-        problems=[*lacking, *_union(map(_problems, runs))],
-        notes=_notes(runs),
         environment=_union(run.environment for run in runs),
         suppressions=list({s.name: s for run in runs for s in run.suppressions or ()}.values()),
         timing=None,
@@ -190,7 +185,7 @@ class MergeRequest:
     against: str | None = None
 
 
-def _parts(request: MergeRequest, warn: Callable[[str], None]) -> tuple[list[JobRun], list[str]]:
+def _parts(request: MergeRequest, warn: Callable[[str], None]) -> tuple[list[JobRun], list[Note]]:
     """With a problem for each source that has no run: its job may have died before it began."""
     parts: dict[str, JobRun] = {}
     problems, of = [], f" of commit {request.commit}" if request.commit else ""
@@ -198,9 +193,9 @@ def _parts(request: MergeRequest, warn: Callable[[str], None]) -> tuple[list[Job
         is_target = source.path.resolve() == request.store.resolve()
         found = parts_in(source, is_target, request.commit, request.label)
         parts |= {part.run.run_id: part for part in found}
-        problems += [] if found else [f"the store {source.where()} has no run{of} to merge"]
+        problems += [] if found else [Note(NoteKind.NOTHING_TO_MERGE, source.where(), detail=of)]
     if not parts:
-        raise UsageError(problems[0])
+        raise UsageError(problems[0].sentence)
     return [parts[id] for id in sorted(parts)], problems
 
 
@@ -213,9 +208,9 @@ def _first_row(request: MergeRequest, runs: Sequence[RunRow], target: Store) -> 
     if fail_on := request.fail_on or ("new" if request.against else None):
         run = replace(run, gate=replace(run.gate or GateRules(), fail_on=fail_on))
     merged = {id for each in target.runs for id in each.merged_from or ()}
-    parts = ", ".join(r.run_id + " (merged before)" * (r.run_id in merged) for r in runs)
-    notes = [*(run.notes or ()), f"Merged from {parts}."]
-    return replace(run, label=request.label or run.label, notes=notes)
+    parts = [f"{r.run_id} (merged before)" if r.run_id in merged else r.run_id for r in runs]
+    run = run.with_remarks([*(run.remarks or ()), Note(NoteKind.MERGED, names=parts)])
+    return replace(run, label=request.label or run.label)
 
 
 def _replaced(runs: Sequence[RunRow], target: Store) -> tuple[list[str], RunRow | None]:
@@ -228,10 +223,12 @@ def _replaced(runs: Sequence[RunRow], target: Store) -> tuple[list[str], RunRow 
     return sorted(ids), same
 
 
-def _unexercised(runs: Sequence[RunRow], tally: Tally) -> list[str]:
+def _unexercised(runs: Sequence[RunRow], tally: Tally) -> list[Note]:
     doubted = {suite for run in runs for suite in run.unexercised or ()}
     listed = tally.suites or any(run.left_out for run in runs)
-    return tally.unexercised(tally.suites - doubted) if listed else ["no part has a test"]
+    return (
+        tally.unexercised(tally.suites - doubted) if listed else [Note(NoteKind.NO_PART_HAS_TESTS)]
+    )
 
 
 def _outcome(run: RunRow) -> tuple[object, ...]:
@@ -252,9 +249,9 @@ def merge(request: MergeRequest, warn: Callable[[str], None]) -> RunRow:
         try:
             tally = copy_rows(rows, writer)
             writer.update(replace(writer.run, merged_from=replaced, planned=tally.verdicts.total()))
-            problems += [*(run.problems or ()), *_unexercised(runs, tally)]
-            run = replace(writer.run, status="finished", problems=list(dict.fromkeys(problems)))
-            if not (run.filter or problems):
+            remarks = [*problems, *(run.remarks or ()), *_unexercised(runs, tally)]
+            run = replace(writer.run.with_remarks(remarks), status="finished")
+            if not (run.filter or run.problems):
                 run = with_missing_suites(run, tally, target)
             failing = failing_fingerprints(run, tally, open_target)
             uses = [replace(s, uses=tally.suppressed[s.name]) for s in run.suppressions or ()]

@@ -9,6 +9,7 @@ from cudasan_batch.orchestrator.settings.suite_choice import Shard
 from cudasan_batch.queries.history.branches import same_revision
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.workers.model.note import Note, NoteKind
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def check_together(parts: Sequence[JobRun], label_stated: bool) -> None:
             )
 
 
-def missing_shards(runs: Sequence[RunRow]) -> Iterator[str]:
+def missing_shards(runs: Sequence[RunRow]) -> Iterator[Note]:
     """Shards that listed different tests do not add up, whatever their numbers."""
     jobs: dict[tuple[object, ...], list[RunRow]] = defaultdict(list)
     for run in runs:
@@ -95,10 +96,7 @@ def missing_shards(runs: Sequence[RunRow]) -> Iterator[str]:
         there = {Shard.parse(str(run.shard)).index for run in shards}
         if not (lacking := [str(index) for index in range(1, count + 1) if index not in there]):
             continue
-        named = ", ".join(lacking[:20]) + ", ..." * (len(lacking) > 20)
-        what = f"shards {named} of {count} are" if lacking[1:] else f"shard {named} of {count} is"
-        differ = any(other != job and other[:-1] == job[:-1] for other in jobs)
-        yield (
-            f"{what} missing for {', '.join(shards[0].tools or ())}"
-            + f": the other runs listed other tests than run {shards[0].run_id}" * differ
-        )
+        kind = NoteKind.MISSING_SHARDS if len(lacking) > 1 else NoteKind.MISSING_SHARD
+        yield Note(kind, ", ".join(shards[0].tools or ()), lacking, count)
+        if any(other != job and other[:-1] == job[:-1] for other in jobs):
+            yield Note(NoteKind.SHARDS_DIFFER, shards[0].run_id)

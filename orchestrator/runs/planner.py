@@ -122,7 +122,7 @@ class Planner:
         run = self._counted()
         if self.complete:
             run = replace(run, content=self._contents.content, listing=self._contents.listing)
-            self.plan.note(self._compiled.problems)
+            self.plan.note(self._compiled.notes)
             if self._request.coverage:
                 self._writer.add_rows({"kernels": kernels})
         self._writer.update(run)

@@ -15,12 +15,12 @@ from cudasan_batch.orchestrator.plan.plan import Plan
 from cudasan_batch.orchestrator.plan.timings import SuiteHistory, load_history, rate_of
 from cudasan_batch.orchestrator.plan.work import SuiteKey, Work
 from cudasan_batch.orchestrator.settings.request import Request
-from cudasan_batch.orchestrator.wording import count, duration
 from cudasan_batch.queries.read.timings import last_sweep
 from cudasan_batch.queries.store.layout import new_run_id
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.model.wording import count, duration
 from cudasan_batch.workers.suites.listing import Listing
 
 
@@ -132,7 +132,7 @@ def preview_choice(
     listed = Listed(plan.work, [g for each in listings for g in each.groups], compiled.rows())
     run = replace(run, run_id=new_run_id(store.path, run.started_at))
     tests = (choice := choose(request, listed, store, run, gpus)).tests
-    plan.note([*compiled.problems, *choice.notes])
+    plan.note([*compiled.notes, *choice.notes])
     numbers = dict.fromkeys(_within(choice, (request.flags.budget or math.inf) - fixed, gpus))
     needed = Slices(plan.work, tests).with_fixtures(numbers)
     numbers |= dict.fromkeys(number for each in needed.values() for number in each)

@@ -18,25 +18,17 @@ from cudasan_batch.orchestrator.settings.rules import Suppressions
 from cudasan_batch.queries.store.records import Attribution, FindingRow, ResultRow, TestId
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.attempt import Observation
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.flags import filters_dropped
 
-from .repeat import repeat_command
+from .command_line import absolute_command
+from .repeat import invocation_of
 from .rows import LaunchRows, finding_row, folded, result_row
 
 _UNATTRIBUTED = "the run stopped before it could be tried again, or its findings attributed"
 
 _WAITING = "it was waiting to be tried again, or for its findings to be attributed"
-
-_POOLED = (
-    "Some tests passed only with their pool allocators on, so overruns in them may be hidden"
-    " (their results have needs_pools set)."
-)
-
-_UNFILTERED = (
-    "initcheck checked every kernel: before compute-sanitizer 2026.4, a kernel filter makes"
-    " what the other kernels write look uninitialized."
-)
 
 
 class Recorder:
@@ -45,7 +37,7 @@ class Recorder:
     def __init__(self, writer: RunWriter, suppressions: Suppressions) -> None:
         self._writer, self._suppressions = writer, suppressions
         self.tally = Tally()
-        self.notes: set[str] = set()
+        self.notes: set[Note] = set()
         #: The tests that have their final result.
         self.done: set[TestId] = set()
         self._batch_sites: set[object] = set()
@@ -145,7 +137,7 @@ class Recorder:
         self.tally.add(results, findings)
         self.done.update(row.id for row in results)
         if any(row.needs_pools for row in results):
-            self.notes.add(_POOLED)
+            self.notes.add(Note(NoteKind.POOLS_NEEDED))
         for row in findings:
             if row.test is None:
                 self._batch_sites.add(row.site)
@@ -154,7 +146,8 @@ class Recorder:
 
     def _finding(self, work: Work, test: str | None, found: AttributedFinding) -> FindingRow:
         row = finding_row(work.tool, work.suite, test, found, self._suppressions)
-        row.command = repeat_command(work, test, found.batch)
+        row.invocation = invocation_of(work, test, found.batch)
+        row.command = absolute_command(row.invocation) if row.invocation else None
         return row
 
     def _unattributed(self, id: TestId, state: TestState) -> Iterable[FindingRow]:
@@ -177,7 +170,8 @@ class Recorder:
         row = result_row(work.tool, work.suite, test, judgement)
         flags = judgement.attempt.batch.process.flags if judgement.attempt.batch else ()
         if flags and filters_dropped(work.checks, flags):
-            self.notes.add(_UNFILTERED)
+            self.notes.add(Note(NoteKind.FILTERS_DROPPED))
         if not row.complete or row.flaky or row.outcome == Outcome.FAILED:
-            row.command = repeat_command(work, test, judgement.attempt.batch)
+            row.invocation = invocation_of(work, test, judgement.attempt.batch)
+            row.command = absolute_command(row.invocation) if row.invocation else None
         return row, judgement.findings, judgement.attempt

@@ -7,10 +7,9 @@ from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.schedule.queue import BatchResult
 from cudasan_batch.orchestrator.settings.request import POOLS_OFF
 from cudasan_batch.workers.frameworks.registry import framework
+from cudasan_batch.workers.model.invocation import Invocation, Variable
 from cudasan_batch.workers.model.secrets import Secrets, is_secret
 from cudasan_batch.workers.model.test import Program
-
-from .command_line import CommandLine
 
 #: CTest goes back through CUB's wrapper, which this variable would have start a second sanitizer.
 _ONE_SANITIZER = ("CCCL_TEST_MODE",)
@@ -40,14 +39,14 @@ def _ctest_command(work: Work, test: str | None) -> list[str]:
     return ["ctest", "-V", "-R", f"^({names})$"]
 
 
-def repeat_command(work: Work, test: str | None, batch: BatchResult | None) -> str | None:
+def invocation_of(work: Work, test: str | None, batch: BatchResult | None) -> Invocation | None:
     """For one test, or for its whole suite."""
     if not batch or not batch.process.flags:
         return None
     if batch.with_pools and work.with_pools:
         work = replace(work, program=work.with_pools)
     program, directory = work.program, work.group.ctest_directory
-    argv, remark = list(program.argv), ""
+    argv, needs = list(program.argv), []
     unset: tuple[str, ...] = ()
     if test:
         argv = framework(program.kind).repeat(program, work.tests[test])
@@ -58,17 +57,20 @@ def repeat_command(work: Work, test: str | None, batch: BatchResult | None) -> s
             program = replace(program, cwd=directory)
         else:
             needs = sorted(program.env.keys() - ours.keys()) + list(work.constraints.requires)
-            remark = f"  # CTest also provides {' '.join(needs)!a}" if needs else ""
         program = replace(program, env=ours)
     env = _variables(program, batch.process.idle_variables)
-    line = CommandLine(
-        cwd=program.cwd,
+    mask = Secrets(work.program.env).mask
+    return Invocation(
+        directory=mask(program.cwd),
         unset=unset,
-        env=env,
-        hook=env.get("CUDASAN_NO_CUPY_POOL") == "1",
+        variables=[
+            Variable(name=name, value=mask(value), is_switch=name in POOLS_OFF)
+            for name, value in env.items()
+        ],
+        needs_hook=env.get("CUDASAN_NO_CUPY_POOL") == "1",
         sanitizer=batch.worker.sanitizer,
-        flags=batch.process.flags,
-        argv=tuple(argv),
-        remark=remark,
+        flags=[mask(flag) for flag in batch.process.flags],
+        arguments=[mask(word) for word in argv],
+        test_file=work.tests[test].file or None if test else None,
+        left_to_ctest=needs,
     )
-    return Secrets(work.program.env).mask(line.stored())

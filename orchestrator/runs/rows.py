@@ -6,25 +6,13 @@ from cudasan_batch.orchestrator.judge.facts import AttributedFinding
 from cudasan_batch.orchestrator.judge.results import Judgement
 from cudasan_batch.orchestrator.settings.rules import Suppressions
 from cudasan_batch.queries.store.layout import kernel_key
-from cudasan_batch.queries.store.records import (
-    FindingRow,
-    KernelRow,
-    LaunchListRow,
-    ResultRow,
-    StackFrame,
-)
-from cudasan_batch.workers.model.finding import Kind, Severity, Stack
+from cudasan_batch.queries.store.records import FindingRow, KernelRow, LaunchListRow, ResultRow
+from cudasan_batch.workers.model.finding import Kind, Severity
 from cudasan_batch.workers.model.launches import Launched, Launches
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.demangle import name_of_kernel
 from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION
 from cudasan_batch.workers.sanitizer.ownership import nvidia_library
-
-
-def _frames(stack: Stack) -> list[StackFrame]:
-    return [
-        StackFrame(function=f.function, file=f.file, line=f.line, module=f.module) for f in stack
-    ]
 
 
 def finding_row(
@@ -48,13 +36,16 @@ def finding_row(
         occurrences=found.count,
         attribution=found.attribution,
         suppressed_by=rules.rule_for(finding, suite, test),
-        device_stack=_frames(record.device_stack),
-        host_stack=_frames(record.host_stack),
+        device_stack=record.device_stack,
+        host_stack=record.host_stack,
         raw=record.raw,
         log=found.batch.log if found.batch else None,
         nvidia_library=nvidia_library(record),
         fingerprint_v1=finding.fingerprint_v1,
         after_fault=finding.after_fault,
+        subtype=record.subtype,
+        other_access=record.other_access or None,
+        api_call=record.api,
     )
 
 
@@ -84,6 +75,8 @@ def result_row(tool: str, suite: str, test: str, judgement: Judgement) -> Result
         expected=judgement.expected or None,
         needs_pools=judgement.needs_pools,
     )
+    row.conclusive = row.complete and not row.ended_early and row.verdict in ("clean", "findings")
+    row.fails_run = row.outcome == Outcome.FAILED and not row.faulted
     if batch:
         worker, gpu = batch.worker, batch.worker.gpu
         row.host, row.gpu_uuid, row.gpu_name = worker.host, gpu.uuid, gpu.name

@@ -25,6 +25,7 @@ from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow, Verdict
 from cudasan_batch.queries.store.writer import RunWriter, utc_now
 from cudasan_batch.workers.model.errors import NotFound
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.secrets import MASK, is_secret
 
 from .comparison import candidates, failing_fingerprints, gate_rules, with_missing_suites
@@ -148,31 +149,30 @@ class Sweep:
         if self._resumed:
             writer.withdraw()
         tally.add(*writer.standing())
-        problems = [*obstacles, *(plan.problems if self._intake.complete else [])]
+        remarks = [Note(NoteKind.STOPPED, detail=each) for each in obstacles]
+        if self._intake.complete:
+            remarks += plan.problems
         incidents = list(dict.fromkeys(self._loop.incidents))[:_MAX_INCIDENTS]
-        notes = [
-            *(plan.notes if plan.size or plan.withheld else writer.run.notes or []),
-            *sorted(recorder.notes),
-        ]
-        notes += (
-            [] if obstacles or request.choosing else unused_notes(settings.expect, tally.expected)
-        )
+        remarks += [Note(NoteKind.GPU_INCIDENT, detail=each) for each in incidents]
+        earlier = [note for note in writer.run.remarks or () if not note.is_problem]
+        remarks += plan.notes if plan.size or plan.withheld else earlier
+        remarks += sorted(recorder.notes, key=lambda note: note.kind)
+        if not (obstacles or request.choosing):
+            remarks += unused_notes(settings.expect, tally.expected)
         run = replace(
-            writer.run,
+            writer.run.with_remarks(remarks),
             status="interrupted" if obstacles else "finished",
-            problems=problems,
-            notes=[*incidents, *notes],
             fail_on_flaky=settings.fail_on_flaky,
             gate=gate_rules(settings, request.fail_on),
         )
         excused = plan.exempt, plan.skipped_on_purpose
         if request.choosing:
             run, idle = as_part(run, request, self._intake, tally)
-            problems, excused = list(run.problems or ()), (excused[0] | idle, excused[1])
+            excused = excused[0] | idle, excused[1]
         if request.shard:  # Only all shards together tell whether a suite used the GPU.
             run = replace(run, unexercised=tally.idle_suites(*excused))
         elif not obstacles:
-            run = replace(run, problems=problems + tally.unexercised(*excused))
+            run = run.with_remarks([*(run.remarks or ()), *tally.unexercised(*excused)])
         if timing := self._loop.accounts.timing():
             tuners = self._scheduler.tuners.values()
             run = replace(run, timing=timing, tuning=[tuner.row() for tuner in tuners])
@@ -181,16 +181,14 @@ class Sweep:
                 run = with_missing_suites(run, tally, self._history())
             failing = failing_fingerprints(run, tally, self._open_store)
         except WriteError as error:  # The store's server is away. `resume` asks it again.
-            run = replace(run, status="interrupted", problems=[*(run.problems or ()), str(error)])
+            stopped = Note(NoteKind.STOPPED, detail=str(error))
+            run = replace(run.with_remarks([*(run.remarks or ()), stopped]), status="interrupted")
             failing = set() if request.fail_on == "new" else candidates(run, tally)
         interrupted = bool(obstacles and self._stop.reason)
         uses = request.suppressions.uses(tally.suppressed)
         run = concluded(run, tally, uses, failing, interrupted)
         writer.publish(run)
         return Exit(run.exit_code or 0)
-
-
-_TOO_SHORT = "the budget is too short: it ended before any test was checked"
 
 
 def as_part(
@@ -201,7 +199,7 @@ def as_part(
     ran = results - tally.verdicts[Verdict.SKIPPED] or (feed and feed.decided)
     finished = run.status == "finished"
     if finished and not ran and (not feed or feed.choice.chosen):
-        run = replace(run, problems=[*(run.problems or ()), _TOO_SHORT])
+        run = run.with_remarks([*(run.remarks or ()), Note(NoteKind.BUDGET_TOO_SHORT)])
     if not feed:
         return run, set()
     # What an interrupted `--changed` has not run is still planned.
@@ -212,7 +210,6 @@ def as_part(
         left_out=plan.size + plan.withheld - planned,
         chosen=feed.counts(run.chosen or ()),
         changed_since=feed.choice.since,
-        notes=list(dict.fromkeys([*feed.notes(finished), *(run.notes or ())])),
-    )
+    ).with_remarks([*feed.notes(finished), *(run.remarks or ())])
     # A change may well touch no kernel, but a budget that did not reach the GPU checked nothing.
     return run, feed.exempt if tally.exercised or request.flags.changed or not ran else set()

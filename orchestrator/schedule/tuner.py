@@ -8,10 +8,7 @@ level in between was over 1.2 times as fast as the better of those two (racechec
 import logging
 from dataclasses import dataclass
 
-from cudasan_batch.orchestrator.plan.timings import (
-    MIN_STARTUP,
-    SuiteHistory,
-)
+from cudasan_batch.orchestrator.plan.timings import MIN_STARTUP, SuiteHistory
 from cudasan_batch.orchestrator.plan.work import SuiteKey
 from cudasan_batch.queries.store.records import TuningRow
 from cudasan_batch.workers.model.gpu import Memory

@@ -6,6 +6,7 @@ from datetime import date
 from cudasan_batch.queries.store.records import SuppressionUse
 from cudasan_batch.workers.model.finding import Finding
 from cudasan_batch.workers.model.names import matches
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.sanitizer.rules import ExpectedError, Pattern
 
 from .schema import Expect, Suppression
@@ -68,9 +69,9 @@ def expected_in(rules: Sequence[Expect], suite: str) -> tuple[ExpectedError, ...
     )
 
 
-def unused_notes(rules: Sequence[Expect], used: Collection[str]) -> list[str]:
+def unused_notes(rules: Sequence[Expect], used: Collection[str]) -> list[Note]:
     return [
-        f"[[expect]] number {number} ({rule.name}) matched no error of a passing test."
+        Note(NoteKind.UNUSED_EXPECTATION, rule.name, number=number)
         for number, rule in enumerate(rules, 1)
         if rule.name not in used
     ]

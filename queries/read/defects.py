@@ -9,7 +9,8 @@ from cudasan_batch.queries.history.branches import base_runs, histories
 from cudasan_batch.queries.history.changes import Change, Status, defect_rows, diff
 from cudasan_batch.queries.store.errors import StoreError
 from cudasan_batch.queries.store.reader import Reader, Store
-from cudasan_batch.queries.store.records import Attribution, FindingRow, RunRow, StackFrame
+from cudasan_batch.queries.store.records import Attribution, FindingRow, RunRow
+from cudasan_batch.workers.model.finding import Frame
 
 #: How far back its platforms, and the run before it first showed, are sought.
 _RUNS_CONSULTED = 30
@@ -24,7 +25,7 @@ class DefectTest:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DefectDetail:
+class Defect:
     """As it was last seen. The fields are in the order that `show` prints them."""
 
     fingerprint: str
@@ -37,8 +38,8 @@ class DefectDetail:
     file: str | None
     line: int | None
     suppressed_by: str | None
-    device_stack: Sequence[StackFrame]
-    host_stack: Sequence[StackFrame]
+    device_stack: Sequence[Frame]
+    host_stack: Sequence[Frame]
     raw: str | None
     log: str | None
     command: str | None
@@ -147,7 +148,7 @@ def _platforms(store: Store, seen: Sequence[_Occurrence]) -> _Platforms:
     )[0]
 
 
-def defect_detail(store: Store, prefix: str) -> DefectDetail:
+def defect_detail(store: Store, prefix: str) -> Defect:
     every = store.only(list(store.catalog.runs), ["findings"])
     fingerprint = _whole_fingerprint(every, prefix)
     seen = _occurrences(store, every, fingerprint)
@@ -169,7 +170,7 @@ def defect_detail(store: Store, prefix: str) -> DefectDetail:
         names=[fingerprint, *names],
     )
     best, platforms = findings[0], _platforms(store, seen[-_RUNS_CONSULTED:])
-    return DefectDetail(
+    return Defect(
         fingerprint=fingerprint,
         tool=best.tool,
         kind=best.kind,
@@ -214,17 +215,17 @@ def defect_detail(store: Store, prefix: str) -> DefectDetail:
 _RETURNS_CONSULTED = 10
 
 
-def history_of(store: Store, defect: DefectDetail) -> Sequence[RunRow]:
+def history_of(store: Store, defect: Defect) -> Sequence[RunRow]:
     own = (runs for runs in histories(store) if any(r.run_id == defect.last_run for r in runs))
     return next(own, ())
 
 
-def _change(store: Store, run: RunRow, defect: DefectDetail) -> Change | None:
+def _change(store: Store, run: RunRow, defect: Defect) -> Change | None:
     names = defect.fingerprint, defect.fingerprint_v1
     return next((each for each in diff(store, run) if each.fingerprint in names), None)
 
 
-def why_not_checked(store: Store, defect: DefectDetail) -> str | None:
+def why_not_checked(store: Store, defect: Defect) -> str | None:
     """If the last run of its history neither showed it nor counted it as fixed."""
     history = history_of(store, defect)
     if not history or history[-1].run_id == defect.last_run or defect.status == "fixed":
@@ -233,7 +234,7 @@ def why_not_checked(store: Store, defect: DefectDetail) -> str | None:
     return f"in run {history[-1].run_id}, {change.reason}" if change and change.reason else None
 
 
-def reopened_in(store: Store, defect: DefectDetail) -> str | None:
+def reopened_in(store: Store, defect: Defect) -> str | None:
     """The commits with which it last came back after a fix, as `introduced_in` gives them."""
     history = history_of(store, defect)
     showing = store.only([run.run_id for run in history], ["findings"]).rows(

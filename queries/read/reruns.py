@@ -7,7 +7,7 @@ from cudasan_batch.queries.history.checkpoints import states_after
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import FindingRow, RunRow
 
-from .defects import DefectDetail, history_of
+from .defects import Defect, history_of
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class DefectTests:
     rate: float
 
 
-def _standing(store: Store, defect: DefectDetail) -> tuple[list[tuple[str, int]], float]:
+def _standing(store: Store, defect: Defect) -> tuple[list[tuple[str, int]], float]:
     """Each test in which it is not fixed, after the last run to show it there, and its rate."""
     last = store.run(defect.last_run)
     main = history_of(store, defect)
@@ -43,7 +43,7 @@ def _standing(store: Store, defect: DefectDetail) -> tuple[list[tuple[str, int]]
     return [(runs[position].run_id, key) for position, key, *_ in standing], rate
 
 
-def tests_of_defect(store: Store, defect: DefectDetail) -> DefectTests:
+def tests_of_defect(store: Store, defect: Defect) -> DefectTests:
     """The last run may have been a part, so earlier ones add the tests that it left out."""
     standing, rate = _standing(store, defect)
     reader = store.only({defect.last_run, *(run_id for run_id, _ in standing)}, ["findings"])

@@ -67,7 +67,7 @@ _BEST = "suppressed_by IS NOT NULL, attribution <> 'confirmed', line, suite, tes
 
 
 @dataclass(frozen=True)
-class Defect:
+class RunDefect:
     """A run's findings of one fingerprint, described by the best attributed of them.
 
     Stacks and records are large, so `sites` reads them, for the defects that a report shows.
@@ -122,9 +122,9 @@ class BriefResult:
     duration_s: float | None
 
 
-def defects(store: Store, run_id: str) -> list[Defect]:
+def defects(store: Store, run_id: str) -> list[RunDefect]:
     return store.only([run_id], ["findings"]).records(
-        Defect,
+        RunDefect,
         f"""WITH best AS (
                 SELECT DISTINCT ON (fingerprint)
                        fingerprint, fingerprint_version, tool, kind, severity, message, function,

@@ -4,11 +4,15 @@ A new column or nested field goes last, with a default of None: runs written bef
 unless connection.py derives a value. A new table is a record in `ROW_TYPES`. Times are UTC.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Self
+
+from cudasan_batch.workers.model.finding import ApiCall, Finding, Frame, Kind, Record, Severity
+from cudasan_batch.workers.model.invocation import Invocation
+from cudasan_batch.workers.model.note import Note
 
 #: A tool, a suite and a test. The test is None for a finding of no single test.
 TestId = tuple[str, str, str | None]
@@ -28,14 +32,6 @@ class Attribution(StrEnum):
     CONFIRMED = "confirmed"
     STREAM = "stream"
     BATCH = "batch"
-
-
-@dataclass(frozen=True, kw_only=True)
-class StackFrame:
-    function: str | None = None
-    file: str | None = None
-    line: int | None = None
-    module: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,6 +157,48 @@ class RunRow:
     #: In a shard, the suites that exercised no GPU, although some shard of each must.
     unexercised: Sequence[str] | None = None
     submitted: Submitted | None = None
+    #: Every note, problems included. `problems` and `notes` have their sentences, for users' SQL.
+    remarks: Sequence[Note] | None = None
+
+    def with_remarks(self, remarks: Iterable[Note]) -> Self:
+        """Return this row with these notes in place of its own."""
+        unique = list(dict.fromkeys(remarks))
+        return replace(
+            self,
+            remarks=unique,
+            problems=[note.sentence for note in unique if note.is_problem],
+            notes=[note.sentence for note in unique if not note.is_problem],
+        )
+
+
+@dataclass(slots=True, kw_only=True)
+class AttemptRow:
+    """One try of one test."""
+
+    outcome: str
+    #: What its framework, or the worker, said of how it ended.
+    message: str | None = None
+    #: Why the sanitizer may have missed a defect during the test.
+    unchecked_reason: str | None = None
+    #: What the end of its process left unchecked, through no fault of the test.
+    missing: str | None = None
+    #: The device fault that ended its checks.
+    fault: str | None = None
+    #: Whether it counts as passed, but stopped at a failure that was expected.
+    ended_early: bool = False
+    #: CUDA's numbers for the faults and the failed allocations in the driver's log.
+    logged_errors: Sequence[int] = ()
+    used_cuda: bool = True
+    #: Whether it had a process to itself.
+    alone: bool = False
+    #: How it differed from a usual try. Each is a `Condition`.
+    conditions: Sequence[str] = ()
+    #: Whether it has a say in the test's outcome. If not, it could only add findings.
+    counts: bool = True
+    duration_s: float | None = None
+    host: str | None = None
+    gpu_uuid: str | None = None
+    log: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -197,6 +235,14 @@ class ResultRow:
     expected: Sequence[str] | None = None
     #: Whether it failed with its pool allocators off, and passed with them on.
     needs_pools: bool | None = None
+    #: Whether it is evidence that a defect which it did not show is not there.
+    conclusive: bool | None = None
+    #: Whether it failed with no device fault to explain that, which fails its run.
+    fails_run: bool | None = None
+    #: What repeats it, unless it passed and is complete. `command` is its text, for users' SQL.
+    invocation: Invocation | None = None
+    #: Every try, in order. None stands for the one usual try that the other columns describe.
+    tries: Sequence[AttemptRow] | None = None
 
     @property
     def id(self) -> TestId:
@@ -231,8 +277,8 @@ class FindingRow:
     occurrences: int = 1
     attribution: Attribution
     suppressed_by: str | None = None
-    device_stack: Sequence[StackFrame] = ()
-    host_stack: Sequence[StackFrame] = ()
+    device_stack: Sequence[Frame] = ()
+    host_stack: Sequence[Frame] = ()
     raw: str | None = None
     log: str | None = None
     command: str | None = None
@@ -243,6 +289,37 @@ class FindingRow:
     fingerprint_v1: str | None = None
     #: The fingerprint of a fault that its test was let run past, and that may be its cause.
     after_fault: str | None = None
+    #: The rest of its record, so that nothing needs `raw` again.
+    subtype: str | None = None
+    other_access: Sequence[Frame] | None = None
+    api_call: ApiCall | None = None
+    #: What repeats it. `command` is its text, for users' SQL.
+    invocation: Invocation | None = None
+
+    @property
+    def finding(self) -> Finding:
+        """The finding that this row stores."""
+        record = Record(
+            kind=Kind(self.kind),
+            severity=Severity(self.severity),
+            message=self.message,
+            subtype=self.subtype or "",
+            device_stack=tuple(self.device_stack),
+            host_stack=tuple(self.host_stack),
+            other_access=tuple(self.other_access or ()),
+            api=self.api_call,
+            raw=self.raw or "",
+        )
+        return Finding(
+            record=record,
+            fingerprint=self.fingerprint,
+            function=self.function,
+            kernel=self.kernel,
+            file=self.file,
+            line=self.line,
+            fingerprint_v1=self.fingerprint_v1 or self.fingerprint,
+            after_fault=self.after_fault,
+        )
 
     @property
     def id(self) -> TestId:

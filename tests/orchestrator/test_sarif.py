@@ -9,8 +9,8 @@ import pytest
 from cudasan_batch.orchestrator.reports import sarif, sarif_rules
 from cudasan_batch.queries import connect
 from cudasan_batch.queries.store.conversion import from_plain
-from cudasan_batch.queries.store.records import FindingRow, StackFrame
-from cudasan_batch.workers.model.finding import Kind
+from cudasan_batch.queries.store.records import FindingRow
+from cudasan_batch.workers.model.finding import Frame, Kind
 from standins.commands import command
 from standins.github_rules import accepted
 from standins.nights import begin, finding, finish, night, result
@@ -119,9 +119,9 @@ def test_any_path_becomes_a_uri_that_github_takes(tmp_path, file, uri):
 
 def test_a_defect_in_a_library_points_at_the_repositorys_own_call_and_is_marked(tmp_path):
     stack = [
-        StackFrame(function="cublasSgemm", module="libcublas.so.13"),
-        StackFrame(function="linear", file="/venv/site-packages/torch/nn.py", line=9),
-        StackFrame(function="test_gemm", file="/repo/test_gemm.py", line=4),
+        Frame(function="cublasSgemm", module="libcublas.so.13"),
+        Frame(function="linear", file="/venv/site-packages/torch/nn.py", line=9),
+        Frame(function="test_gemm", file="/repo/test_gemm.py", line=4),
     ]
     inside = {"file": None, "line": None, "device_stack": [], "nvidia_library": "libcublas"}
     (found,) = of_findings(tmp_path, finding("t", "a", host_stack=stack, **inside))

@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 import pytest
 
 from cudasan_batch.orchestrator.reports.sources import source_of
-from cudasan_batch.queries.store.records import RunRow, StackFrame
+from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.workers.model.finding import Frame
 
 BEFORE, START, DURING, END, AFTER = (datetime(2026, 3, 2, hour) for hour in range(5))
 
@@ -26,7 +27,7 @@ def quoted(root, name, written=BEFORE, **run):
     (root / name).write_text("on disk\n")
     os.utime(root / name, (written.replace(tzinfo=UTC).timestamp(),) * 2)
     run = RunRow(started_at=START, finished_at=END, root=str(root), **run)
-    excerpt = source_of(StackFrame(file=f"{run.root}/{name}", line=1), run)
+    excerpt = source_of(Frame(file=f"{run.root}/{name}", line=1), run)
     return "".join(text for _, text in excerpt.lines), excerpt.notice or ""
 
 
@@ -53,7 +54,7 @@ def test_a_run_of_another_machine_is_quoted_from_the_current_checkout(commit, mo
     root, id = commit
     monkeypatch.chdir(root)
     run = RunRow(started_at=START, root="/runner/work", git_commit=id, git_dirty=False)
-    assert source_of(StackFrame(file="/runner/work/a.cu", line=1), run).lines == [(1, "committed")]
+    assert source_of(Frame(file="/runner/work/a.cu", line=1), run).lines == [(1, "committed")]
 
 
 @pytest.mark.parametrize("id", ["0" * 40, "--help"])

@@ -105,7 +105,7 @@ for year, published in [(2020, True), (2090, True), (2091, False)]:
     result = r.ResultRow(**place, outcome="passed", verdict="findings", complete=True, watts=7)
     finding = r.FindingRow(
         **place, fingerprint="f", fingerprint_version=1, kind="race", severity="error", message="m",
-        attribution="stream", device_stack=[r.StackFrame(offset=5)],
+        attribution="stream", device_stack=[r.Frame(offset=5)],
     )
     writer.add([result], [finding])
     writer.add_rows({"probes": [r.ProbeRow("", utc_now())]})
@@ -123,10 +123,15 @@ def test_a_release_that_adds_a_column_a_field_and_a_table_shares_a_store_with_th
     store, tmp_path
 ):
     package = shutil.copytree(Path(cudasan_batch.__file__).parent, tmp_path / "later/cudasan_batch")
-    source = (records := package / "queries/store/records.py").read_text()
-    for before, added in [("faulted: bool", "watts"), ("module: str", "offset")]:
+    for file, before, added in [
+        ("queries/store/records.py", "faulted: bool", "watts"),
+        ("workers/model/finding.py", "module: str", "offset"),
+    ]:
+        source = (package / file).read_text()
         source = source.replace(f"    {before}", f"    {added}: int | None = None\n    {before}")
-    records.write_text(source + NEW_TABLE)
+        (package / file).write_text(source)
+    with open(package / "queries/store/records.py", "a") as records:
+        records.write(NEW_TABLE)
     night(store, {"t": "a"})
     output = subprocess.check_output(
         [sys.executable, "-c", LATER_RELEASE, store],

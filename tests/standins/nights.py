@@ -5,8 +5,10 @@ from datetime import datetime
 
 from cudasan_batch.orchestrator.judge.gate import Tally, concluded
 from cudasan_batch.queries.store.conversion import from_plain
-from cudasan_batch.queries.store.records import FindingRow, ResultRow, RunRow, StackFrame
+from cudasan_batch.queries.store.records import FindingRow, ResultRow, RunRow
 from cudasan_batch.queries.store.writer import RunWriter, utc_now
+from cudasan_batch.workers.model.finding import Frame
+from cudasan_batch.workers.model.note import Note, NoteKind
 
 PLACE = {"tool": "memcheck", "suite": "unit"}
 ENDINGS = {
@@ -34,7 +36,10 @@ def result(test, ending="clean", **columns):
         "flaky": ending == "flaky",
         "ended_early": ending in ("failed", "xfail"),
     }
-    return ResultRow(**{**PLACE, "test": test, **usual, **columns})
+    row = ResultRow(**{**PLACE, "test": test, **usual, **columns})
+    row.conclusive = row.complete and not row.ended_early and row.verdict in ("clean", "findings")
+    row.fails_run = row.outcome == "failed" and not row.faulted
+    return row
 
 
 def finding(test, spec, **columns):
@@ -44,14 +49,14 @@ def finding(test, spec, **columns):
     usual = {
         "test": test,
         "fingerprint": fingerprint,
-        "fingerprint_version": 1,
+        "fingerprint_version": 2,
         "kind": "invalid-access",
         "severity": "error",
         "message": "Invalid __global__ write of size 4 bytes",
         "kernel": frame["function"],
         "attribution": "confirmed" if test else "batch",
         "suppressed_by": "a rule" if spec.startswith("-") else None,
-        "device_stack": [StackFrame(**frame)],
+        "device_stack": [Frame(**frame)],
     }
     return FindingRow(**{**PLACE, **frame, **usual, **columns})
 
@@ -59,7 +64,10 @@ def finding(test, spec, **columns):
 def begin(store, started_at=None, **run):
     started = datetime.fromisoformat(started_at) if started_at else utc_now()
     usual = {"source": "sweep", "tools": ["memcheck"], "root": "/repo", "started_at": started}
-    return RunWriter.create(store, from_plain(RunRow, {**usual, **run}))
+    row = from_plain(RunRow, {**usual, **run})
+    problems = [Note(NoteKind.STOPPED, detail=each) for each in row.problems or ()]
+    notes = [Note(NoteKind.GPU_INCIDENT, detail=each) for each in row.notes or ()]
+    return RunWriter.create(store, row.with_remarks([*problems, *notes]))
 
 
 def finish(writer, **run):

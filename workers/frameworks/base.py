@@ -7,13 +7,7 @@ from pathlib import Path
 
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.finding import Stack
-from cudasan_batch.workers.model.test import (
-    Group,
-    Outcome,
-    Program,
-    Test,
-    numbered,
-)
+from cudasan_batch.workers.model.test import Group, Outcome, Program, Test, numbered
 from cudasan_batch.workers.node.limits import usable_cores
 
 from .arguments import files_run_by

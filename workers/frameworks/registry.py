@@ -1,14 +1,12 @@
 """The frameworks by name, and which one a program uses."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from cudasan_batch.workers.model.errors import NotFound
-from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY as PLUGIN_DIRECTORY
-from cudasan_batch.workers.python.hook import cudasan_allocators as allocators
 
 from .base import Framework
 from .cases import CASES, Cases
@@ -88,15 +86,3 @@ def detect(argv: Sequence[str], stated: str | None = None) -> str:
     """The kind of a program. Of a stated kind, only the version is left to tell."""
     names = (_versions(stated) or [stated]) if stated else list(frameworks())
     return next((name for name in names[:-1] if framework(name).detects(argv)), names[-1])
-
-
-def environment_of(program: Program, base: Mapping[str, str]) -> dict[str, str]:
-    merged = {name: value for name, value in {**base, **program.env}.items() if value is not None}
-    torch = program.env.get(allocators.TORCH) or ""
-    if allocators.CUPY in program.env and allocators.TORCH_BACKEND in torch:
-        # Only here are the node's own options known. Those in the settings replace them.
-        inherited = base.get(allocators.TORCH) if torch == allocators.TORCH_BACKEND else None
-        merged |= allocators.with_torch_backend({**merged, allocators.TORCH: inherited or torch})
-    # Any program may start Python: a wrapper script does.
-    merged["PYTHONPATH"] = ":".join(filter(None, [PLUGIN_DIRECTORY, merged.get("PYTHONPATH")]))
-    return merged

@@ -103,6 +103,11 @@ class Program:
     #: Once it is listed, the index of the source that it came from.
     source: int | None = field(default=None, compare=False, repr=False)
 
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """Return the inherited variables, with this program's changes to them."""
+        merged = {**inherited, **self.env}
+        return {name: value for name, value in merged.items() if value is not None}
+
     def listing(self, tests: Iterable[Test]) -> Self:
         return replace(self, listed=sum(not test.skip for test in tests))
 

@@ -15,9 +15,10 @@ from typing import IO
 
 import psutil
 
-from cudasan_batch.workers.frameworks.registry import environment_of
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY
+from cudasan_batch.workers.python.hook import cudasan_allocators as allocators
 
 LISTING_TIMEOUT = 600
 
@@ -139,3 +140,15 @@ def kill(process: "subprocess.Popen[bytes]") -> None:
     for each in descendants:
         with contextlib.suppress(psutil.Error):
             each.kill()
+
+
+def environment_of(program: Program, base: Mapping[str, str]) -> dict[str, str]:
+    merged = {name: value for name, value in {**base, **program.env}.items() if value is not None}
+    torch = program.env.get(allocators.TORCH) or ""
+    if allocators.CUPY in program.env and allocators.TORCH_BACKEND in torch:
+        # Only here are the node's own options known. Those in the settings replace them.
+        inherited = base.get(allocators.TORCH) if torch == allocators.TORCH_BACKEND else None
+        merged |= allocators.with_torch_backend({**merged, allocators.TORCH: inherited or torch})
+    # Any program may start Python: a wrapper script does.
+    merged["PYTHONPATH"] = ":".join(filter(None, [PLUGIN_DIRECTORY, merged.get("PYTHONPATH")]))
+    return merged

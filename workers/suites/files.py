@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from cudasan_batch.workers.frameworks.registry import environment_of, framework
+from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.test import Program, Test
 
 #: A directory with one of these is a system, an environment or a toolkit.
@@ -174,7 +174,7 @@ def state_with_libraries(
     path: str, program: Program, base: Mapping[str, str], project: Project, known: KnownFiles
 ) -> FileState:
     """Of a file that this program runs."""
-    own = own_libraries(path, program.cwd, environment_of(program, base), project)
+    own = own_libraries(path, program.cwd, program.environment(base), project)
     env = {name: value for name, value in program.env.items() if name == LIBRARY_PATH}
     listed_as = Program("", (path,), program.cwd, env, source=program.source)
     libraries = {each: known.state(each) for each in own}

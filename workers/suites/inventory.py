@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cudasan_batch.workers.frameworks.arguments import binary_holds, files_run_by
-from cudasan_batch.workers.frameworks.registry import environment_of
 from cudasan_batch.workers.model.errors import Unreadable
 from cudasan_batch.workers.model.test import Group, Program
 from cudasan_batch.workers.sanitizer.flags import find_cuda_program
@@ -53,7 +52,7 @@ class KernelFinder:
         self._lock = threading.Lock()
 
     def _linked(self, path: str, program: Program, root: str) -> Iterator[str]:
-        env = environment_of(program, self._environment)
+        env = program.environment(self._environment)
         libraries = own_libraries(path, program.cwd, env, Project.at(root))
         yield path
         yield from (each for each in libraries if not _NVIDIAS.match(os.path.basename(each)))

@@ -14,6 +14,7 @@ from cudasan_batch.workers.frameworks.command import COMMAND
 from cudasan_batch.workers.frameworks.ctest_entries import is_one_test
 from cudasan_batch.workers.frameworks.registry import detect, framework
 from cudasan_batch.workers.model.errors import Unlistable
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Group, Program, Test, Variant, numbered
 
@@ -40,34 +41,26 @@ def _binary_behind(group: Group) -> str | None:
     return next((p for p in paths if _is_test_binary(p)), None)
 
 
-def on_wrappers(groups: Sequence[Group]) -> Iterator[str]:
+def on_wrappers(groups: Sequence[Group]) -> Iterator[Note]:
     wrapped = [(group, binary) for group in groups if (binary := _binary_behind(group))]
     if not wrapped:
         return
     (group, binary), others = wrapped[0], len(wrapped) - 1
     more = f" (and {others} more of {group.suite})" if others else ""
-    advice = (
-        f"To batch its cases, give a [[suite]] path = {json.dumps(binary, ensure_ascii=False)},"
-        " with the args and env that the wrapper would add."
-    )
+    entry = group.tests[0].name
+    path = json.dumps(binary, ensure_ascii=False)
+    yield Note(NoteKind.UNKNOWN_WRAPPER, entry + more, detail=path)
     if detect([binary]) == "gtest" and binary.endswith(group.program.argv[-1].lstrip(".")):
-        advice += ' If the wrapper passes arguments on, give it as command with kind = "gtest".'
-    yield (
-        f"{group.tests[0].name}{more} runs a test binary through an unknown wrapper,"
-        f" and so is one test. {advice}"
-    )
+        yield Note(NoteKind.WRAPPER_MAY_PASS_ARGUMENTS, entry, detail="gtest")
 
 
-def on_added_tests(groups: Sequence[Group]) -> Iterator[str]:
+def on_added_tests(groups: Sequence[Group]) -> Iterator[Note]:
     """A CTest entry selects from its binary, so there the other cases are no surprise."""
     known = {test.own_name for group in groups for test in group.tests}
     for group in groups[:1]:
         for tool, variant in group.variants.items():
             if not group.entries and (added := variant.names - known):
-                yield (
-                    f"The args for {tool} add tests to {group.suite} that were not run, such as"
-                    f" {min(added)}. To run them, put the args in a [[suite]] of their own."
-                )
+                yield Note(NoteKind.ARGUMENTS_ADD_TESTS, group.suite, [min(added)], detail=tool)
 
 
 def _takes_arguments(group: Group) -> bool:
@@ -128,7 +121,7 @@ class Listing:
     #: Whether the next listing is another source's share of the same suite. They may need each
     #: other's fixtures, so they are to be planned together.
     continues: bool = False
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     binaries: tuple[Binary, ...] = ()
 
     @property

@@ -12,7 +12,6 @@ from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from cudasan_batch.workers.frameworks.registry import environment_of
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.node.held_directory import held, remove_abandoned
 from cudasan_batch.workers.process.batch import Batch
@@ -210,7 +209,7 @@ class Copies:
                 continue
             original = Program("", (path,), manifest.cwd, manifest.loader_variables, source=source)
             copy = self.program(original)
-            env = environment_of(copy, self._environment)
+            env = copy.environment(self._environment)
             if library := loader.wrong_library(copy.argv[0], copy.cwd, env, wanted):
                 raise ShippingError(
                     f"the copy of {path} would not load the copy of {library}, since its RPATH or"

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cudasan_batch.workers.frameworks.base import Capture
-from cudasan_batch.workers.frameworks.registry import environment_of
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.process.batch import Batch, ProcessResult
@@ -97,7 +96,7 @@ class Site:
                 return path
             if listed.libraries and listed.listed_as:
                 program = copies.program(listed.listed_as) if copies else listed.listed_as
-                loading = program.argv[0], program.cwd, environment_of(program, self._environment)
+                loading = program.argv[0], program.cwd, program.environment(self._environment)
                 if library := self._loader.wrong_library(*loading, listed.libraries):
                     return library
         return None

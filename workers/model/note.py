@@ -1,0 +1,204 @@
+"""A note is something to tell the reader of a run. Its sentence is made when it is shown."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from .wording import count, listed
+
+
+class NoteKind(StrEnum):
+    """The values are stored, so they never change. The tables below give each its sentence."""
+
+    # Problems.
+    STOPPED = "stopped"
+    NO_TESTS = "no-tests"
+    UNLISTED_SUITE = "unlisted-suite"
+    UNKNOWN_SUITE = "unknown-suite"
+    UNEXERCISED_SUITE = "unexercised-suite"
+    MISSING_SUITES = "missing-suites"
+    BUDGET_TOO_SHORT = "budget-too-short"
+    MISSING_SHARD = "missing-shard"
+    MISSING_SHARDS = "missing-shards"
+    SHARDS_DIFFER = "shards-differ"
+    UNFINISHED_PART = "unfinished-part"
+    NOTHING_TO_MERGE = "nothing-to-merge"
+    NO_PART_HAS_TESTS = "no-part-has-tests"
+    OLD_PROBLEM = "old-problem"
+
+    # What was checked.
+    NO_LEAK_CHECK = "no-leak-check"
+    POOLS_OFF = "pools-off"
+    POOLS_NEEDED = "pools-needed"
+    POOL_PICKED = "pool-picked"
+    SMALL_PADDING = "small-padding"
+    ALLOCATION_ORDER_UNCHECKED = "allocation-order-unchecked"
+    LIBRARY_KERNELS_LEFT_OUT = "library-kernels-left-out"
+    CONFIGS_LEFT_OUT = "configs-left-out"
+    UNRECOGNISED_LIBRARY = "unrecognised-library"
+    FILTERS_DROPPED = "filters-dropped"
+    UNREADABLE_KERNELS = "unreadable-kernels"
+    TOOL_ASSUMED = "tool-assumed"
+
+    # Which tests ran.
+    UNKNOWN_WRAPPER = "unknown-wrapper"
+    WRAPPER_MAY_PASS_ARGUMENTS = "wrapper-may-pass-arguments"
+    ARGUMENTS_ADD_TESTS = "arguments-add-tests"
+    UNUSED_FILTER = "unused-filter"
+    UNUSED_OVERRIDE = "unused-override"
+    UNUSED_EXPECTATION = "unused-expectation"
+    NO_LAUNCHES_FOR_CHANGE = "no-launches-for-change"
+    NO_LAUNCHES_FOR_BUDGET = "no-launches-for-budget"
+    EVERY_TEST_RUNS = "every-test-runs"
+    WHOLE_SUITE_RUNS = "whole-suite-runs"
+    EVERY_LAUNCHING_TEST_RUNS = "every-launching-test-runs"
+    TOO_LONG_FOR_BUDGET = "too-long-for-budget"
+    KERNELS_OVER_BUDGET = "kernels-over-budget"
+
+    # How the run went.
+    GPU_INCIDENT = "gpu-incident"
+    MERGED = "merged"
+    OLD_NOTE = "old-note"
+
+
+#: A problem means that something went unchecked, so its run cannot pass.
+_PROBLEMS: dict[str, str] = {
+    NoteKind.STOPPED: "{detail}",
+    NoteKind.NO_TESTS: "no tests: {detail}",
+    NoteKind.UNLISTED_SUITE: "{subject} cannot be listed: {detail}",
+    NoteKind.UNKNOWN_SUITE: (
+        "{subject}: no such file, directory or program, and no suite of that name"
+    ),
+    NoteKind.UNEXERCISED_SUITE: (
+        "every test of {subject} was skipped or made no CUDA call"
+        " (allow_unexercised = true accepts that)"
+    ),
+    NoteKind.MISSING_SUITES: (
+        "{suites} of the last full run did not run (removed_suites accepts that)"
+    ),
+    NoteKind.BUDGET_TOO_SHORT: "the budget is too short: it ended before any test was checked",
+    NoteKind.MISSING_SHARD: "shard {names} of {number} is missing for {subject}",
+    NoteKind.MISSING_SHARDS: "shards {names} of {number} are missing for {subject}",
+    NoteKind.SHARDS_DIFFER: "the other runs listed other tests than run {subject}",
+    NoteKind.UNFINISHED_PART: "run {subject} has not finished: `resume` it, and merge again",
+    NoteKind.NOTHING_TO_MERGE: "the store {subject} has no run{detail} to merge",
+    NoteKind.NO_PART_HAS_TESTS: "no part has a test",
+    NoteKind.OLD_PROBLEM: "{detail}",
+}
+
+_REMARKS: dict[str, str] = {
+    NoteKind.NO_LEAK_CHECK: (
+        "Python suites were not checked for leaks (leak_check = true checks them)."
+    ),
+    NoteKind.POOLS_OFF: "Pool allocators were off for {names} (keep_pools = true keeps them).",
+    NoteKind.POOLS_NEEDED: (
+        "Some tests passed only with their pool allocators on, so overruns in them may be hidden"
+        " (their results have needs_pools set)."
+    ),
+    NoteKind.POOL_PICKED: (
+        "Code in {names} picked a pool allocator after it was turned off, so overruns may be"
+        " hidden (those results are incomplete)."
+    ),
+    NoteKind.SMALL_PADDING: (
+        "Some tests of {names} ran out of memory, and were then checked with less padding."
+    ),
+    NoteKind.ALLOCATION_ORDER_UNCHECKED: (
+        "Some tests of {names} were not checked for using memory before its allocation, which"
+        " they do only while their pool allocator is off."
+    ),
+    NoteKind.LIBRARY_KERNELS_LEFT_OUT: (
+        "The kernels of PyTorch and of NVIDIA's libraries were left out under {names}"
+        " (library_kernels = true checks them)."
+    ),
+    NoteKind.CONFIGS_LEFT_OUT: (
+        "Some autotune configurations of {names} were not launched, and later nights take other"
+        ' ones (autotune_configs = "all" launches them all).'
+    ),
+    NoteKind.UNRECOGNISED_LIBRARY: (
+        "The installed version of {names} was not recognised, and was left alone. Its pool and"
+        " its autotuner may hide defects."
+    ),
+    NoteKind.FILTERS_DROPPED: (
+        "initcheck checked every kernel: before compute-sanitizer 2026.4, a kernel filter makes"
+        " what the other kernels write look uninitialized."
+    ),
+    NoteKind.UNREADABLE_KERNELS: "The kernels in {names} are known only once launched: {detail}.",
+    NoteKind.TOOL_ASSUMED: (
+        "A log that does not tell its tool was taken for memcheck's (--tool states it)."
+    ),
+    NoteKind.UNKNOWN_WRAPPER: (
+        "{subject} runs a test binary through an unknown wrapper, and so is one test. To batch"
+        " its cases, give a [[suite]] path = {detail}, with the args and env that the wrapper"
+        " would add."
+    ),
+    NoteKind.WRAPPER_MAY_PASS_ARGUMENTS: (
+        "If the wrapper of {subject} passes arguments on, give it as command with"
+        ' kind = "{detail}".'
+    ),
+    NoteKind.ARGUMENTS_ADD_TESTS: (
+        "The args for {detail} add tests to {subject} that were not run, such as {names}."
+        " To run them, put the args in a [[suite]] of their own."
+    ),
+    NoteKind.UNUSED_FILTER: "--filter {subject!r} matches no test.",
+    NoteKind.UNUSED_OVERRIDE: "[[override]] number {number} ({subject}) matches no test.",
+    NoteKind.UNUSED_EXPECTATION: (
+        "[[expect]] number {number} ({subject}) matched no error of a passing test."
+    ),
+    NoteKind.NO_LAUNCHES_FOR_CHANGE: (
+        "No earlier run recorded these tests' launches, so all of them run"
+        " (`submit --coverage` does)."
+    ),
+    NoteKind.NO_LAUNCHES_FOR_BUDGET: (
+        "No earlier run recorded these tests' launches, so the budget cannot aim at every kernel"
+        " (`submit --coverage` does)."
+    ),
+    NoteKind.EVERY_TEST_RUNS: "Every test runs: {detail}.",
+    NoteKind.WHOLE_SUITE_RUNS: "Every test of {subject} runs: {detail}.",
+    NoteKind.EVERY_LAUNCHING_TEST_RUNS: (
+        "Every test that launches a kernel runs: device code in {names} has changed, and no"
+        " kernel's machine code shows where."
+    ),
+    NoteKind.TOO_LONG_FOR_BUDGET: "Too long for this budget: {tests}.",
+    NoteKind.KERNELS_OVER_BUDGET: (
+        "Some kernels may be unchecked: the budget did not get through {tests} chosen to launch"
+        " every kernel."
+    ),
+    NoteKind.GPU_INCIDENT: "{detail}",
+    NoteKind.MERGED: "Merged from {names}.",
+    NoteKind.OLD_NOTE: "{detail}",
+}
+
+#: How many of a note's names its sentence shows.
+_NAMES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Note:
+    #: A `NoteKind`, unless a later release wrote it.
+    kind: str
+    #: What it is about, such as a suite or a run.
+    subject: str | None = None
+    names: Sequence[str] = ()
+    number: int | None = None
+    #: A cause, in the words of whatever reported it.
+    detail: str | None = None
+
+    def __post_init__(self) -> None:
+        # A stored note comes back with a list, and must equal the note that was stored.
+        object.__setattr__(self, "names", tuple(self.names or ()))
+
+    @property
+    def is_problem(self) -> bool:
+        return self.kind in _PROBLEMS
+
+    @property
+    def sentence(self) -> str:
+        template = _PROBLEMS.get(self.kind) or _REMARKS.get(self.kind) or self.kind
+        return template.format(
+            subject=self.subject,
+            names=listed(self.names, _NAMES_SHOWN),
+            number=self.number,
+            detail=self.detail or "",
+            tests=count(self.number or 0, "test"),
+            suites=count(len(self.names), "suite"),
+        )
