@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.orchestrator.git import git, unbound_environment
+from cudasan_batch.orchestrator.git import Git, environment_without_repository
 from cudasan_batch.queries.read.bisections import Bisection, Mark, Step, Suspect
 from cudasan_batch.queries.read.defects import reopened_in
 from cudasan_batch.queries.store.reader import Store
@@ -27,11 +27,11 @@ def worktree(repository: str, commit: str) -> Iterator[str]:
         # Some builds depend on the name of their directory.
         path = os.path.join(os.path.realpath(scratch), os.path.basename(repository))
         try:
-            git(repository, "worktree", "add", "--detach", "--quiet", path, commit)
+            Git(repository).run("worktree", "add", "--detach", "--quiet", path, commit)
             yield path
         finally:
             with contextlib.suppress(UsageError):
-                git(repository, "worktree", "remove", "--force", "--force", path)
+                Git(repository).run("worktree", "remove", "--force", "--force", path)
 
 
 def build(command: str, directory: str, output: IO[bytes], timeout: float | None) -> str | None:
@@ -40,7 +40,7 @@ def build(command: str, directory: str, output: IO[bytes], timeout: float | None
         command,
         shell=True,
         cwd=directory,
-        env=unbound_environment(),
+        env=environment_without_repository(),
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
@@ -67,7 +67,9 @@ _BUILD_BYTES = 16 * 2**10
 
 def _resolve(repository: str, name: str, flag: str) -> str:
     try:
-        return git(repository, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+        return Git(repository).run(
+            "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}"
+        )
     except UsageError:
         advice = f"fetch it (`git fetch --unshallow` in a shallow clone), or give {flag}"
         raise UsageError(f"the repository has no commit {name}: {advice}") from None
@@ -78,7 +80,7 @@ def commit_range(
 ) -> tuple[str, str]:
     """Its good end is an ancestor of its bad end. Those that are not given come from history."""
     defect, repository = verifier.defect, verifier.home
-    git(repository, "rev-parse", "--git-dir")
+    Git(repository).run("rev-parse", "--git-dir")
     before, _, first = (reopened_in(store, defect) or defect.introduced_in or "").partition("..")
     if not (good := good or before):
         raise UsageError(
@@ -87,7 +89,7 @@ def commit_range(
         )
     bad = _resolve(repository, bad or first or defect.first_commit or "HEAD", "--bad")
     good = _resolve(repository, good, "--good")
-    bases = git(repository, "rev-list", "--boundary", f"{good}..{bad}")
+    bases = Git(repository).run("rev-list", "--boundary", f"{good}..{bad}")
     if not bases:
         raise UsageError(
             f"no commit lies after {good[:12]} and up to {bad[:12]}, so the defect may be"
@@ -95,7 +97,7 @@ def commit_range(
         )
     if "-" not in bases:
         raise UsageError(f"{good[:12]} and {bad[:12]} have no common ancestor in this clone")
-    return git(repository, "merge-base", good, bad), bad
+    return Git(repository).run("merge-base", good, bad), bad
 
 
 @dataclass
@@ -110,16 +112,16 @@ class Bisector:
     _programs: set[str] = field(default_factory=set)
 
     def _describe(self, commit: str) -> Suspect:
-        shown = git(
-            self.verifier.home, "log", "-1", "--no-show-signature", "--format=%H%n%an%n%s", commit
+        shown = Git(self.verifier.home).run(
+            "log", "-1", "--no-show-signature", "--format=%H%n%an%n%s", commit
         )
         whole, author, subject = [*shown.split("\n"), "", ""][:3]
         return Suspect(commit=whole, subject=subject, author=author)
 
     def _build(self, tree: str, commit: str) -> str | None:
-        git(tree, "checkout", "--quiet", "--force", "--detach", commit)
+        Git(tree).run("checkout", "--quiet", "--force", "--detach", commit)
         if self._programs:  # A commit that does not build them must not be judged by another's.
-            git(tree, "--literal-pathspecs", "clean", "--quiet", "-fx", "--", *self._programs)
+            Git(tree).run("--literal-pathspecs", "clean", "--quiet", "-fx", "--", *self._programs)
         with tempfile.TemporaryFile() as output:
             failure = build(self.command, tree, output, self.build_timeout)
             output.seek(max(0, output.seek(0, os.SEEK_END) - _BUILD_BYTES))
@@ -158,7 +160,7 @@ class Bisector:
     def _suspects(self, good: str) -> list[str]:
         """The commits that may be the first bad one. The first of them halves the rest best."""
         ends = self._marked(Mark.BAD)[-1], "--not", good, *self._marked(Mark.GOOD)
-        lines = git(self.verifier.home, "rev-list", "--bisect-all", *ends).splitlines()
+        lines = Git(self.verifier.home).run("rev-list", "--bisect-all", *ends).splitlines()
         return [line.split()[0] for line in lines]
 
     def _search(self, tree: str, good: str, bad: str) -> tuple[list[str], str | None]:
@@ -185,7 +187,7 @@ class Bisector:
             return [*suspects, good], f"It may be older, since {good[:12]} could not be checked."
         if len(suspects) > 1:
             return suspects, "All but the last of them were skipped."
-        parents = git(tree, "rev-parse", f"{suspects[0]}^@").split()
+        parents = Git(tree).run("rev-parse", f"{suspects[0]}^@").split()
         if any(step.commit in parents and step.reason == _NO_TEST for step in self.steps):
             return suspects, "This commit adds the test that shows it, so its cause may be older."
         return suspects, None
@@ -194,7 +196,7 @@ class Bisector:
         home = self.verifier.home
         with worktree(home, bad) as tree:
             suspects, remark = self._search(tree, good, bad)
-        order = git(home, "rev-list", "--topo-order", "--reverse", f"{good}..{bad}").split()
+        order = Git(home).run("rev-list", "--topo-order", "--reverse", f"{good}..{bad}").split()
         return Bisection(
             fingerprint=self.verifier.defect.fingerprint,
             finished_at=utc_now(),

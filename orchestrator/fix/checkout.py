@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.orchestrator.git import git
+from cudasan_batch.orchestrator.git import Git
 from cudasan_batch.orchestrator.runs.command_line import paths_under
 from cudasan_batch.orchestrator.settings.loading import SettingsFile, find_settings
 from cudasan_batch.queries.store.records import RunRow
@@ -49,14 +49,14 @@ class Checkout:
 def project_root(cwd: str) -> str:
     """Outside git, a project starts where its settings are."""
     try:
-        return git(cwd, "rev-parse", "--show-toplevel")
+        return Git(cwd).run("rev-parse", "--show-toplevel")
     except UsageError:
         return find_settings(None, Path(cwd)).root
 
 
 def _has_commit(directory: str, commit: str | None) -> bool:
     try:
-        return bool(commit and git(directory, "cat-file", "-t", "--end-of-options", commit))
+        return bool(commit and Git(directory).run("cat-file", "-t", "--end-of-options", commit))
     except UsageError:
         return False
 

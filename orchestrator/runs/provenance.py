@@ -109,7 +109,7 @@ def ci_job(environment: Mapping[str, str]) -> CiJob:
 
 
 def repository_root(directory: str) -> str:
-    return Git(directory).ask("rev-parse", "--show-toplevel") or directory
+    return Git(directory).root() or directory
 
 
 def _based_on(run: RunRow, branch: str | None, commit: Commit) -> RunRow:
@@ -162,12 +162,15 @@ def against(run: RunRow, git: Git, ref: str, stored: Callable[[], Sequence[RunRo
             return _based_on(run, each.git_branch, Commit())
         if is_commit_id(ref) and (each.git_commit or "").startswith(ref):
             return _based_on(run, None, Commit(each.git_commit, each.commit_time))
+    git.require_trust()
     raise UsageError(f"--against {ref}: neither git nor the store knows such a branch or commit")
 
 
 def with_provenance(run: RunRow, git: Git, flags: Flags, main_branches: Sequence[str]) -> RunRow:
     job, head = ci_job(os.environ), git.commit("HEAD")
     in_ci = job != CiJob()
+    if not head and not is_commit_id(flags.commit or job.commit or ""):
+        git.require_trust()
     if head and job.commit not in (None, head.id) and not job.target:
         job = CiJob(default_branch=job.default_branch)  # It has checked out something else.
     if flags.commit:
@@ -198,6 +201,7 @@ def with_provenance(run: RunRow, git: Git, flags: Flags, main_branches: Sequence
     base_branch, base = _fork(git, run, job, mains)
     if flags.base:
         if not ((stated := git.commit(flags.base)) or is_commit_id(flags.base)):
+            git.require_trust()
             raise UsageError(f"--base {flags.base}: git knows no such commit")
         base = stated or Commit(flags.base)
     return _based_on(run, base_branch, base)

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
+from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git
 from cudasan_batch.orchestrator.runs.provenance import against, with_provenance
 from cudasan_batch.orchestrator.settings.request import Flags
@@ -161,3 +162,71 @@ def test_against_asks_git_and_then_the_store(origin, tmp_path, how, ref, branch,
     stored = [replace(run, git_branch="old", git_commit=origin.ids["root"])]
     run = against(run, Git(str(tmp_path / "checkout")), ref.format(**origin.ids), lambda: stored)
     assert (run.base_branch, origin.names.get(run.base_commit)) == (branch, commit)
+
+
+@pytest.mark.parametrize(
+    ("variable", "path"),
+    [
+        ("GIT_DIR", ".git"),
+        ("GIT_COMMON_DIR", ".git"),
+        ("GIT_WORK_TREE", "."),
+        ("GIT_INDEX_FILE", ".git/index"),
+        ("GIT_OBJECT_DIRECTORY", ".git/objects"),
+    ],
+)
+def test_the_variables_of_a_git_hook_do_not_lead_to_another_repository(
+    origin, tmp_path, variable, path
+):
+    checkout(origin, tmp_path / "checkout", "branch", "topic")
+    origin.repo.git("init", "-q", tmp_path / "other")
+    run = provenance(origin, tmp_path / "checkout", {variable: str(tmp_path / "other" / path)})
+    assert (brief(origin, run), run.git_dirty) == (TOPIC, False)
+
+
+#: With this variable, git acts as if another user owned every repository.
+OTHER_OWNER = {"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1", "GIT_CONFIG_NOSYSTEM": "1"}
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"commit": "HEAD"}, {"commit": "{trunk}", "base": "origin/topic"}], ids=str
+)
+def test_a_checkout_that_git_refuses_is_an_error_with_the_remedy(origin, tmp_path, flags):
+    checkout(origin, tmp_path, "branch", "trunk")
+    with pytest.raises(UsageError, match=r"git config --global --add safe\.directory"):
+        provenance(origin, tmp_path, OTHER_OWNER, **flags)
+
+
+def test_flags_or_ci_variables_give_the_commit_of_a_checkout_that_git_refuses(origin, tmp_path):
+    checkout(origin, tmp_path, "branch", "trunk")
+    assert brief(origin, provenance(origin, tmp_path, OTHER_OWNER | GITLAB)) == MAIN
+    run = provenance(origin, tmp_path, OTHER_OWNER, commit="{topic}", branch="topic")
+    assert brief(origin, run) == ("topic", "topic", False, None)
+
+
+def test_the_remedy_for_a_refused_checkout_works(origin, tmp_path):
+    path = tmp_path / "checkout"
+    checkout(origin, path, "branch", "trunk")
+    settings = tmp_path / "gitconfig"
+    origin.repo.git("config", "--file", settings, "--add", "safe.directory", path)
+    trusting = OTHER_OWNER | {"GIT_CONFIG_GLOBAL": str(settings)}
+    assert brief(origin, provenance(origin, path, trusting)) == MAIN
+
+
+def test_a_file_is_read_as_it_was_committed(origin, tmp_path):
+    checkout(origin, tmp_path, "branch", "trunk")
+    (tmp_path / "file").write_text("changed")
+    git = Git(str(tmp_path))
+    assert git.file_at(origin.ids["root"], "file") == b"text"
+    assert git.file_at(origin.ids["root"], "missing") is None
+    assert git.file_at(origin.ids["root"], "null\0byte") is None
+    assert git.file_at("0" * 40, "file") is None
+
+
+def test_reading_a_file_does_not_make_a_partial_clone_fetch_it(origin, tmp_path, monkeypatch):
+    monkeypatch.delenv("GIT_NO_LAZY_FETCH", raising=False)
+    origin.repo.git("config", "uploadpack.allowFilter", "true")
+    url = origin.repo.bench.path.as_uri()
+    origin.repo.git("clone", "-q", "--filter=blob:none", "--no-checkout", url, tmp_path)
+    git = Git(str(tmp_path))
+    assert git.file_at("HEAD", "file") is None
+    assert git.ask("cat-file", "blob", "HEAD:file") == "text"
