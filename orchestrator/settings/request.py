@@ -17,11 +17,10 @@ from cudasan_batch.workers.model.test import Group
 from cudasan_batch.workers.python.hook import cudasan_allocators as allocators
 from cudasan_batch.workers.sanitizer.checks import Checks, Option
 from cudasan_batch.workers.sanitizer.flags import TOOLS, parse_options
-from cudasan_batch.workers.sanitizer.rules import PRESETS
 from cudasan_batch.workers.suites.model import Source
 
 from .loading import SettingsFile, find_settings
-from .rules import Suppressions, expected_in
+from .rules import Suppressions, expected_in, silencing_rules
 from .schema import Override, Settings, Suite, Tunables
 from .suite_choice import Shard, choose_suites
 
@@ -252,12 +251,8 @@ class Request:
             options += parse_options(layer.sanitizer_args)
         options += parse_options(overriding)
         options += parse_options(self.flags.sanitizer_args)
-        presets = _first(self.setting(suite, "silence_presets"), PRESETS)
-        silenced = [pattern for name in presets for pattern in PRESETS[name]]
-        silenced += [rule.pattern for rule in self.settings.silence]
-        checks = Checks(
-            tool, options=tuple(options), silenced=tuple(silenced), coverage=self.coverage
-        )
+        silenced = silencing_rules(self.settings, self.setting(suite, "silence_presets"))
+        checks = Checks(tool, options=tuple(options), silenced=silenced, coverage=self.coverage)
         return replace(
             checks, max_records=self._tunable(suite, tool, "max_records") or checks.max_records
         )

@@ -1,44 +1,46 @@
 """The `[[suppress]]` and `[[expect]]` rules that hold in a suite, and which went unused."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 
 from cudasan_batch.queries.store.records import SuppressionUse
 from cudasan_batch.workers.model.finding import Finding
 from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.note import Note, NoteKind
-from cudasan_batch.workers.sanitizer.rules import ExpectedError, Pattern
+from cudasan_batch.workers.sanitizer.rules import PRESETS, ExpectedError, Pattern
 
-from .schema import Expect, Suppression
+from .schema import Expect, Settings, Suppression
 
 
 def _name(rule: Suppression) -> str:
     return rule.name or ", ".join(f"{key}={value}" for key, value in rule.conditions.items())
 
 
-def _pattern(rule: Suppression) -> Pattern:
-    return Pattern(**{k: v for k, v in rule.conditions.items() if k not in ("test", "suite")})
-
-
 class Suppressions:
     def __init__(self, rules: Sequence[Suppression], today: date) -> None:
-        self._rules, self._today = rules, today
-        self._in_force = [(rule, _pattern(rule)) for rule in rules if not self._expired(rule)]
+        self._rules = rules
+        self._today = today
+        self._in_force = [
+            (_name(rule), Pattern(**rule.conditions)) for rule in rules if not self._expired(rule)
+        ]
 
     def _expired(self, rule: Suppression) -> bool:
         return rule.expires is not None and rule.expires < self._today
 
     def rule_for(self, finding: Finding, suite: str, test: str | None) -> str | None:
-        for rule, pattern in self._in_force:
-            in_test = rule.test is None or (test is not None and matches(test, rule.test))
-            if in_test and matches(suite, rule.suite or "*") and pattern.matches(finding):
-                return _name(rule)
+        """Return the name of the first rule that suppresses this finding."""
+        for name, pattern in self._in_force:
+            if pattern.matches(finding, suite, test):
+                return name
         return None
 
-    def patterns_in(self, suite: str) -> tuple[tuple[Pattern, str | None], ...]:
-        """Each with the glob of the tests that it holds for, if not for all."""
+    def patterns_in(self, suite: str) -> tuple[Pattern, ...]:
+        """Return the rules that hold in a suite, for a worker, which knows no suite's name."""
         return tuple(
-            (p, rule.test) for rule, p in self._in_force if matches(suite, rule.suite or "*")
+            replace(pattern, suite=None)
+            for _, pattern in self._in_force
+            if matches(suite, pattern.suite or "*")
         )
 
     def uses(self, counts: Mapping[str, int]) -> list[SuppressionUse]:
@@ -54,19 +56,28 @@ class Suppressions:
         ]
 
 
-def expected_in(rules: Sequence[Expect], suite: str) -> tuple[ExpectedError, ...]:
-    return tuple(
-        ExpectedError(
-            rule.name,
-            rule.test,
-            None if rule.error is None else str(rule.error),
-            Pattern(
-                fingerprint=rule.fingerprint, kind=rule.kind, function=rule.function, call=rule.call
-            ),
-        )
-        for rule in rules
-        if matches(suite, rule.suite or "*")
+def silencing_rules(settings: Settings, presets: Iterable[str] | None) -> tuple[Pattern, ...]:
+    """Return the patterns of the records that are no findings. None stands for every preset."""
+    names = PRESETS if presets is None else presets
+    built_in = [pattern for name in names for pattern in PRESETS[name]]
+    own = [rule.pattern for rule in settings.silence]
+    return (*built_in, *own)
+
+
+def _expected_error(rule: Expect) -> ExpectedError:
+    pattern = Pattern(
+        test=rule.test,
+        error=None if rule.error is None else str(rule.error),
+        fingerprint=rule.fingerprint,
+        kind=rule.kind,
+        function=rule.function,
+        call=rule.call,
     )
+    return ExpectedError(rule.name, pattern)
+
+
+def expected_in(rules: Sequence[Expect], suite: str) -> tuple[ExpectedError, ...]:
+    return tuple(_expected_error(rule) for rule in rules if matches(suite, rule.suite or "*"))
 
 
 def unused_notes(rules: Sequence[Expect], used: Collection[str]) -> list[Note]:

@@ -114,7 +114,7 @@ def test_each_setting_resolves_alone(bench):
 @pytest.mark.parametrize(
     ("condition", "applies"),
     [
-        ("fingerprint = 'c0bbc*'", True),
+        ("fingerprint = '9ab3e*'", True),
         ("kind = 'invalid-access'", True),
         ("function = 'zoo::read_*'", True),
         ("file = 'src/zoo.cu'", True),

@@ -1,7 +1,6 @@
 """When a test has printed too many records to be worth waiting for."""
 
 from cudasan_batch.workers.model.attempt import Occurrence
-from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.sanitizer.checks import Checks
 
 #: Host records are slower to pile up, and a large batch may well leak thousands of buffers.
@@ -22,11 +21,9 @@ class FloodLimit:
 
     def _is_suppressed(self, occurrence: Occurrence) -> bool:
         test = occurrence.test
-        return self._checks.expects(test, occurrence.finding) or any(
-            (glob is None or (test is not None and matches(test, glob)))
-            and pattern.matches(occurrence.finding)
-            for pattern, glob in self._checks.suppressed
-        )
+        finding = occurrence.finding
+        suppressed = any(rule.matches(finding, test=test) for rule in self._checks.suppressed)
+        return suppressed or self._checks.expects(test, finding)
 
     def is_reached_by(self, occurrence: Occurrence) -> bool:
         """Counts one more record of it."""

@@ -26,8 +26,8 @@ class Checks:
     silenced: tuple[Pattern, ...] = ()
     #: Device records that one test may print before it is stopped.
     max_records: int = 2_000
-    #: Records that do not count towards that, each with a glob if it holds for some tests only.
-    suppressed: tuple[tuple[Pattern, str | None], ...] = ()
+    #: Records that do not count towards that.
+    suppressed: tuple[Pattern, ...] = ()
     expected: tuple[ExpectedError, ...] = ()
     #: Whether launches are recorded.
     coverage: bool = False
