@@ -9,6 +9,8 @@ from standins.logs import findings, prefixed, sessions, verdict
 MORE = DATA / "recordings/more"
 LAUNCH = ["Launch #1", "  Kernel: _Z1kv", "  Grid:   (1, 1, 1)", ""]
 UNTRACKED = "Internal Sanitizer Error: The Sanitizer encountered an error while launching k"
+RECOMPILING = "CUDA API Warning: Selective device code recompilation in progress."
+IMEX = "CUDA API Error: Fabric handle support is dependent on IMEX channels."
 CLASSES = {
     Notice.PROCESS_UNCHECKED: [
         "Error: CUDA initialized before the Sanitizer.",
@@ -51,6 +53,8 @@ CLASSES = {
         "It can be loaded in the debugger",
         "cuda-gdb -ex 'target cudacore core.1'",
         "Warning: Failed to generate coredump.",
+        RECOMPILING,
+        IMEX,
         "Default timeout can be adjusted",
         "Try using --racecheck-num-hazards",
         "Failed to initialize default locale",
@@ -75,7 +79,7 @@ def test_a_message_about_the_sanitizer_has_its_class(notice, message):
     "message",
     [
         "Warning: Something that no release has said yet",
-        "Internal system error during the TMEM allocation.",
+        "Internal system failure of a new sort",
         "Launch failed",
     ],
 )
@@ -93,6 +97,8 @@ def test_any_other_message_is_kept_as_a_finding(message):
         ([*LAUNCH, "RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)"], True),
         (["Info: Race reported", "RACECHECK SUMMARY: 1 hazard displayed (1 error)"], True),
         (["Warning: Failed to generate coredump.", "ERROR SUMMARY: 1 error"], False),
+        ([RECOMPILING, IMEX, "ERROR SUMMARY: 2 errors"], False),
+        ([RECOMPILING, IMEX, "ERROR SUMMARY: 3 errors"], True),
         (["Generating coredump file core.1", "ERROR SUMMARY: 1 error"], True),
         ([*CLASSES[Notice.OUT_OF_MEMORY], "ERROR SUMMARY: 1 error"], False),
         ([*CLASSES[Notice.HAZARD_CAP], "RACECHECK SUMMARY: 1 hazard (1 warning)"], False),
@@ -124,6 +130,14 @@ def test_a_recording_yields_no_defect_of_the_sanitizers_making(name, expected, l
     assert [finding.record.subtype for finding in findings(text)] == messages
     assert {notice for notice in session.notices if notice.is_loss} == losses
     assert verdict(text) == expected
+
+
+def test_a_remark_of_the_driver_neither_hides_a_failed_call_nor_doubles_it():
+    frame = "    Host Frame: grow() in a.cu:7 [0x1] in app"
+    explanation = "CUDA API Error: The handle type is not permitted"
+    call = "Program hit CUDA_ERROR_NOT_PERMITTED (error 800) on CUDA API call to cuMemCreate."
+    text = prefixed(explanation, frame, IMEX, frame, call, frame, "ERROR SUMMARY: 3 errors")
+    assert [finding.record.subtype for finding in findings(text)] == ["cuMemCreate 800"]
 
 
 def test_an_xml_report_classes_its_messages_too():

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from cudasan_batch.workers.model.finding import Finding, Kind, Record, Severity
 
+from .messages import TENSOR_MEMORY, USE_BEFORE_ALLOCATION_EXCEPTION, is_deadlock
 from .notices import Notice
 
 #: CUDA's sticky errors: after one of these, every call in the context returns it.
@@ -22,7 +23,9 @@ _FATAL_ON_DEVICE = frozenset(
     }
 )
 
-_NEVER_CONFINED = frozenset({Kind.HARDWARE_EXCEPTION, Kind.BARRIER})
+#: These end the context even under `--destroy-on-device-error kernel`.
+_UNCONFINED_KINDS = frozenset({Kind.HARDWARE_EXCEPTION, Kind.BARRIER})
+_UNCONFINED_SUBTYPES = (TENSOR_MEMORY, USE_BEFORE_ALLOCATION_EXCEPTION)
 
 
 class Sink(Protocol):
@@ -34,15 +37,23 @@ class Sink(Protocol):
 
 
 def is_fault(record: Record) -> bool:
+    """Tell whether the record ended its CUDA context, so that nothing later was checked."""
     if record.api:
         return record.api.code in STICKY_ERRORS
-    fatal = record.kind in _FATAL_ON_DEVICE and record.severity is Severity.ERROR
-    return fatal and bool(record.device_stack or record.kind is Kind.HARDWARE_EXCEPTION)
+    if record.kind not in _FATAL_ON_DEVICE or record.severity is not Severity.ERROR:
+        return False
+    # The same kinds are harmless in a call from the host, which has no device stack.
+    return (
+        bool(record.device_stack) or record.kind is Kind.HARDWARE_EXCEPTION or is_deadlock(record)
+    )
 
 
 def is_memory_fault(record: Record) -> bool:
-    """A fault that memcheck raises itself, and so can confine to its kernel."""
-    return is_fault(record) and not record.api and record.kind not in _NEVER_CONFINED
+    """Tell whether memcheck raised this fault itself, and so can confine it to its kernel."""
+    if record.api or not is_fault(record):
+        return False
+    unconfined = record.kind in _UNCONFINED_KINDS or record.subtype.startswith(_UNCONFINED_SUBTYPES)
+    return not unconfined
 
 
 class FollowOnFilter:

@@ -132,7 +132,14 @@ _RULES = [
         "Inconsistent record",
         "Failed to check if record should be suppressed",
     ),
-    _rule(Notice.REMARK, Counted.AS_ERROR, "Failed to generate coredump"),
+    _rule(
+        Notice.REMARK,
+        Counted.AS_ERROR,
+        "Failed to generate coredump",
+        # memcheck passes on the driver's log. A call that fails has a record of its own.
+        "CUDA API (?:Warning|Error): Selective device code recompilation in progress",
+        "CUDA API (?:Warning|Error): Fabric handle support is dependent on IMEX channels",
+    ),
     _rule(
         Notice.REMARK,
         Counted.AS_INFORMATION,

@@ -36,6 +36,10 @@ _CLOSED_LIBRARY = re.compile(
     r"|npp(?:[cs]|i[a-z]{2,4}|if|ig|im)|nvjpeg|nvinfer)(?:64\w*)?"
 )
 
+_PYTORCH_KERNELS = re.compile(r"libtorch_cuda(?:_\w+)?")
+
+_GRAPH_LAUNCH = re.compile(r"cu(?:da)?GraphLaunch\w*|at::cuda::CUDAGraph::replay")
+
 _ALLOCATOR = re.compile(
     r"rmm::(?:mr::|device_(?:buffer|uvector|scalar)\b).*|c10::.*Alloc.*"
     r"|at::(?:detail::|native::|_ops::)?empty\w*(?:::.*)?"
@@ -82,17 +86,39 @@ def shows_source(record: Record) -> bool:
     return any(frame.file for frame in (*record.device_stack, *record.other_access))
 
 
-def nvidia_library(record: Record) -> str | None:
-    """The closed library that made the call or the launch, if the kernel shows no source.
+def _calling_library(stack: Stack) -> str | None:
+    """Return the library of the innermost frame that is outside CUDA's driver and runtime."""
+    libraries = (library_name(frame.module or "") for frame in stack)
+    return next((each for each in libraries if not _matches(_CUDA_ITSELF, each)), None)
 
-    Without a host stack, it is the one that holds the kernel.
+
+def nvidia_library(record: Record) -> str | None:
+    """Return the closed library that made the call or the launch, if the kernel shows no source.
+
+    Without a host stack, it is the library that holds the kernel.
     """
     if shows_source(record):
         return None
-    frames = record.host_stack or record.device_stack
-    libraries = (library_name(frame.module or "") for frame in frames)
-    caller = next((each for each in libraries if not _matches(_CUDA_ITSELF, each)), None)
+    caller = _calling_library(record.host_stack or record.device_stack)
     return caller if _matches(_CLOSED_LIBRARY, caller) else None
+
+
+def is_in_library_kernel(record: Record) -> bool:
+    """Tell whether a kernel of NVIDIA's closed libraries or of PyTorch made the record.
+
+    The library that launched the kernel decides. Its name cannot, since a project may compile
+    PyTorch's templates itself. In doubt, the kernel is the project's.
+    """
+    if not record.device_stack or shows_source(record):
+        return False
+    # A graph holds anybody's kernels, whoever launches it.
+    if any(_matches(_GRAPH_LAUNCH, name_of(frame)) for frame in record.host_stack):
+        return False
+    if nvidia_library(record):
+        return True
+    # PyTorch can also launch Triton's kernels, which have no C++ signature.
+    is_cpp = "(" in (record.device_stack[-1].function or "")
+    return is_cpp and _matches(_PYTORCH_KERNELS, _calling_library(record.host_stack))
 
 
 def innermost(frames: Sequence[Frame]) -> Frame | None:

@@ -170,7 +170,9 @@ class TextParser:
             self._count.add(Counted.AS_INFORMATION if information else Counted.AS_ERROR)
             return
         self.recognised = True
-        self._follow_on.flush()
+        # A remark may come between a failed call and its explanation.
+        if rule.notice is not Notice.REMARK:
+            self._follow_on.flush()
         self._count.add(rule.counted)
         if rule.notice is Notice.BANNER:
             self._count = RecordCount()
