@@ -1,23 +1,21 @@
 """The tests that a run may choose from, what each would cost, and why one is chosen."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
 from cudasan_batch.queries.history.changes import open_tests
-from cudasan_batch.queries.read.past_tests import PastTests
-from cudasan_batch.queries.read.timings import recent_tunings
+from cudasan_batch.queries.read.past_tests import ListedTests, PastTests
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import RunRow, TuningRow
+from cudasan_batch.queries.store.records import RunRow
 
-from .timings import TRUSTED_RUNS, Rate, SuiteHistory, rate_of
+from .timings import SuiteEstimate, SuiteHistory, estimate_suite, load_tunings
 from .work import SuiteKey, Work
 
 
 class Reason(StrEnum):
-    """Each is a phrase that can follow a number of tests."""
+    """Why a test is chosen. Each value is a phrase that can follow a number of tests."""
 
     KERNEL_CHANGED = "with a changed kernel"
     FILE_CHANGED = "in a changed file"
@@ -33,7 +31,7 @@ class Reason(StrEnum):
 
 class Why(NamedTuple):
     reason: Reason
-    #: Such as the kernel or the file.
+    #: What the reason is about, such as the kernel or the file.
     detail: str = ""
 
     def __str__(self) -> str:
@@ -41,55 +39,68 @@ class Why(NamedTuple):
 
 
 class Candidates:
+    """There may be a million tests, so each is known by its number, which indexes plain lists."""
+
     def __init__(self, work: Sequence[Work], store: Store, runs: Sequence[RunRow]) -> None:
         """`runs` are the history to go by, oldest first."""
-        own = [each for each in work if not each.unrecorded]
-        #: By number.
-        self.work = [each for each in own for _ in each.tests]
-        self.names = [test for each in own for test in each.tests]
-        #: The numbers of each piece of work, fixtures that already have their results aside.
+        #: The name of each test, and the work that it belongs to.
+        self.names: list[str] = []
+        self.work: list[Work] = []
+        #: The numbers of each work's tests. Fixtures that already have their results have none.
         self.numbers: dict[Work, range] = {}
-        for each in own:
-            start = next(reversed(self.numbers.values()), range(0)).stop
-            self.numbers[each] = range(start, start + len(each.tests))
-        listed = [(each.tool, each.suite, each.tests) for each in own]
+        for each in work:
+            if not each.unrecorded:
+                first = len(self.names)
+                self.names.extend(each.tests)
+                self.work.extend(each for _ in each.tests)
+                self.numbers[each] = range(first, len(self.names))
+        listed = [ListedTests(each.tool, each.suite, each.tests) for each in self.numbers]
         self.past = PastTests(store, runs, listed, open_tests(store, runs))
         self.last = self.past.last
-        self._tunings: dict[SuiteKey, list[TuningRow]] = defaultdict(list)
-        for tuning in recent_tunings(store, TRUSTED_RUNS):
-            self._tunings[tuning.suite, tuning.tool].append(tuning)
-        timed: dict[SuiteKey, list[float]] = defaultdict(list)
-        for each, numbers in self.numbers.items():
-            timed[each.key] += filter(None, self.last.seconds[numbers.start : numbers.stop])
-        #: The mean seconds of each suite that has any.
-        self.usual = {key: statistics.fmean(each) for key, each in timed.items() if each}
+        self._tunings = load_tunings(store)
+        seconds = self._seconds_by_suite()
         keys = {each.key for each in work}
-        self._rates = {key: rate_of(self._tunings[key]) for key in keys}
+        self._estimates = {key: estimate_suite(seconds[key], self._tunings[key]) for key in keys}
+
+    def _seconds_by_suite(self) -> defaultdict[SuiteKey, list[float]]:
+        by_suite: defaultdict[SuiteKey, list[float]] = defaultdict(list)
+        for work, numbers in self.numbers.items():
+            last_seconds = self.last.seconds[numbers.start : numbers.stop]
+            by_suite[work.key] += [seconds for seconds in last_seconds if seconds is not None]
+        return by_suite
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def rate(self, work: Work) -> Rate:
-        return self._rates[work.key]
+    @property
+    def lack_launch_records(self) -> bool:
+        """Whether there are tests, and no earlier run recorded the launches of any of them."""
+        return bool(self.names) and all(each is None for each in self.last.recorded)
+
+    def estimate(self, number: int) -> SuiteEstimate:
+        """Return the estimate of a test's suite."""
+        return self._estimates[self.work[number].key]
 
     def seconds(self, number: int) -> float | None:
-        """Its own, or else what is usual in its suite."""
-        return self.last.seconds[number] or self.usual.get(self.work[number].key)
+        """Return how long a test will take, or None if its suite has no history."""
+        return self.estimate(number).test_seconds(self.last.seconds[number])
 
-    def cost(self, number: int, seconds: float | None = None) -> float:
-        """In seconds of a whole GPU. `seconds` stands in where history has none."""
-        work = self.work[number]
-        return self.rate(work).cost(work, self.seconds(number) or seconds or 0)
+    def cost(self, number: int, default_seconds: float = 0) -> float:
+        """Return a test's cost. `default_seconds` is its time if its suite has no history."""
+        estimate = self.estimate(number)
+        seconds = estimate.test_seconds(self.last.seconds[number])
+        if seconds is None:
+            seconds = default_seconds
+        return estimate.test_cost(self.work[number], seconds)
 
     def history(self, work: Work, numbers: Iterable[int]) -> SuiteHistory:
-        """What the scheduler needs to know of these tests of it."""
+        """Return what the scheduler needs to know about these tests of `work`."""
         history = SuiteHistory(tunings=self._tunings[work.key])
         for number in numbers:
-            name = self.names[number]
-            if seconds := self.seconds(number):
-                history.seconds[name] = seconds
-            if self.last.had_findings[number]:
-                history.had_findings.add(name)
-            if self.last.ended_process[number]:
-                history.ended_process.add(name)
+            history.add(
+                self.names[number],
+                self.seconds(number),
+                had_findings=self.last.had_findings[number],
+                ended_process=self.last.ended_process[number],
+            )
         return history

@@ -1,4 +1,4 @@
-"""The tests of a run with `--changed` or `--budget`, in order, each with its reason."""
+"""Chooses and orders the tests of a run with `--changed` or `--budget`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git
 from cudasan_batch.orchestrator.runs.provenance import against
 from cudasan_batch.orchestrator.settings.request import Request
-from cudasan_batch.queries.history.branches import base_runs, is_main, is_whole
+from cudasan_batch.queries.history.branches import Commit, base_runs, is_main, is_whole
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import KernelRow, RunRow
 from cudasan_batch.workers.model.note import Note, NoteKind
@@ -17,56 +17,6 @@ from .candidates import Candidates, Reason, Why
 from .changed import ChangedTests, WorkingTree
 from .priorities import by_priority
 from .work import Work
-
-
-def _resolved(git: Git, ref: str) -> str | None:
-    return git.resolve(ref) or git.resolve(f"refs/remotes/origin/{ref}")
-
-
-def check_reference(git: Git, ref: str) -> None:
-    """A shallow checkout lacks most commits, so there every test runs instead."""
-    if git.ask("rev-parse", "--is-shallow-repository") == "false" and not _resolved(git, ref):
-        raise UsageError(f"--changed {ref}: git knows no such branch or commit")
-
-
-def budget_history(store: Store, run: RunRow) -> list[RunRow]:
-    """With its own branch's runs, so that successive budgets there get round the suite too."""
-    base = base_runs(store, run, retries=True)
-    ids = {each.run_id for each in base}
-    return base + [
-        each
-        for each in store.runs
-        if (each.label, each.git_branch) == (run.label, run.git_branch)
-        and each.run_id < run.run_id
-        and each.run_id not in ids
-        and not each.on_main
-    ]
-
-
-def _last_whole_commit(runs: Sequence[RunRow]) -> str | None:
-    whole = (run for run in reversed(runs) if is_whole(run) and not run.git_dirty)
-    return next((run.git_commit for run in whole if run.git_commit and run.coverage), None)
-
-
-def changed_since(
-    store: Store, run: RunRow, git: Git, ref: str | None
-) -> tuple[str | None, list[RunRow]]:
-    """The commit, if git has it, and the runs up to that commit."""
-    # A pull request from a fork is often of a branch named main.
-    named_main = is_main(run.git_branch or "", run.main_branches or ())
-    on_main = run.on_main or (named_main and run.base_commit == run.git_commit)
-    if ref and _resolved(git, ref):
-        run = against(run, git, ref, lambda: store.runs)
-    elif ref:
-        return None, base_runs(store, run, retries=True)
-    elif not run.against and (on_main or not run.base_commit):
-        runs = base_runs(store, run, retries=True)
-        return (id := _last_whole_commit(runs)) and git.resolve(id), runs
-    fork = run.base_commit and git.ask("merge-base", "HEAD", run.base_commit)
-    # Two commits of a shallow checkout can be compared, though nothing joins them.
-    if commit := git.commit(fork or run.base_commit or ""):
-        run = replace(run, base_commit=commit.id, base_time=commit.time, base_depth=commit.depth)
-    return commit.id if commit else None, base_runs(store, run, retries=True)
 
 
 @dataclass(frozen=True)
@@ -81,7 +31,7 @@ class Listed:
 @dataclass
 class Choice:
     tests: Candidates
-    #: By number, in order. A budget may end before they do.
+    #: The numbers of the chosen tests, in order. A budget may end before all of them have run.
     chosen: dict[int, Why]
     #: This many of them come before any test that only adds a shape or takes its turn.
     essential: int
@@ -90,53 +40,129 @@ class Choice:
     since: str | None = None
 
 
-def _changed(request: Request, listed: Listed, store: Store, run: RunRow) -> Choice:
-    checkout, flag = WorkingTree(run.root or request.file.root), request.flags.changed
-    ref = flag if isinstance(flag, str) else None
-    commit, runs = changed_since(store, run, checkout.git, ref)
-    changed = ChangedTests(tests := Candidates(listed.work, store, runs), listed.groups)
-    if len(tests) and all(each is None for each in tests.last.recorded):
-        notes = [Note(NoteKind.NO_LAUNCHES_FOR_CHANGE)]
+def choose(request: Request, listed: Listed, store: Store, run: RunRow, gpus: int) -> Choice:
+    gpu_seconds = (request.flags.budget or 0) * gpus
+    if not request.flags.changed:
+        return _choose_for_budget(listed, store, run, gpu_seconds)
+    choice = _choose_changed(request, listed, store, run)
+    return _ordered_for_budget(choice, gpu_seconds) if gpu_seconds else choice
+
+
+def _choose_for_budget(listed: Listed, store: Store, run: RunRow, gpu_seconds: float) -> Choice:
+    tests = Candidates(listed.work, store, _budget_history(store, run))
+    chosen: dict[int, Why] = {}
+    essential = 0
+    for reason, numbers in by_priority(tests, range(len(tests)), gpu_seconds):
+        chosen |= dict.fromkeys(numbers, Why(reason))
+        if reason is Reason.KERNELS:
+            essential = len(chosen)
+    notes = [Note(NoteKind.NO_LAUNCHES_FOR_BUDGET)] if tests.lack_launch_records else []
+    return Choice(tests, chosen, essential, notes)
+
+
+def _budget_history(store: Store, run: RunRow) -> list[RunRow]:
+    """Add the branch's own runs to its base, so that successive budgets get round the suite."""
+    base = base_runs(store, run, retries=True)
+    base_ids = {each.run_id for each in base}
+    own = [
+        each
+        for each in store.runs
+        if each.label == run.label
+        and each.git_branch == run.git_branch
+        and each.run_id < run.run_id
+        and each.run_id not in base_ids
+        and not each.on_main
+    ]
+    return base + own
+
+
+def _choose_changed(request: Request, listed: Listed, store: Store, run: RunRow) -> Choice:
+    tree = WorkingTree(run.root or request.file.root)
+    ref = request.flags.changed if isinstance(request.flags.changed, str) else None
+    commit, runs = _changed_since(store, run, tree.git, ref)
+    tests = Candidates(listed.work, store, runs)
+    if tests.lack_launch_records:
         everything = dict.fromkeys(range(len(tests)), Why(Reason.NO_RECORD))
-        return Choice(tests, everything, len(tests), notes, commit)
+        notes = [Note(NoteKind.NO_LAUNCHES_FOR_CHANGE)]
+        return Choice(tests, everything, essential=len(everything), notes=notes, since=commit)
+    changed = ChangedTests(tests, listed.groups)
     if commit:
-        changed.since(commit, checkout, listed.kernels, request.settings.unrelated_files)
+        changed.since(commit, tree, listed.kernels, request.settings.unrelated_files)
     else:
         base = ref or run.against or run.base_commit or "a commit to compare with"
         changed.everything(f"git does not have {base}")
     chosen = dict(sorted(changed.chosen.items()))
-    return Choice(tests, chosen, len(chosen), list(dict.fromkeys(changed.notes)), commit)
+    notes = list(dict.fromkeys(changed.notes))
+    return Choice(tests, chosen, essential=len(chosen), notes=notes, since=commit)
 
 
-def _in_order(choice: Choice, gpu_seconds: float) -> None:
-    """The tests that a change is known to touch come before those that it only may."""
-    before, choice.chosen, choice.essential = choice.chosen, {}, 0
-    doubtful = [number for number, why in before.items() if why.reason is Reason.CANNOT_TELL]
-    rest = [number for number, why in before.items() if why.reason is not Reason.CANNOT_TELL]
-    for numbers in filter(None, [rest, doubtful]):
-        for reason, ordered in by_priority(choice.tests, numbers, gpu_seconds):
-            choice.chosen |= {number: before[number] for number in ordered}
-            if reason is Reason.KERNELS and not choice.essential:
-                choice.essential = len(choice.chosen)
+def _ordered_for_budget(choice: Choice, gpu_seconds: float) -> Choice:
+    """Put the tests that a change is known to touch before those that it only may touch."""
+    doubtful = [number for number, why in choice.chosen.items() if why.reason is Reason.CANNOT_TELL]
+    sure = [number for number, why in choice.chosen.items() if why.reason is not Reason.CANNOT_TELL]
+    ordered: dict[int, Why] = {}
+    essential = 0
+    for group in (sure, doubtful):
+        if not group:
+            continue
+        for reason, numbers in by_priority(choice.tests, group, gpu_seconds):
+            ordered |= {number: choice.chosen[number] for number in numbers}
+            if reason is Reason.KERNELS and not essential:
+                essential = len(ordered)
+    return replace(choice, chosen=ordered, essential=essential)
 
 
-def _for_budget(listed: Listed, store: Store, run: RunRow, gpu_seconds: float) -> Choice:
-    tests = Candidates(listed.work, store, budget_history(store, run))
-    choice = Choice(tests, {}, 0)
-    for reason, ordered in by_priority(tests, range(len(tests)), gpu_seconds):
-        choice.chosen |= dict.fromkeys(ordered, Why(reason))
-        if reason is Reason.KERNELS:
-            choice.essential = len(choice.chosen)
-    if len(tests) and all(each is None for each in tests.last.recorded):
-        choice.notes.append(Note(NoteKind.NO_LAUNCHES_FOR_BUDGET))
-    return choice
+def check_reference(git: Git, ref: str) -> None:
+    """Refuse a `--changed REF` that git does not know.
+
+    A shallow checkout lacks most commits, so there every test runs instead.
+    """
+    has_all_commits = git.ask("rev-parse", "--is-shallow-repository") == "false"
+    if has_all_commits and not _knows(git, ref):
+        raise UsageError(f"--changed {ref}: git knows no such branch or commit")
 
 
-def choose(request: Request, listed: Listed, store: Store, run: RunRow, gpus: int) -> Choice:
-    gpu_seconds = (request.flags.budget or 0) * gpus
-    if not request.flags.changed:
-        return _for_budget(listed, store, run, gpu_seconds)
-    choice = _changed(request, listed, store, run)
-    if gpu_seconds:
-        _in_order(choice, gpu_seconds)
-    return choice
+def _knows(git: Git, ref: str) -> bool:
+    return bool(git.resolve(ref) or git.resolve(f"refs/remotes/origin/{ref}"))
+
+
+def _changed_since(
+    store: Store, run: RunRow, git: Git, ref: str | None
+) -> tuple[str | None, list[RunRow]]:
+    """Return the commit to measure changes from, if git has it, and the runs up to that commit."""
+    if ref:
+        if not _knows(git, ref):
+            return None, base_runs(store, run, retries=True)
+        run = against(run, git, ref, lambda: store.runs)
+    elif _follows_own_history(run):
+        runs = base_runs(store, run, retries=True)
+        last_commit = _last_whole_commit(runs)
+        return (git.resolve(last_commit) if last_commit else None), runs
+    fork = _fork_point(git, run.base_commit) if run.base_commit else None
+    if not fork:
+        return None, base_runs(store, run, retries=True)
+    run = replace(run, base_commit=fork.id, base_time=fork.time, base_depth=fork.depth)
+    return fork.id, base_runs(store, run, retries=True)
+
+
+def _follows_own_history(run: RunRow) -> bool:
+    """Return whether a run is compared with earlier runs of its branch, and not with a base."""
+    if run.against:
+        return False
+    # A pull request from a fork is often of a branch named main, so the name alone is not enough.
+    named_main = is_main(run.git_branch or "", run.main_branches or ())
+    on_main = run.on_main or (named_main and run.base_commit == run.git_commit)
+    return on_main or not run.base_commit
+
+
+def _last_whole_commit(runs: Sequence[RunRow]) -> str | None:
+    """Return the last commit at which the launches of all tests were recorded."""
+    for run in reversed(runs):
+        if is_whole(run) and run.coverage and run.git_commit and not run.git_dirty:
+            return run.git_commit
+    return None
+
+
+def _fork_point(git: Git, base_commit: str) -> Commit | None:
+    # Two commits of a shallow checkout can be compared, though nothing joins them.
+    return git.commit(git.ask("merge-base", "HEAD", base_commit) or base_commit)

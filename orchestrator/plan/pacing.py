@@ -1,148 +1,207 @@
-"""How many of the chosen tests a budget takes on next. It is told the time, and reads no clock.
+"""Decides how many of the chosen tests a budget takes on next. It reads no clock.
 
-No estimate is good enough to be trusted for a whole budget. So tests are taken on in slices, each
-for half of the time that is left at the speed so far, and the next when half of that is done.
+No estimate is good enough to be trusted for a whole budget. So tests are taken on in slices. A
+slice fills half of the time that is left, at the speed so far, and the next is taken on when half
+of it is done.
 
-The scheduler orders a slice by time alone. So the essential tests share no slice with the rest,
-which wait for room that those cannot use. With both in one slice, a budget on CuPy ran 461 of the
-rest and missed 24 kernels.
+The scheduler orders a slice by time alone. So the essential tests share no slice with the others,
+which wait for room that the essential tests cannot use. With both in one slice, a budget on CuPy
+ran 461 of the others and missed 24 kernels.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from cudasan_batch.workers.model.test import with_fixtures
 
 from .candidates import Candidates
 from .choice import Choice
-from .timings import Rate
+from .timings import SuiteEstimate
 from .work import SuiteKey, Work
 
-_SHARE = 0.5
+#: A slice fills this share of the time that is left.
+_SLICE_SHARE = 0.5
 
 #: A short budget has time for only one round of process starts, and the kernels must be in it.
-_ESSENTIAL_SHARE = 0.8
+_ESSENTIAL_SLICE_SHARE = 0.8
 
 #: A suite with no history has this many tests taken on, and as many more for each that ends.
-_SAMPLE = 8
+_SAMPLE_TESTS = 8
 
-#: Until the run's own speed outweighs it, history counts as this many seconds of it.
-_TRUST_SECONDS = 5
+#: The speed that history predicts counts for as much as this many seconds of the run itself.
+_HISTORY_SECONDS = 5
 
-#: A test is taken on only if it would end in time at this many times its usual seconds.
-_MARGIN = 2
+#: A test is taken on only if it would end in time even at this many times its usual seconds.
+_SAFETY_FACTOR = 2
 
 
-def fits(rate: Rate, seconds: float, left: float) -> bool:
-    return rate.startup + _MARGIN * seconds <= left
+def fits(estimate: SuiteEstimate, test_seconds: float, seconds_left: float) -> bool:
+    return estimate.startup + _SAFETY_FACTOR * test_seconds <= seconds_left
+
+
+@dataclass
+class _Sample:
+    """What this run has shown of a suite that has no history."""
+
+    taken: int = 0
+    ended: int = 0
+    seconds: float = 0
+
+    @property
+    def mean_seconds(self) -> float:
+        return self.seconds / max(1, self.ended)
+
+    @property
+    def is_full(self) -> bool:
+        return self.taken >= _SAMPLE_TESTS * (1 + self.ended)
 
 
 class Pacing:
     def __init__(self, choice: Choice, gpus: int) -> None:
-        self._tests, self._gpus = choice.tests, gpus
-        self._waiting, self._essential = deque(choice.chosen), choice.essential
+        self._tests = choice.tests
+        self._gpus = gpus
+        self._waiting = deque(choice.chosen)
+        #: How many of the waiting tests are essential. It is below 0 once others have been taken.
+        self._essential_left = choice.essential
         #: The estimated cost of each test that has been taken on and is not decided.
-        self._open: dict[int, float] = {}
-        self._done = 0.0
-        self._first_left: float | None = None
-        self._news = False
-        #: For the suites with no history: tests taken on, tests ended, and their seconds.
-        self._taken: Counter[SuiteKey] = Counter()
-        self._ended: Counter[SuiteKey] = Counter()
-        self._seconds: dict[SuiteKey, float] = {}
-        #: Tests that were passed over because they take too long.
+        self._undecided: dict[int, float] = {}
+        self._decided_cost = 0.0
+        self._decided_since_last_slice = False
+        #: The seconds that were left when the first slice was taken.
+        self._total_seconds = 0.0
+        self._samples: dict[SuiteKey, _Sample] = defaultdict(_Sample)
+        #: How many tests were passed over because not even the whole budget has time for them.
         self.too_long = 0
 
+    def _sample_of(self, number: int) -> _Sample | None:
+        if self._tests.estimate(number).usual_seconds is None:
+            return self._samples[self._tests.work[number].key]
+        return None
+
     def decided(self, number: int, seconds: float) -> None:
-        estimate, key = self._open.pop(number, None), self._tests.work[number].key
-        self._news = True
-        if estimate is not None and key not in self._tests.usual:
-            self._ended[key] += 1
-            self._seconds[key] = self._seconds.get(key, 0) + seconds
-            estimate = self._tests.cost(number, seconds)
-        self._done += estimate or 0
-
-    def _usual(self, key: SuiteKey) -> float:
-        return self._seconds.get(key, 0) / max(1, self._ended[key])
-
-    def _slice(self, left: float, speed: float, load: float) -> Iterable[int]:
-        tests, started = self._tests, set[Work]()
-        while self._waiting:
-            work = tests.work[number := self._waiting[0]]
-            rate, key = tests.rate(work), work.key
-            seconds = tests.seconds(number) or self._usual(key)
-            if fits(rate, seconds, left):
-                cost = tests.cost(number, seconds) + rate.start_cost * (work not in started)
-                share = _ESSENTIAL_SHARE if self._essential > 0 else _SHARE
-                full = self._open and load + cost > share * speed * (left - rate.startup)
-                sampled = key not in tests.usual
-                if full or (sampled and self._taken[key] >= _SAMPLE * (1 + self._ended[key])):
-                    return
-                self._open[number], load = cost, load + cost
-                self._taken[key] += 1
-                started.add(work)
-                yield number
-            else:
-                self.too_long += not fits(rate, seconds, self._first_left or 0)
-            self._essential -= 1
-            self._waiting.popleft()
-            if self._essential == 0 and self._open:
-                return
+        self._decided_since_last_slice = True
+        cost = self._undecided.pop(number, None)
+        if cost is None:  # A fixture may run without having been taken on.
+            return
+        if sample := self._sample_of(number):
+            sample.ended += 1
+            sample.seconds += seconds
+            cost = self._tests.cost(number, default_seconds=seconds)
+        self._decided_cost += cost
 
     def take(self, left: float, spare_room: bool) -> list[int]:
-        """`left` is the seconds that the budget still has. With nothing open, none means never."""
-        rest_is_next = self._essential == 0
-        if not self._waiting or (self._open and not (spare_room if rest_is_next else self._news)):
+        """Return the numbers of the tests to take on, when the budget has `left` seconds to go.
+
+        If this returns none while no test is undecided, it will never return any.
+        """
+        if not self._waiting:
             return []
-        self._news, self._first_left = False, self._first_left or left
-        elapsed, load = self._first_left - left, sum(self._open.values())
-        speed = (self._done + self._gpus * _TRUST_SECONDS) / (elapsed + _TRUST_SECONDS)
-        if self._open and not rest_is_next and load > speed * left * _SHARE / 2:
+        essentials_just_taken = self._essential_left == 0
+        worth_a_look = spare_room if essentials_just_taken else self._decided_since_last_slice
+        if self._undecided and not worth_a_look:
+            return []
+        self._decided_since_last_slice = False
+        self._total_seconds = self._total_seconds or left
+        speed = self._speed(elapsed=self._total_seconds - left)
+        load = sum(self._undecided.values())
+        half_a_slice = speed * left * _SLICE_SHARE / 2
+        if self._undecided and not essentials_just_taken and load > half_a_slice:
             return []
         return list(self._slice(left, speed, load))
 
+    def _speed(self, elapsed: float) -> float:
+        """Return the estimated cost that the sweep gets through in a second."""
+        predicted_cost = self._gpus * _HISTORY_SECONDS
+        return (self._decided_cost + predicted_cost) / (elapsed + _HISTORY_SECONDS)
+
+    def _slice(self, left: float, speed: float, load: float) -> Iterator[int]:
+        """Take on waiting tests. `load` is the cost of those that are already undecided."""
+        started: set[Work] = set()
+        while self._waiting:
+            number = self._waiting[0]
+            work = self._tests.work[number]
+            estimate = self._tests.estimate(number)
+            sample = self._sample_of(number)
+            seconds = sample.mean_seconds if sample else self._tests.seconds(number) or 0
+            if fits(estimate, seconds, left):
+                cost = estimate.test_cost(work, seconds)
+                if work not in started:
+                    cost += estimate.start_cost
+                share = _ESSENTIAL_SLICE_SHARE if self._essential_left > 0 else _SLICE_SHARE
+                if self._undecided and load + cost > share * speed * (left - estimate.startup):
+                    return
+                if sample:
+                    if sample.is_full:
+                        return
+                    sample.taken += 1
+                self._undecided[number] = cost
+                load += cost
+                started.add(work)
+                yield number
+            elif not fits(estimate, seconds, self._total_seconds):
+                self.too_long += 1
+            self._waiting.popleft()
+            self._essential_left -= 1
+            if self._essential_left == 0 and self._undecided:
+                return
+
+
+def _is_fixture(work: Work) -> bool:
+    return bool(work.constraints.sets_up or work.constraints.cleans_up)
+
 
 class Slices:
+    """Turns the tests of a slice into new work, with the CTest fixtures that they need."""
+
     def __init__(self, work: Sequence[Work], tests: Candidates) -> None:
         self._tests = tests
-        #: For each tool, the work of one CTest directory that has to do with fixtures.
-        self._fixtures: dict[tuple[int, str], list[Work]] = defaultdict(list)
+        # The work of one CTest directory that has to do with fixtures shares one affinity.
+        self._fixture_groups: dict[tuple[int, str], list[Work]] = defaultdict(list)
         for each in work:
             if each.affinity:
-                self._fixtures[id(each.affinity), each.tool].append(each)
-        self._set_up: set[Work] = set()
+                self._fixture_groups[id(each.affinity), each.tool].append(each)
+        self._fixtures_run: set[Work] = set()
+        #: The work of earlier slices, by the id of its affinity.
         self._earlier: dict[int, list[Work]] = defaultdict(list)
 
     def with_fixtures(self, numbers: Iterable[int]) -> dict[Work, list[int]]:
-        """A setup or a cleanup runs whole, and again for each slice."""
-        tests, wanted = self._tests, defaultdict[Work, list[int]](list)
+        """Group tests by their work, and add the setups and cleanups, which run for each slice."""
+        wanted: dict[Work, list[int]] = defaultdict(list)
         for number in sorted(numbers):
-            wanted[tests.work[number]].append(number)
-        for related in self._fixtures.values():
-            needing = {index for index, each in enumerate(related) if each in wanted}
+            wanted[self._tests.work[number]].append(number)
+        for group in self._fixture_groups.values():
+            chosen = {index for index, work in enumerate(group) if work in wanted}
             # Even a setup that was chosen for its own sake must be cleaned up.
-            rules = [replace(w.constraints, requires=w.constraints.fixtures) for w in related]
-            for index in with_fixtures(rules, needing):
-                if (each := related[index]).constraints.sets_up or each.constraints.cleans_up:
-                    wanted[each] = list(tests.numbers.get(each, ()))
+            constraints = [
+                replace(work.constraints, requires=work.constraints.fixtures) for work in group
+            ]
+            for index in with_fixtures(constraints, chosen):
+                work = group[index]
+                if _is_fixture(work):
+                    wanted[work] = list(self._tests.numbers.get(work, ()))
         return wanted
 
     def cut(self, wanted: dict[Work, list[int]]) -> dict[Work, Work]:
-        """The new work, by the work that it is a part of."""
-        parts = {}
-        for work, numbers in wanted.items():
-            names = [self._tests.names[number] for number in numbers] or work.tests
-            again = work.unrecorded or work in self._set_up
-            tests = {name: work.tests[name] for name in names}
-            parts[work] = replace(work, tests=tests, unrecorded=again)
-            if work.constraints.sets_up or work.constraints.cleans_up:
-                self._set_up.add(work)
-        for work, part in parts.items():
-            part.needs = [parts[each] for each in work.needs if each in parts]
-            part.after = [parts[each] for each in work.after if each in parts]
-            # An earlier slice must be done with a fixture before this one sets it up.
-            part.after += self._earlier[id(work.affinity)] if work.affinity else []
-        for part in (each for each in parts.values() if each.affinity):
-            self._earlier[id(part.affinity)].append(part)
-        return parts
+        """Return, for each of this work, new work that has only the wanted tests."""
+        sliced = {work: self._with_only(work, numbers) for work, numbers in wanted.items()}
+        self._fixtures_run.update(work for work in wanted if _is_fixture(work))
+        for work, new in sliced.items():
+            new.needs = [sliced[each] for each in work.needs if each in sliced]
+            new.after = [sliced[each] for each in work.after if each in sliced]
+            if work.affinity:
+                # An earlier slice must be done with a fixture before this one sets it up.
+                new.after += self._earlier[id(work.affinity)]
+        for new in sliced.values():
+            if new.affinity:
+                self._earlier[id(new.affinity)].append(new)
+        return sliced
+
+    def _with_only(self, work: Work, numbers: Sequence[int]) -> Work:
+        # A fixture that already has its result has no numbers, and runs whole.
+        names = [self._tests.names[number] for number in numbers] or work.tests
+        return replace(
+            work,
+            tests={name: work.tests[name] for name in names},
+            unrecorded=work.unrecorded or work in self._fixtures_run,
+        )

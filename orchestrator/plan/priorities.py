@@ -1,29 +1,39 @@
-"""The order in which `--budget` spends its time."""
+"""The order in which `--budget` spends its time. Tests are known by their numbers."""
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from cudasan_batch.queries.read.past_tests import Launched
+from cudasan_batch.queries.read.past_tests import KernelShapes
 
 from .candidates import Candidates, Reason
 
+#: This is added to every cost, so that even among free tests the one that gains most comes first.
+_LEAST_COST = 1e-6
 
-def _greedily(
-    costs: Mapping[int, float], gain: Callable[[int], int], take: Callable[[int], None]
+#: More launch shapes get this share of the time that is left once every kernel is launched. The
+#: rest goes to the tests that have been unchecked for longest.
+_SHARE_FOR_SHAPES = 0.5
+
+
+def _choose_greedily(
+    tests: Iterable[int],
+    costs: Mapping[int, float],
+    gain: Callable[[int], int],
+    take: Callable[[int], None],
 ) -> list[int]:
-    """Takes the test that gains most for its cost, until none gains anything.
+    """Take the test that gains most for its cost, again and again, until none gains anything.
 
     A gain only ever falls, so it is worked out again only for the test that seems best.
     """
-    heap = [(0.0, test) for test in sorted(costs)]
+    heap = [(0.0, test) for test in sorted(tests)]
     taken = []
     while heap:
         _, test = heapq.heappop(heap)
-        if not (gained := gain(test)):
+        gained = gain(test)
+        if not gained:
             continue
-        entry = costs[test] / gained, test
+        entry = (costs[test] / gained, test)
         if heap and entry > heap[0]:
             heapq.heappush(heap, entry)
         else:
@@ -32,81 +42,102 @@ def _greedily(
     return taken
 
 
-def kernel_cover(tests: Mapping[int, Launched], costs: Mapping[int, float]) -> list[int]:
-    def checked(test: int) -> list[int]:
-        return [kernel for kernel, shapes in zip(*tests[test], strict=True) if shapes]
+def kernel_cover(launched: Mapping[int, KernelShapes], costs: Mapping[int, float]) -> list[int]:
+    """Return a cheap set of tests that checks every kernel that any of these tests checks."""
+    tests_per_kernel: Counter[int] = Counter()
 
-    launches: Counter[int] = Counter()
-    taken = _greedily(
-        {test: costs[test] for test in tests},
-        lambda test: sum(kernel not in launches for kernel in checked(test)),
-        lambda test: launches.update(checked(test)),
-    )
-    needed = set(taken)
-    for test in sorted(taken, key=costs.__getitem__, reverse=True):
-        if all(launches[kernel] > 1 for kernel in checked(test)):  # Later ones made it needless.
-            launches.subtract(checked(test))
-            needed.remove(test)
-    return [test for test in taken if test in needed]
+    def checked_kernels(test: int) -> list[int]:
+        return [kernel for kernel, shapes in launched[test].pairs() if shapes]
+
+    def new_kernels(test: int) -> int:
+        return sum(kernel not in tests_per_kernel for kernel in checked_kernels(test))
+
+    def take(test: int) -> None:
+        tests_per_kernel.update(checked_kernels(test))
+
+    taken = _choose_greedily(launched, costs, new_kernels, take)
+    # The tests that were taken later may have made an earlier one needless.
+    needless = set()
+    for test in sorted(taken, key=lambda test: costs[test], reverse=True):
+        kernels = checked_kernels(test)
+        if all(tests_per_kernel[kernel] > 1 for kernel in kernels):
+            tests_per_kernel.subtract(kernels)
+            needless.add(test)
+    return [test for test in taken if test not in needless]
 
 
 def shape_cover(
-    tests: Mapping[int, Launched], costs: Mapping[int, float], chosen: list[int]
+    launched: Mapping[int, KernelShapes], costs: Mapping[int, float], chosen: list[int]
 ) -> list[int]:
-    """What must be added to `chosen`."""
-    seen: dict[int, int] = defaultdict(int)
+    """Return the tests to add to `chosen`, so that each kernel is checked in each of its shapes."""
+    seen_shapes: dict[int, int] = defaultdict(int)
 
-    def gain(test: int) -> int:
-        launched = zip(*tests[test], strict=True)
-        return sum((shapes & ~seen[kernel]).bit_count() for kernel, shapes in launched)
+    def new_shapes(test: int) -> int:
+        pairs = launched[test].pairs()
+        return sum((shapes & ~seen_shapes[kernel]).bit_count() for kernel, shapes in pairs)
 
     def take(test: int) -> None:
-        for kernel, shapes in zip(*tests[test], strict=True):
-            seen[kernel] |= shapes
+        for kernel, shapes in launched[test].pairs():
+            seen_shapes[kernel] |= shapes
 
     for test in chosen:
         take(test)
-    return _greedily({test: costs[test] for test in tests}, gain, take)
+    return _choose_greedily(launched, costs, new_shapes, take)
 
 
-#: So that a test with no time of its own, or one that must run anyway, is not quite free.
-_LEAST_COST = 1e-6
-
-#: More shapes get this share of the time that is left for them. The rest gets round the suite.
-_FOR_SHAPES = 0.5
+def _as_many_as_fit(
+    numbers: Iterable[int], costs: Mapping[int, float], gpu_seconds: float
+) -> Iterator[int]:
+    spent = 0.0
+    for number in numbers:
+        spent += costs[number]
+        if spent > gpu_seconds:
+            return
+        yield number
 
 
 def by_priority(
     tests: Candidates, numbers: Sequence[int], gpu_seconds: float
 ) -> Iterator[tuple[Reason, list[int]]]:
-    """Each of these tests comes once. `gpu_seconds` is what the whole budget buys."""
-    last, given = tests.last, set[int]()
+    """Yield each reason with its tests, the most urgent first. Each test comes once.
 
-    def others(ordered: Sequence[int]) -> list[int]:
+    `gpu_seconds` is what the whole budget buys.
+    """
+    last = tests.last
+    given: set[int] = set()
+
+    def give(ordered: Iterable[int]) -> list[int]:
         new = [number for number in ordered if number not in given]
         given.update(new)
         return new
 
-    def oldest_first(ordered: Sequence[int]) -> list[int]:
-        """If a budget ends among these, the next one goes on from there."""
-        return sorted(others(ordered), key=last.position.__getitem__)
+    def oldest_first(unordered: Iterable[int]) -> list[int]:
+        """If a budget ends among these tests, the next budget goes on from there."""
+        return sorted(unordered, key=lambda number: last.position[number])
 
-    yield Reason.OPEN_DEFECT, oldest_first([n for n in numbers if last.has_open_defect[n]])
+    def place_in_work(number: int) -> int:
+        return number - tests.numbers[tests.work[number]].start
+
+    def added_cost(number: int) -> float:
+        if number in given:
+            return _LEAST_COST
+        return _LEAST_COST + tests.cost(number, default_seconds=1)
+
+    with_defects = (number for number in numbers if last.has_open_defect[number])
+    yield Reason.OPEN_DEFECT, give(oldest_first(with_defects))
+
     # The suites take turns, so that one long suite does not keep the others waiting.
-    unseen = others([n for n in numbers if not last.checked[n]])
-    yield Reason.NOT_CHECKED, sorted(unseen, key=lambda n: n - tests.numbers[tests.work[n]].start)
-    costs = {
-        n: _LEAST_COST + (n not in given) * tests.cost(n, 1) for n in numbers if last.checked[n]
-    }
+    never_checked = (number for number in numbers if not last.checked[number])
+    yield Reason.NOT_CHECKED, give(sorted(never_checked, key=place_in_work))
+
+    costs = {number: added_cost(number) for number in numbers if last.checked[number]}
     launched = tests.past.cover_candidates(costs)
-    cover = kernel_cover(launched, costs)
-    yield Reason.KERNELS, oldest_first(cover)
-    room = _FOR_SHAPES * (gpu_seconds - sum(tests.cost(number) for number in given))
-    shapes = sorted(shape_cover(launched, costs, cover), key=last.position.__getitem__)
-    spent = accumulate(costs[number] for number in shapes)
-    yield (
-        Reason.SHAPES,
-        others([n for n, total in zip(shapes, spent, strict=True) if total <= room]),
-    )
-    rest = [number for number in numbers if number not in given]
-    yield Reason.LONGEST_UNCHECKED, sorted(rest, key=last.position.__getitem__)
+    for_kernels = kernel_cover(launched, costs)
+    yield Reason.KERNELS, give(oldest_first(for_kernels))
+
+    seconds_left = gpu_seconds - sum(tests.cost(number) for number in given)
+    for_shapes = oldest_first(shape_cover(launched, costs, for_kernels))
+    yield Reason.SHAPES, give(_as_many_as_fit(for_shapes, costs, _SHARE_FOR_SHAPES * seconds_left))
+
+    rest = (number for number in numbers if number not in given)
+    yield Reason.LONGEST_UNCHECKED, oldest_first(rest)

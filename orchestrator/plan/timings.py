@@ -1,21 +1,27 @@
-"""What a suite's tests and processes cost, going by earlier runs."""
+"""Estimates what a suite's tests and processes cost, going by earlier runs.
 
+A cost is in seconds of a whole GPU. A test that shares its GPU with others costs less than the
+time that it takes.
+"""
+
+import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from cudasan_batch.queries.read.timings import last_results, recent_tunings
+from cudasan_batch.queries.read.timings import recent_results, recent_tunings
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import TuningRow
 
 from .work import SuiteKey, Work
 
-#: A measured level is trusted for this many runs: a week of nights. Then the suite starts high.
+#: A measured concurrency is trusted for this many runs, which is a week of nights. After that the
+#: suite starts with many processes again.
 TRUSTED_RUNS = 7
-
 
 #: No sanitized CUDA process started in under 0.6 s on an H100, and most took a little longer.
 MIN_STARTUP = 0.8
+
 #: A GPU admits 4 to 5 process starts a second, whether 4 or 24 are tried at once.
 STARTS_AT_ONCE = 4
 
@@ -27,53 +33,132 @@ class SuiteHistory:
     had_findings: set[str] = field(default_factory=set)
     #: Tests that faulted, crashed or hung, which would cost the tests before them another run.
     ended_process: set[str] = field(default_factory=set)
-    #: Newest first, for all GPU models.
+    #: The tunings of all GPU models, newest first.
     tunings: list[TuningRow] = field(default_factory=list)
+
+    def add(
+        self,
+        test: str,
+        seconds: float | None,
+        *,
+        had_findings: bool | None,
+        ended_process: bool | None,
+    ) -> None:
+        if seconds is not None:
+            self.seconds[test] = seconds
+        if had_findings:
+            self.had_findings.add(test)
+        if ended_process:
+            self.ended_process.add(test)
+
+
+def load_tunings(store: Store) -> defaultdict[SuiteKey, list[TuningRow]]:
+    """Return the tunings that are still trusted, newest first."""
+    tunings: defaultdict[SuiteKey, list[TuningRow]] = defaultdict(list)
+    for tuning in recent_tunings(store, TRUSTED_RUNS):
+        tunings[tuning.suite, tuning.tool].append(tuning)
+    return tunings
 
 
 def load_history(store: Store, keys: Collection[SuiteKey]) -> dict[SuiteKey, SuiteHistory]:
-    histories: dict[SuiteKey, SuiteHistory] = defaultdict(SuiteHistory)
-    for last in last_results(store, {suite for suite, _ in keys}, {tool for _, tool in keys}):
-        history = histories[last.suite, last.tool]
-        history.seconds[last.test] = last.solo_s
-        if last.had_findings:
-            history.had_findings.add(last.test)
-        if last.ended_its_process:
-            history.ended_process.add(last.test)
-    for tuning in recent_tunings(store, TRUSTED_RUNS):
-        histories[tuning.suite, tuning.tool].tunings.append(tuning)
-    return {key: histories[key] for key in keys}
+    tunings = load_tunings(store)
+    histories = {key: SuiteHistory(tunings=tunings[key]) for key in keys}
+    suites_by_tool = defaultdict(list)
+    for suite, tool in keys:
+        suites_by_tool[tool].append(suite)
+    for tool, suites in suites_by_tool.items():
+        for last in recent_results(store, suites, tool):
+            histories[last.suite, tool].add(
+                last.test,
+                last.seconds,
+                had_findings=last.had_findings,
+                ended_process=last.ended_process,
+            )
+    return histories
 
 
 @dataclass(frozen=True)
-class Rate:
-    #: Seconds of a whole GPU for each second that a test took in history.
-    gpu_seconds: float = 1
-    #: Until a process reaches its first test.
+class Comparison:
+    """What a run found when it timed one process against many."""
+
+    #: Whether it chose one process.
+    single: bool
+    #: The speed of many processes over that of one.
+    speedup: float
+
+
+def last_comparison(tunings: Sequence[TuningRow]) -> Comparison | None:
+    """Return the newest comparison among the tunings of one GPU model."""
+    for tuning in tunings:
+        if len(tuning.procs) > 1:
+            speedups = dict(zip(tuning.procs, tuning.speedup, strict=True))
+            return Comparison(single=tuning.procs[0] == 1, speedup=speedups[max(speedups)])
+    return None
+
+
+def last_memory_limit(tunings: Sequence[TuningRow]) -> int | None:
+    """Return the newest limit that running out of memory has put on the concurrency."""
+    return next((tuning.memory_limit for tuning in tunings if tuning.memory_limit), None)
+
+
+def _gpu_share(tunings: Sequence[TuningRow]) -> float:
+    """Return the seconds of a whole GPU that each second of a test costs, on one GPU model."""
+    comparison = last_comparison(tunings)
+    if comparison and comparison.single:
+        return 1
+    many = max(tunings[0].procs)
+    slowdown = max(1, many / comparison.speedup) if comparison else 1
+    concurrency = min(many, last_memory_limit(tunings) or many)
+    return slowdown / concurrency
+
+
+@dataclass(frozen=True)
+class SuiteEstimate:
+    #: The mean seconds of its tests, or None if none has been timed.
+    usual_seconds: float | None
+    #: The seconds of a whole GPU that each second of a test costs.
+    gpu_share: float = 1
+    #: The seconds until a process reaches its first test.
     startup: float = MIN_STARTUP
 
     @property
     def start_cost(self) -> float:
         return self.startup / STARTS_AT_ONCE
 
-    def cost(self, work: Work, seconds: float) -> float:
-        """A test that has a process to itself was timed with its start."""
+    def test_seconds(self, last_seconds: float | None) -> float | None:
+        """Return how long a test will take. A new test takes what is usual in its suite."""
+        return self.usual_seconds if last_seconds is None else last_seconds
+
+    def test_cost(self, work: Work, seconds: float) -> float:
+        # A test that has a process to itself was timed with its start, so that is not added.
         if work.gpus > 1 or work.constraints.serial:
             return max(seconds, self.startup) * work.gpus
-        return max(seconds * self.gpu_seconds, self.start_cost * work.isolate)
+        cost = seconds * self.gpu_share
+        return max(cost, self.start_cost) if work.isolate else cost
+
+    def work_cost(self, work: Work, history: SuiteHistory) -> float | None:
+        """Return the cost of all the tests of `work`, with the start of their process."""
+        if self.usual_seconds is None:
+            return None
+        seconds = (self.test_seconds(history.seconds.get(test)) or 0 for test in work.tests)
+        cost = sum(self.test_cost(work, each) for each in seconds)
+        if work.isolate or len(work.tests) == 1:
+            return max(cost, self.start_cost)
+        return cost + self.start_cost
 
 
-def rate_of(tunings: Sequence[TuningRow]) -> Rate:
-    """Return a suite's rate on the GPU model that it last ran on. `tunings` are newest first."""
+def estimate_suite(seconds: Collection[float], tunings: Sequence[TuningRow]) -> SuiteEstimate:
+    """Estimate a suite on the GPU model that it last ran on.
+
+    `seconds` are the last times of its tests, and `tunings` are newest first.
+    """
+    usual_seconds = statistics.fmean(seconds) if seconds else None
     if not tunings:
-        return Rate()
+        return SuiteEstimate(usual_seconds)
     last = tunings[0]
     same_model = [each for each in tunings if each.gpu_name == last.gpu_name]
-    startup = max(MIN_STARTUP, last.startup_s or 0)
-    compared = next((each for each in same_model if len(each.procs) > 1), None)
-    if compared and compared.procs[0] == 1:
-        return Rate(startup=startup)
-    many = max(last.procs)
-    slowdown = max(1, many / compared.speedup[0]) if compared else 1
-    memory_limit = next((each.memory_limit for each in same_model if each.memory_limit), many)
-    return Rate(slowdown / min(many, memory_limit), startup)
+    return SuiteEstimate(
+        usual_seconds,
+        gpu_share=_gpu_share(same_model),
+        startup=max(MIN_STARTUP, last.startup_s or 0),
+    )

@@ -2,8 +2,7 @@
 
 import math
 import os
-import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cudasan_batch.orchestrator.execute.listers import listing_here
@@ -12,10 +11,10 @@ from cudasan_batch.orchestrator.plan.choice import Choice, Listed, choose
 from cudasan_batch.orchestrator.plan.contents import CompiledKernels
 from cudasan_batch.orchestrator.plan.pacing import Slices, fits
 from cudasan_batch.orchestrator.plan.plan import Plan
-from cudasan_batch.orchestrator.plan.timings import SuiteHistory, load_history, rate_of
+from cudasan_batch.orchestrator.plan.timings import estimate_suite, load_history
 from cudasan_batch.orchestrator.plan.work import SuiteKey, Work
 from cudasan_batch.orchestrator.settings.request import Request
-from cudasan_batch.queries.read.timings import last_sweep
+from cudasan_batch.queries.read.timings import LastSweep, last_sweep
 from cudasan_batch.queries.store.layout import new_run_id
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
@@ -34,69 +33,8 @@ class PlannedSuite:
     broken: int = 0
     timeout_s: float | None = None
     sanitizer_args: str = ""
+    #: In seconds of a whole GPU.
     estimate_s: float | None = None
-
-
-def _seconds(work: Work, history: SuiteHistory) -> float | None:
-    """On one GPU of the model that it last ran on."""
-    if not (history.seconds and history.tunings):
-        return None
-    rate, usual = rate_of(history.tunings), statistics.fmean(history.seconds.values())
-    weights = [history.seconds.get(test, usual) for test in work.tests]
-    seconds = sum(weights) * rate.gpu_seconds
-    # A test that has a process to itself was timed with its start.
-    alone = work.isolate or len(weights) == 1
-    return max(seconds, len(weights) * rate.start_cost) if alone else seconds + rate.start_cost
-
-
-def list_here(request: Request) -> list[Listing]:
-    request.every_checks()
-    listings = []
-    with listing_here(request.sources(), dict(os.environ)) as lister:
-        while not lister.done:
-            listings += lister.take(wait=0.02)
-    return sorted(listings, key=lambda each: each.index)
-
-
-def preview(
-    request: Request, store: Store, gpus: int | None
-) -> tuple[Plan, list[PlannedSuite], str]:
-    plan, rows = Plan(request), dict[SuiteKey, PlannedSuite]()
-    part = plan.add(list_here(request))
-    histories = load_history(store, {work.key for work in plan.work})
-
-    def row_of(work: Work) -> PlannedSuite:
-        options = (
-            f"--{name}" + (f"={value}" if value else "") for name, value in work.checks.options
-        )
-        new = PlannedSuite(
-            work.suite, work.program.kind, work.tool, sanitizer_args=" ".join(options)
-        )
-        return rows.setdefault(work.key, new)
-
-    for work in plan.work:
-        row = row_of(work)
-        row.tests += len(work.tests)
-        row.timeout_s = max(row.timeout_s or 0, work.checks.timeout)
-        if (seconds := _seconds(work, histories[work.key])) is not None:
-            row.estimate_s = (row.estimate_s or 0) + seconds
-    for row in rows.values():
-        row.estimate_s = row.estimate_s and math.ceil(round(10 * row.estimate_s, 6)) / 10
-    for work, _, observed in part.settled:
-        row_of(work).skipped += observed.outcome is Outcome.SKIPPED
-        row_of(work).broken += observed.outcome is not Outcome.SKIPPED
-    return plan, list(rows.values()), _forecast(store, list(rows.values()), gpus)
-
-
-def _forecast(store: Store, rows: list[PlannedSuite], gpus: int | None) -> str:
-    known = [row.estimate_s for row in rows if row.estimate_s is not None]
-    if not known or not (last := last_sweep(store)):
-        return "No estimate: the store has no earlier sweep of these suites."
-    gpus = gpus or max(1, last.gpus)
-    unknown = sum(row.tests for row in rows if row.estimate_s is None)
-    apart = f", not counting {count(unknown, 'test')} with no history" if unknown else ""
-    seconds = last.fixed_seconds + sum(known) / gpus
-    return f"Estimate: {duration(seconds)} on {gpus} GPU{'s' * (gpus > 1)}{apart}."
 
 
 @dataclass
@@ -104,52 +42,153 @@ class ChosenTest:
     suite: str
     tool: str
     test: str
-    #: Of a whole GPU.
+    #: In seconds of a whole GPU.
     estimate_s: float | None
     reason: str
 
 
-def _within(choice: Choice, seconds: float, gpus: int) -> Iterator[int]:
-    tests, spent = choice.tests, 0.0
+def _list_here(request: Request) -> list[Listing]:
+    request.every_checks()  # Bad settings are reported before any program is started.
+    listings = []
+    with listing_here(request.sources(), dict(os.environ)) as lister:
+        while not lister.done:
+            listings += lister.take(wait=0.02)
+    return sorted(listings, key=lambda each: each.index)
+
+
+def _gpus_to_expect(stated: int | None, last: LastSweep | None) -> int:
+    if stated:
+        return stated
+    return max(1, last.gpus) if last else 1
+
+
+def _empty_row(work: Work) -> PlannedSuite:
+    options = [f"--{name}={value}" if value else f"--{name}" for name, value in work.checks.options]
+    return PlannedSuite(work.suite, work.program.kind, work.tool, sanitizer_args=" ".join(options))
+
+
+def _rounded_up_to_tenths(seconds: float) -> float:
+    # The inner rounding keeps an error of floating point from adding a tenth.
+    return math.ceil(round(10 * seconds, 6)) / 10
+
+
+def _costs_by_suite(store: Store, work: Sequence[Work]) -> dict[SuiteKey, float]:
+    """Return the cost of each suite that has a history."""
+    histories = load_history(store, {each.key for each in work})
+    estimates = {
+        key: estimate_suite(history.seconds.values(), history.tunings)
+        for key, history in histories.items()
+    }
+    costs: dict[SuiteKey, float] = {}
+    for each in work:
+        cost = estimates[each.key].work_cost(each, histories[each.key])
+        if cost is not None:
+            costs[each.key] = costs.get(each.key, 0) + cost
+    return costs
+
+
+def preview(
+    request: Request, store: Store, gpus: int | None
+) -> tuple[Plan, list[PlannedSuite], str]:
+    """Return the plan of a whole sweep, a row for each suite and tool, and a closing sentence."""
+    plan = Plan(request)
+    added = plan.add(_list_here(request))
+    rows: dict[SuiteKey, PlannedSuite] = {}
+    for work in plan.work:
+        row = rows.setdefault(work.key, _empty_row(work))
+        row.tests += len(work.tests)
+        row.timeout_s = max(row.timeout_s or 0, work.checks.timeout)
+    for work, _, observed in added.settled:
+        row = rows.setdefault(work.key, _empty_row(work))
+        if observed.outcome is Outcome.SKIPPED:
+            row.skipped += 1
+        else:
+            row.broken += 1
+    for key, cost in _costs_by_suite(store, plan.work).items():
+        rows[key].estimate_s = _rounded_up_to_tenths(cost)
+    suites = list(rows.values())
+    return plan, suites, _forecast(store, suites, gpus)
+
+
+def _forecast(store: Store, rows: list[PlannedSuite], stated_gpus: int | None) -> str:
+    costs = [row.estimate_s for row in rows if row.estimate_s is not None]
+    last = last_sweep(store) if costs else None
+    if not last:
+        return "No estimate: the store has no earlier sweep of these suites."
+    gpus = _gpus_to_expect(stated_gpus, last)
+    sentence = _estimate_text(last.fixed_seconds, costs, gpus)
+    without_history = sum(row.tests for row in rows if row.estimate_s is None)
+    if without_history:
+        sentence += f", not counting {count(without_history, 'test')} with no history"
+    return f"{sentence}."
+
+
+def _estimate_text(fixed_seconds: float, costs: Iterable[float], gpus: int) -> str:
+    seconds = fixed_seconds + sum(costs) / gpus
+    return f"Estimate: {duration(seconds)} on {count(gpus, 'GPU')}"
+
+
+def _tests_that_fit(choice: Choice, seconds: float, gpus: int) -> Iterator[int]:
+    tests = choice.tests
+    spent = 0.0
     for number in choice.chosen:
-        rate = tests.rate(tests.work[number])
-        if fits(rate, tests.seconds(number) or 0, seconds):
-            if spent and spent + tests.cost(number) > (seconds - rate.startup) * gpus:
-                return
-            spent += tests.cost(number)
-            yield number
+        estimate = tests.estimate(number)
+        if not fits(estimate, tests.seconds(number) or 0, seconds):
+            continue
+        cost = tests.cost(number)
+        if spent and spent + cost > (seconds - estimate.startup) * gpus:
+            return
+        spent += cost
+        yield number
+
+
+def _with_fixtures(numbers: list[int], slices: Slices) -> list[int]:
+    """Add the fixtures that these tests need, after them."""
+    needed = [number for each in slices.with_fixtures(numbers).values() for number in each]
+    return list(dict.fromkeys(numbers + needed))
+
+
+def _chosen_row(choice: Choice, number: int) -> ChosenTest:
+    tests = choice.tests
+    has_history = tests.seconds(number) is not None
+    return ChosenTest(
+        suite=tests.work[number].suite,
+        tool=tests.work[number].tool,
+        test=tests.names[number],
+        estimate_s=round(tests.cost(number), 3) if has_history else None,
+        reason=str(choice.chosen.get(number, Why(Reason.FIXTURE))),
+    )
 
 
 def preview_choice(
     request: Request, store: Store, run: RunRow, gpus: int | None
 ) -> tuple[Plan, list[ChosenTest], str]:
-    plan, compiled, listings = Plan(request), CompiledKernels(), list_here(request)
+    """Return the plan of `--changed` or `--budget`, a row for each test, and a closing text."""
+    plan = Plan(request)
+    listings = _list_here(request)
     plan.add(listings)
+    compiled = CompiledKernels()
     for listing in listings:
         compiled.add(listing)
+    groups = [group for listing in listings for group in listing.groups]
+
     last = last_sweep(store)
-    gpus, fixed = gpus or max(1, last.gpus if last else 1), last.fixed_seconds if last else 0
-    listed = Listed(plan.work, [g for each in listings for g in each.groups], compiled.rows())
+    gpus = _gpus_to_expect(gpus, last)
+    fixed_seconds = last.fixed_seconds if last else 0
     run = replace(run, run_id=new_run_id(store.path, run.started_at))
-    tests = (choice := choose(request, listed, store, run, gpus)).tests
+    choice = choose(request, Listed(plan.work, groups, compiled.rows()), store, run, gpus)
     plan.note([*compiled.notes, *choice.notes])
-    numbers = dict.fromkeys(_within(choice, (request.flags.budget or math.inf) - fixed, gpus))
-    needed = Slices(plan.work, tests).with_fixtures(numbers)
-    numbers |= dict.fromkeys(number for each in needed.values() for number in each)
-    rows = [
-        ChosenTest(
-            *tests.work[number].key,
-            tests.names[number],
-            round(tests.cost(number), 3) if tests.seconds(number) else None,
-            str(choice.chosen.get(number) or Why(Reason.FIXTURE)),
-        )
-        for number in numbers
-    ]
+
+    seconds_for_tests = (request.flags.budget or math.inf) - fixed_seconds
+    fitting = list(_tests_that_fit(choice, seconds_for_tests, gpus))
+    numbers = _with_fixtures(fitting, Slices(plan.work, choice.tests))
+    rows = [_chosen_row(choice, number) for number in numbers]
+
     since = f" since {choice.since[:10]}" if choice.since else ""
-    said = f"{len(rows):,} of {count(len(tests), 'test')} chosen{since}."
+    text = f"{len(rows):,} of {count(len(choice.tests), 'test')} chosen{since}."
     if rows and all(row.estimate_s is not None for row in rows):
-        seconds = fixed + sum(map(tests.cost, numbers)) / gpus
-        said += f" Estimate: {duration(seconds)} on {count(gpus, 'GPU')}."
+        costs = (choice.tests.cost(number) for number in numbers)
+        text += f" {_estimate_text(fixed_seconds, costs, gpus)}."
     elif rows and request.flags.budget:
-        said += " Some have no history, so fewer may fit."
-    return plan, rows, said
+        text += " Some have no history, so fewer may fit."
+    return plan, rows, text

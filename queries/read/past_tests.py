@@ -1,10 +1,11 @@
-"""What earlier runs tell of the listed tests, each known by its place in the list.
+"""What earlier runs tell of the listed tests: their last results, and the kernels they launched.
 
-A million tests may have launched fifty million kernels, so those stay in DuckDB.
+A test's id is its place in the list, and a run's position is its place in history. A million tests
+may have launched fifty million kernels, so the launches stay in DuckDB.
 """
 
 from array import array
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -16,97 +17,21 @@ from cudasan_batch.queries.store.layout import LAUNCH_TABLES
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import KernelRow, RunRow
 
-#: History is read back to each suite's last whole run, and no further than this.
-_MAX_RUNS, _MAX_WHOLE_RUNS = 400, 10
+from .timings import open_last_results
 
-#: For each kernel, this many of the cheapest tests and of the best value may be in a cover.
-_CANDIDATES = 4
+#: History is read back to each suite's last whole run, but no further than these limits.
+_MAX_RUNS = 400
+_MAX_WHOLE_RUNS = 10
 
-_TABLES = """
-CREATE TABLE last AS
-SELECT id, max(position) AS position, arg_max(coalesce(solo_s, duration_s), position) AS seconds,
-       arg_max(checked, position) AS checked,
-       arg_max(verdict IN ('clean', 'findings'), position) AS used_cuda,
-       arg_max(verdict = 'findings', position) AS had_findings,
-       arg_max(outcome IN ('crashed', 'timeout') OR faulted, position) AS ended_process,
-       any_value(test_key) IN (FROM open_keys) AS has_open_defect
-FROM results JOIN listed USING (tool, suite, test) JOIN positions USING (run_id)
-WHERE outcome <> 'not-run' GROUP BY id;
+#: A kernel's candidates are this many of its cheapest tests, and as many of those that launch the
+#: most kernels for their cost.
+_CANDIDATES_PER_KERNEL = 4
 
--- Where a test has no record under its own tool, another tool's will do.
-CREATE TABLE records AS
-SELECT id, tool_number, unnest(arg_max({position: position, test_key: test_key, complete: complete},
-                                       position + (lists.tool = listed.tool)::INTEGER * 1000000))
-FROM launch_lists AS lists JOIN listed USING (suite, test) JOIN positions USING (run_id)
-GROUP BY id, tool_number;
-
-CREATE VIEW recorded AS
-SELECT id, tool_number, position, kernel_keys, counts, shapes
-FROM launch_lists JOIN positions USING (run_id) JOIN records USING (position, test_key)"""
-
-_LAST = """
-SELECT coalesce(last.position, -1) AS position, seconds, checked, used_cuda, had_findings,
-       ended_process, has_open_defect, complete AS recorded
-FROM (SELECT id FROM listed) LEFT JOIN last USING (id) LEFT JOIN records USING (id) ORDER BY id"""
-
-_CANDIDATE_IDS = f"""
-WITH launched AS NOT MATERIALIZED (
-    SELECT * FROM (SELECT id, tool_number, cost, cost / len(kernel_keys) AS value,
-                          unnest(kernel_keys) AS kernel_key, unnest(shapes) AS shapes
-                   FROM recorded JOIN costs USING (id))
-    WHERE shapes <> 0
-), by_shapes AS (
-    SELECT tool_number, kernel_key, shapes, arg_min(id, value) AS id, min(value) AS value
-    FROM launched GROUP BY ALL
-)
-SELECT unnest(ids) FROM (
-    SELECT arg_min(id, value, {_CANDIDATES}) || arg_min(id, cost, {_CANDIDATES}) AS ids
-    FROM launched GROUP BY tool_number, kernel_key)
-UNION
-SELECT arg_min(id, value) FROM by_shapes, range(63) AS bits(bit)
-WHERE shapes >> bit & 1 = 1 GROUP BY tool_number, kernel_key, bit"""
-
-_TOUCHED = """
-CREATE TABLE touched AS
-WITH compiled AS (
-    FROM kernels WHERE digest IS NOT NULL AND list_has_any(suites, $suites::VARCHAR[])
-), causes AS (
-    SELECT run_id, kernel_key, function, 0 AS cause FROM kernels
-    WHERE library IS NULL AND list_contains($names::VARCHAR[], split_part(function, '::', -1))
-    UNION ALL
-    SELECT run_id, kernel_key, function, 1 FROM compiled ANTI JOIN today USING (kernel_key, digest)
-    UNION ALL
-    SELECT run_id, kernel_key, function, 2
-    FROM kernels ANTI JOIN compiled USING (run_id, kernel_key) WHERE library IS NULL
-    UNION ALL
-    SELECT run_id, kernel_key, function, 3 FROM kernels WHERE library IS NULL
-)
-SELECT position, kernel_key, min(cause) AS cause, min(function) AS function
-FROM causes JOIN positions USING (run_id) GROUP BY ALL"""
-
-_LAUNCHING = """
-WITH launched AS NOT MATERIALIZED (
-    SELECT id, position, unnest(kernel_keys) AS kernel_key FROM recorded
-), outside AS (
-    SELECT suite, position, min(cause << 48 | kernel_key) AS first
-    FROM (SELECT suite, position, unnest(kernel_keys) AS kernel_key
-          FROM launch_lists JOIN positions USING (run_id) WHERE test IS NULL)
-    JOIN wanted USING (position, kernel_key) GROUP BY ALL
-), firsts AS (
-    SELECT id, min(first) AS first FROM (
-        SELECT id, cause << 48 | kernel_key AS first
-        FROM launched JOIN wanted USING (position, kernel_key)
-        UNION ALL
-        SELECT id, first FROM listed JOIN records USING (id) JOIN outside USING (suite, position))
-    GROUP BY id
-)
-SELECT id, cause, function FROM firsts
-JOIN (SELECT DISTINCT cause << 48 | kernel_key AS first, cause, function FROM wanted)
-    USING (first)"""
+_ROWS_PER_FETCH = 2_048
 
 
 class Cause(IntEnum):
-    """Why a kernel may have changed, the surest first."""
+    """Why a kernel may have changed. The lower the value, the surer the cause."""
 
     SOURCE = 0
     MACHINE_CODE = 1
@@ -115,11 +40,110 @@ class Cause(IntEnum):
     ANY = 3
 
 
-@dataclass(frozen=True)
-class LastRuns:
-    """Each list has a value for every test, which is None if no run had it."""
+_CREATE_LAUNCHES = """
+-- The launch list that counts for each test is its latest under its own tool. If it has none
+-- there, another tool's will do.
+CREATE TABLE latest_lists AS
+SELECT id, tool_number, unnest(arg_max({position: position, test_key: test_key, complete: complete},
+                                       position + if(lists.tool = listed.tool, 1000000, 0)))
+FROM launch_lists AS lists JOIN listed USING (suite, test) JOIN positions USING (run_id)
+GROUP BY id, tool_number;
 
-    #: Of the last run that had it, or -1.
+CREATE VIEW latest_launches AS
+SELECT id, tool_number, position, kernel_keys, counts, shapes
+FROM launch_lists JOIN positions USING (run_id) JOIN latest_lists USING (position, test_key)"""
+
+_LAST_RESULTS = """
+SELECT coalesce(last_results.position, -1) AS position, seconds, checked, used_cuda, had_findings,
+       ended_process, last_results.test_key IN (FROM open_keys) AS has_open_defect,
+       complete AS recorded
+FROM listed LEFT JOIN last_results USING (tool, suite, test) LEFT JOIN latest_lists USING (id)
+ORDER BY id"""
+
+# `shapes` has one bit for each class of launch shape in which a kernel was checked.
+_CREATE_CANDIDATES = f"""
+CREATE OR REPLACE TABLE candidates AS
+WITH launched AS NOT MATERIALIZED (
+    SELECT * FROM (SELECT id, tool_number, cost, cost / len(kernel_keys) AS cost_per_kernel,
+                          unnest(kernel_keys) AS kernel_key, unnest(shapes) AS shapes
+                   FROM latest_launches JOIN costs USING (id))
+    WHERE shapes <> 0
+), best_for_kernel AS (
+    SELECT arg_min(id, cost_per_kernel, {_CANDIDATES_PER_KERNEL})
+           || arg_min(id, cost, {_CANDIDATES_PER_KERNEL}) AS ids
+    FROM launched GROUP BY tool_number, kernel_key
+), best_for_shapes AS (
+    SELECT tool_number, kernel_key, shapes,
+           arg_min(id, cost_per_kernel) AS id, min(cost_per_kernel) AS cost_per_kernel
+    FROM launched GROUP BY ALL
+)
+SELECT unnest(ids) FROM best_for_kernel
+UNION
+SELECT arg_min(id, cost_per_kernel) FROM best_for_shapes, range(63) AS bits(bit)
+WHERE shapes >> bit & 1 = 1 GROUP BY tool_number, kernel_key, bit"""
+
+# Each of the four tools must check a kernel for itself, so a kernel has a number for each tool.
+_CANDIDATE_LAUNCHES = """
+SELECT id, [key * 4 + tool_number FOR key IN kernel_keys], shapes
+FROM latest_launches WHERE id IN (FROM candidates)"""
+
+_CREATE_CHANGED_KERNELS = f"""
+CREATE TABLE changed_kernels AS
+WITH compiled AS (
+    FROM kernels WHERE digest IS NOT NULL AND list_has_any(suites, $suites::VARCHAR[])
+), causes AS (
+    SELECT run_id, kernel_key, function, {Cause.SOURCE} AS cause FROM kernels
+    WHERE library IS NULL AND list_contains($names::VARCHAR[], split_part(function, '::', -1))
+    UNION ALL
+    SELECT run_id, kernel_key, function, {Cause.MACHINE_CODE}
+    FROM compiled ANTI JOIN today USING (kernel_key, digest)
+    UNION ALL
+    SELECT run_id, kernel_key, function, {Cause.UNKNOWN_CODE}
+    FROM kernels ANTI JOIN compiled USING (run_id, kernel_key) WHERE library IS NULL
+    UNION ALL
+    SELECT run_id, kernel_key, function, {Cause.ANY} FROM kernels WHERE library IS NULL
+)
+SELECT position, kernel_key, min(cause) AS cause, min(function) AS function
+FROM causes JOIN positions USING (run_id) GROUP BY ALL"""
+
+# A kernel's key has at most 48 bits. `rank` puts the cause above them, so that the lowest rank is
+# the kernel with the surest cause, and fifty million launches need only a minimum of integers.
+_CREATE_WANTED_KERNELS = """
+CREATE TABLE wanted AS
+SELECT position, kernel_key, cause, function, cause::BIGINT << 48 | kernel_key AS rank
+FROM changed_kernels WHERE cause <= $up_to"""
+
+_TESTS_OF_WANTED_KERNELS = """
+WITH launched_in_tests AS NOT MATERIALIZED (
+    SELECT id, position, unnest(kernel_keys) AS kernel_key FROM latest_launches
+), outside_tests AS (
+    SELECT suite, position, min(rank) AS rank
+    FROM (SELECT suite, position, unnest(kernel_keys) AS kernel_key
+          FROM launch_lists JOIN positions USING (run_id) WHERE test IS NULL)
+    JOIN wanted USING (position, kernel_key) GROUP BY ALL
+), surest AS (
+    SELECT id, min(rank) AS rank FROM (
+        SELECT id, rank FROM launched_in_tests JOIN wanted USING (position, kernel_key)
+        UNION ALL
+        SELECT id, rank
+        FROM listed JOIN latest_lists USING (id) JOIN outside_tests USING (suite, position))
+    GROUP BY id
+)
+SELECT id, cause, function
+FROM surest JOIN (SELECT DISTINCT rank, cause, function FROM wanted) USING (rank)"""
+
+
+class ListedTests(NamedTuple):
+    tool: str
+    suite: str
+    names: Collection[str]
+
+
+@dataclass(frozen=True)
+class LastResults:
+    """Each list has a value for every test, by id. A test that has never run has None."""
+
+    #: The position of the last run that had the test, or -1.
     position: list[int]
     seconds: list[float | None]
     checked: list[bool | None]
@@ -131,26 +155,42 @@ class LastRuns:
     recorded: list[bool | None]
 
 
-class Launched(NamedTuple):
-    """The lists run in step. Each kernel has another number under each tool."""
+class KernelShapes(NamedTuple):
+    """The kernels that a test launched, and for each of them the bits of its launch shapes."""
 
     kernels: Sequence[int]
     shapes: Sequence[int]
+
+    def pairs(self) -> Iterator[tuple[int, int]]:
+        return zip(self.kernels, self.shapes, strict=True)
 
 
 def _back_to_whole_runs(
     store: Store, runs: Sequence[RunRow], wanted: set[tuple[str, str]]
 ) -> Iterator[str]:
-    whole = 0
+    """Yield run ids, newest first, until each wanted tool and suite has been in a whole run."""
+    whole_runs = 0
     for run in reversed(runs[-_MAX_RUNS:]):
         yield run.run_id
-        if run.status == "finished" and not run.filter:
-            had = store.only([run.run_id], ["results"]).rows(
-                "SELECT DISTINCT tool, suite FROM results"
-            )
-            wanted, whole = wanted.difference(had), whole + 1
-            if not wanted or whole == _MAX_WHOLE_RUNS:
-                return
+        if run.status != "finished" or run.filter:
+            continue
+        results = store.only([run.run_id], ["results"])
+        wanted = wanted.difference(results.rows("SELECT DISTINCT tool, suite FROM results"))
+        whole_runs += 1
+        if not wanted or whole_runs == _MAX_WHOLE_RUNS:
+            return
+
+
+def _runs_to_read(store: Store, runs: Sequence[RunRow], listed: Sequence[ListedTests]) -> list[str]:
+    wanted = {(each.tool, each.suite) for each in listed}
+    tools = {each.tool for each in listed}
+    with_results = [run for run in runs if tools.intersection(run.tools or ())]
+    with_launches = [run for run in runs if run.coverage]
+    needed = {
+        *_back_to_whole_runs(store, with_results, wanted),
+        *_back_to_whole_runs(store, with_launches, wanted),
+    }
+    return [run.run_id for run in runs if run.run_id in needed]
 
 
 class PastTests:
@@ -158,78 +198,85 @@ class PastTests:
         self,
         store: Store,
         runs: Sequence[RunRow],
-        listed: Sequence[tuple[str, str, Collection[str]]],
-        open_keys: Collection[int],
+        listed: Sequence[ListedTests],
+        open_keys: Iterable[int],
     ) -> None:
-        """`runs` are oldest first. `listed` has tools and suites, each with some of its tests."""
-        wanted = {(tool, suite) for tool, suite, _ in listed}
-        tools, self._suites = sorted({tool for tool, _ in wanted}), sorted({s for _, s in wanted})
-        timed = [run for run in runs if set(tools) & set(run.tools or ())]
-        read = {*_back_to_whole_runs(store, timed, wanted)}
-        read.update(_back_to_whole_runs(store, [run for run in runs if run.coverage], wanted))
-        ids = [run.run_id for run in runs if run.run_id in read]
-        self._reader = store.only(ids, ["results", *LAUNCH_TABLES])
-        self._add("positions", run_id=(ids, pa.string()), position=(range(len(ids)), pa.int32()))
-        self._add("open_keys", key=(list(open_keys), pa.int64()))
-        self._add(
-            "listed",
-            id=(range(sum(len(tests) for _, _, tests in listed)), pa.int32()),
-            tool=([tool for tool, _, tests in listed for _ in tests], pa.string()),
-            tool_number=([tools.index(t) for t, _, tests in listed for _ in tests], pa.int8()),
-            suite=([suite for _, suite, tests in listed for _ in tests], pa.string()),
-            # The store holds a name that is not valid UTF-8 in this form.
-            test=(
-                [t.encode(errors="replace") for _, _, tests in listed for t in tests],
-                pa.string(),
-            ),
-        )
-        self._reader.connection.execute(_TABLES)
+        """`runs` are oldest first. `open_keys` are the keys of the tests with an open defect."""
+        self._suites = sorted({each.suite for each in listed})
+        self._reader = open_last_results(store, _runs_to_read(store, runs, listed), LAUNCH_TABLES)
+        self._add_table("open_keys", key=pa.array(list(open_keys), pa.int64()))
+        self._add_listed(listed)
+        self._reader.connection.execute(_CREATE_LAUNCHES)
 
-    def _add(self, name: str, **columns: tuple[Any, Any]) -> None:
-        """A table of DuckDB's own has the statistics by which it orders joins."""
-        table = pa.table({column: pa.array(*each) for column, each in columns.items()})
+    def _add_table(self, name: str, **columns: Any) -> None:
+        """Copy Arrow arrays into DuckDB, whose own tables have the statistics to order joins by."""
         connection = self._reader.connection
-        connection.register("added", table)
+        connection.register("added", pa.table(columns))
         connection.execute(f"CREATE OR REPLACE TABLE {name} AS FROM added")
         connection.unregister("added")
 
-    @cached_property
-    def last(self) -> LastRuns:
-        table = self._reader.connection.sql(_LAST).to_arrow_table()
-        return LastRuns(**table.to_pydict())
-
-    def cover_candidates(self, costs: Mapping[int, float]) -> dict[int, Launched]:
-        """Enough of these tests to have every kernel and shape checked that all of them would."""
-        self._add("costs", id=(list(costs), pa.int32()), cost=(list(costs.values()), pa.float64()))
-        self._reader.rows(f"CREATE OR REPLACE TABLE candidates AS {_CANDIDATE_IDS}")
-        cursor = self._reader.connection.execute(
-            """SELECT id, [key * 4 + tool_number FOR key IN kernel_keys], shapes FROM recorded
-               WHERE id IN (FROM candidates)"""
+    def _add_listed(self, listed: Sequence[ListedTests]) -> None:
+        tools = sorted({each.tool for each in listed})
+        group_of_test = [each for each in listed for _ in each.names]
+        # The store holds a name that is not valid UTF-8 in this form.
+        names = [name.encode(errors="replace") for each in listed for name in each.names]
+        self._add_table(
+            "listed",
+            id=pa.array(range(len(names)), pa.int32()),
+            tool=pa.array([each.tool for each in group_of_test], pa.string()),
+            tool_number=pa.array([tools.index(each.tool) for each in group_of_test], pa.int8()),
+            suite=pa.array([each.suite for each in group_of_test], pa.string()),
+            test=pa.array(names, pa.string()),
         )
+
+    def _stream(self, sql: str) -> Iterator[tuple[Any, ...]]:
+        cursor = self._reader.connection.execute(sql)
+        while rows := cursor.fetchmany(_ROWS_PER_FETCH):
+            yield from rows
+
+    @cached_property
+    def last(self) -> LastResults:
+        table = self._reader.connection.sql(_LAST_RESULTS).to_arrow_table()
+        return LastResults(**table.to_pydict())
+
+    def cover_candidates(self, costs: Mapping[int, float]) -> dict[int, KernelShapes]:
+        """Return cheap tests that between them check every kernel and shape that all of these do.
+
+        `costs` gives the cost of each test to choose from, by id.
+        """
+        self._add_table(
+            "costs",
+            id=pa.array(list(costs), pa.int32()),
+            cost=pa.array(list(costs.values()), pa.float64()),
+        )
+        self._reader.rows(_CREATE_CANDIDATES)
         return {
-            id: Launched(array("q", kernels), array("q", shapes))
-            for rows in iter(lambda: cursor.fetchmany(2_048), [])
-            for id, kernels, shapes in rows
+            id: KernelShapes(array("q", kernels), array("q", shapes))
+            for id, kernels, shapes in self._stream(_CANDIDATE_LAUNCHES)
         }
 
     def compare(self, today: Sequence[KernelRow], names: Collection[str]) -> dict[Cause, set[str]]:
-        """The kernels that have changed since each test's record. `names` are edited ones."""
-        digests = [row for row in today if row.digest]
-        self._add(
+        """Return the kernels that may have changed since the tests' launches were recorded.
+
+        `today` has the kernels of this build, and `names` the functions whose source was edited.
+        """
+        compiled = [row for row in today if row.digest]
+        self._add_table(
             "today",
-            kernel_key=([row.kernel_key for row in digests], pa.int64()),
-            digest=([row.digest for row in digests], pa.string()),
+            kernel_key=pa.array([row.kernel_key for row in compiled], pa.int64()),
+            digest=pa.array([row.digest for row in compiled], pa.string()),
         )
-        self._reader.rows(_TOUCHED, suites=self._suites, names=sorted(names))
-        rows = self._reader.rows("SELECT cause, list(DISTINCT function) FROM touched GROUP BY ALL")
+        self._reader.rows(_CREATE_CHANGED_KERNELS, suites=self._suites, names=sorted(names))
+        rows = self._reader.rows(
+            "SELECT cause, list(DISTINCT function) FROM changed_kernels GROUP BY ALL"
+        )
         return {Cause(cause): set(functions) for cause, functions in rows}
 
     def launching(self, up_to: Cause) -> Iterator[tuple[int, Cause, str]]:
-        """After `compare`: each test that launched such a kernel, or whose process did."""
-        wanted = "position, kernel_key, cause::BIGINT AS cause, function"
-        self._reader.rows(
-            f"CREATE TABLE wanted AS SELECT {wanted} FROM touched WHERE cause <= {up_to.value}"
-        )
-        cursor = self._reader.connection.execute(_LAUNCHING)
-        for rows in iter(lambda: cursor.fetchmany(2_048), []):
-            yield from ((id, Cause(cause), function) for id, cause, function in rows)
+        """Yield the id of each test that launched a changed kernel, the cause, and the kernel.
+
+        Call `compare` first. A launch outside any test counts for every test of its suite.
+        """
+        self._reader.rows(_CREATE_WANTED_KERNELS, up_to=up_to.value)
+        for id, cause, function in self._stream(_TESTS_OF_WANTED_KERNELS):
+            yield id, Cause(cause), function

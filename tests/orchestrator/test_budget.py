@@ -31,7 +31,8 @@ from standins.suites import ctest_directory
 
 def store_run(store, tests, defects=(), **run):
     """`tests` gives each its seconds, and the blocks of each kernel that it launched."""
-    writer, launches = begin(store, coverage=True, **run), LaunchRows()
+    writer = begin(store, coverage=True, **run)
+    launches = LaunchRows()
     results = [
         result(name, "f" if name in defects else "clean", solo_s=seconds)
         for name, (seconds, _) in tests.items()
@@ -44,23 +45,31 @@ def store_run(store, tests, defects=(), **run):
     finish(writer)
 
 
-def choice_of(store, names, budget):
+def work_of(names, **options):
     program = model.Program("gtest", ("unit",), "/")
     tests = {name: model.Test(name) for name in names}
-    work = Work(model.Group("unit", program, ()), program, Checks("memcheck"), tests)
+    return Work(model.Group("unit", program, ()), program, Checks("memcheck"), tests, **options)
+
+
+def choice_of(store, names, budget):
     request = Request(Flags(suites=("unit",), budget=budget), SettingsFile("/cudasan.toml", ""))
     run = RunRow(run_id="9", started_at=utc_now())
-    return choose(request, Listed([work], [], []), Store(store, pytest.fail), run, 1)
+    return choose(request, Listed([work_of(names)], [], []), Store(store, pytest.fail), run, 1)
 
 
 def spend(choice, budget, seconds_of):
     """Runs the slices one test at a time. Returns the tests that ended, and the time it took."""
-    pacing, now, waiting, ended = Pacing(choice, 1), 0, [], []
-    while waiting := waiting + pacing.take(budget - now, spare_room=False):
-        name = choice.tests.names[number := waiting.pop(0)]
+    pacing = Pacing(choice, 1)
+    now = 0
+    ended = []
+    waiting = pacing.take(budget, spare_room=False)
+    while waiting:
+        number = waiting.pop(0)
+        name = choice.tests.names[number]
         now += seconds_of(name)
         pacing.decided(number, seconds_of(name))
         ended.append(name)
+        waiting += pacing.take(budget - now, spare_room=False)
     return ended, now
 
 
@@ -95,7 +104,8 @@ def test_successive_budgets_each_launch_every_kernel_end_in_time_and_get_round_t
         for n in range(1, 400)
     }
     store_run(tmp_path, tests)
-    unchecked, kernels = set(tests), {kernel for _, each in tests.values() for kernel in each}
+    unchecked = set(tests)
+    kernels = {kernel for _, each in tests.values() for kernel in each}
     for _ in range(7):
         ended, took = spend(choice_of(tmp_path, tests, 150), 150, lambda name: tests[name][0])
         assert 140 < took <= 150
@@ -135,10 +145,12 @@ def test_what_the_end_of_a_budget_cuts_off_is_left_out_and_the_exit_code_is_ordi
 
 
 def test_the_end_of_a_budget_hides_no_finding_and_no_empty_run_passes(bench):
-    seen, suite = [], bench.gtest({"A.Overruns": [OVERRUN, "hang"], "A.Next": CLEAN})
+    suite = bench.gtest({"A.Overruns": [OVERRUN, "hang"], "A.Next": CLEAN})
+    seen = []
 
     def note(event):
-        seen.extend([event] * isinstance(event, events.FindingSeen))
+        if isinstance(event, events.FindingSeen):
+            seen.append(event)
 
     with ending_when(lambda: seen):
         swept = sweep(bench, suite, budget=600, until=note)
@@ -210,7 +222,8 @@ def test_other_tests_run_beside_a_long_one_and_a_kernel_that_is_missed_is_told_o
     done = []
 
     def note(event):
-        done.extend(event.tests if isinstance(event, events.TestsDecided) else ())
+        if isinstance(event, events.TestsDecided):
+            done.extend(event.tests)
 
     with ending_when(lambda: len(done) == 9):
         swept = covered(bench, "large", "small", budget=600, procs_per_gpu=2, until=note)
