@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from cudasan_batch.queries.store.layout import kernel_key
 from cudasan_batch.queries.store.records import KernelRow
@@ -12,84 +12,95 @@ from cudasan_batch.workers.sanitizer.kernels import Kernel
 from cudasan_batch.workers.suites.files import with_libraries
 from cudasan_batch.workers.suites.listing import Listing
 
-_TESTS = "the tests of "
+#: With a suite's name after it, this names the digest of its test names. Stored plans have it.
+_TESTS_OF = "the tests of "
 
 
-def digest_of(parts: Iterable[str]) -> str:
-    return hashlib.sha256(ascii(sorted(parts)).encode()).hexdigest()
+def digest_of(texts: Iterable[str]) -> str:
+    """Return a digest that does not depend on the order of the texts."""
+    return hashlib.sha256(ascii(sorted(texts)).encode()).hexdigest()
 
 
 class Contents:
+    """Digests that tell whether two runs had the same suites."""
+
     def __init__(self) -> None:
+        #: The digest of each file, and of each suite's test names.
         self.digests: dict[str, str | None] = {}
-        self._names: dict[str, list[str]] = defaultdict(list)
+        self._tests_by_suite: dict[str, list[str]] = defaultdict(list)
 
     def add(self, listing: Listing) -> None:
-        files = with_libraries(listing.files)
-        self.digests |= {path: state.digest for path, state in files.items()}
+        for path, state in with_libraries(listing.files).items():
+            self.digests[path] = state.digest
         for group in listing.groups:
-            self._names[group.suite] += (test.name for test in group.tests)
+            self._tests_by_suite[group.suite].extend(test.name for test in group.tests)
         for suite in {group.suite for group in listing.groups}:
-            self.digests[_TESTS + suite] = digest_of(self._names[suite])
+            self.digests[_TESTS_OF + suite] = digest_of(self._tests_by_suite[suite])
 
     @property
     def content(self) -> str:
-        """Without the files' paths, which differ from one runner to the next."""
-        return digest_of(map(str, self.digests.values()))
+        """A digest of all files and tests. It leaves out paths, which differ between runners."""
+        return digest_of(str(digest) for digest in self.digests.values())
 
     @property
     def listing(self) -> str:
-        return digest_of(f"{name} {self.digests[_TESTS + name]}" for name in self._names)
+        """A digest of the names of all suites and tests."""
+        suites = self._tests_by_suite
+        return digest_of(f"{suite} {self.digests[_TESTS_OF + suite]}" for suite in suites)
 
     def changes_since(self, before: Mapping[str, str | None], all_listed: bool) -> list[str]:
-        """If not all suites had been listed before, a further one is no change."""
+        """Name what differs from `before`. A new suite counts only if `before` had `all_listed`."""
         changed = [name for name, digest in before.items() if self.digests.get(name) != digest]
-        added = [name for name in self.digests.keys() - before if name.startswith(_TESTS)]
-        return sorted(changed + added * all_listed)
+        if all_listed:
+            tests_of_suites = (_TESTS_OF + suite for suite in self._tests_by_suite)
+            changed += [name for name in tests_of_suites if name not in before]
+        return sorted(changed)
 
 
 class CompiledKernels:
+    """The kernels in the suites' programs and libraries."""
+
     def __init__(self) -> None:
-        self._suites: dict[str, set[str]] = defaultdict(set)
-        self._kernels: dict[str, list[Kernel]] = defaultdict(list)
-        #: For each cause, the files that could not be read.
-        self._unreadable: dict[str, set[str]] = defaultdict(set)
+        self._suites_by_binary: dict[str, set[str]] = defaultdict(set)
+        self._kernels_by_binary: dict[str, list[Kernel]] = defaultdict(list)
+        self._unreadable_by_cause: dict[str, set[str]] = defaultdict(set)
 
     def add(self, listing: Listing) -> None:
         for binary in listing.binaries:
-            self._suites[binary.name].update(binary.suites)
-            self._kernels[binary.name] += binary.kernels
+            self._suites_by_binary[binary.name].update(binary.suites)
+            self._kernels_by_binary[binary.name] += binary.kernels
             if binary.unreadable:
-                self._unreadable[binary.unreadable].add(binary.name)
+                self._unreadable_by_cause[binary.unreadable].add(binary.name)
 
     @property
     def notes(self) -> list[Note]:
         return [
-            Note(NoteKind.UNREADABLE_KERNELS, names=sorted(files), detail=cause)
-            for cause, files in self._unreadable.items()
+            Note(NoteKind.UNREADABLE_KERNELS, names=sorted(binaries), detail=cause)
+            for cause, binaries in self._unreadable_by_cause.items()
         ]
 
     def rows(self) -> list[KernelRow]:
-        """One for each file and name, whatever its architectures and object files."""
-        rows = []
-        for library, kernels in self._kernels.items():
-            suites, alike = sorted(self._suites[library]), defaultdict(list)
-            names = {symbol: name_of_kernel(symbol) for symbol in {k.symbol for k in kernels}}
-            for each in kernels:
-                alike[names[each.symbol]].append(each)
-            for (kernel, function), same in alike.items():
-                digests = {each.digest for each in same if each.digest}
-                placed = next((each for each in same if each.file), same[0])
-                row = KernelRow(
-                    kernel_key=kernel_key(kernel),
-                    kernel=kernel,
-                    function=function,
-                    symbol=placed.symbol,
-                    library=library,
-                    suites=suites,
-                    file=placed.file,
-                    line=placed.line,
-                    digest=digest_of(digests)[:16] if digests else None,
-                )
-                rows.append(row)
-        return rows
+        """Return one row for each kernel of each binary, however often it was compiled into it."""
+        return [row for binary in self._kernels_by_binary for row in self._rows_of(binary)]
+
+    def _rows_of(self, binary: str) -> Iterator[KernelRow]:
+        suites = sorted(self._suites_by_binary[binary])
+        kernels = self._kernels_by_binary[binary]
+        names = {symbol: name_of_kernel(symbol) for symbol in {each.symbol for each in kernels}}
+        copies_by_name = defaultdict(list)
+        for kernel in kernels:
+            copies_by_name[names[kernel.symbol]].append(kernel)
+        for name, copies in copies_by_name.items():
+            digests = {copy.digest for copy in copies if copy.digest}
+            located = next((copy for copy in copies if copy.file), copies[0])
+            yield KernelRow(
+                kernel_key=kernel_key(name.kernel),
+                kernel=name.kernel,
+                function=name.function,
+                symbol=located.symbol,
+                library=binary,
+                suites=suites,
+                file=located.file,
+                line=located.line,
+                digest=digest_of(digests)[:16] if digests else None,
+            )

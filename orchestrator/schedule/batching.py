@@ -1,4 +1,4 @@
-"""How much work is left, how much a new batch gets, and when a running one should give some up."""
+"""How much work is left, how much a new batch gets, and when a running batch should be split."""
 
 import math
 import statistics
@@ -11,71 +11,103 @@ from .gpus import RunningBatch
 from .queue import RunRequest, SuiteQueue
 from .tuner import Tuner
 
+#: A batch runs for at least this many times its start-up time. One process ran 1,000 tests in the
+#: time that a GPU admits 5 starts.
+_SHORTEST_STARTUPS = 2
+
+#: A batch runs for at most this long. Results are final when their process ends, so this also
+#: bounds what a killed driver loses.
+_LONGEST_SECONDS = 120
+
+#: A batch may always run for this many times its start-up time. A sweep that is no longer than
+#: that has a single round of batches.
+_LONGEST_STARTUPS = 30
+
+#: This limits a batch until its suite's speed is known. Tests take from 0.5 ms (Thrust) to
+#: seconds (CuPy).
+_MAX_UNMEASURED_TESTS = 500
+
 
 @dataclass(frozen=True)
 class Estimate:
+    """The work that is left."""
+
     gpu_seconds: float
-    #: Seconds for each test of a suite whose own throughput is not known.
+    #: What a test is taken to cost if the speed of its suite is not known.
     usual_test_seconds: float
 
 
 def estimate(tuners: Mapping[SuiteQueue, Tuner], running: Iterable[RunningBatch]) -> Estimate:
-    left = {queue: queue.weight for queue in tuners}
+    weight_left = {queue: queue.weight for queue in tuners}
     for batch in running:
-        left[batch.queue] += batch.weight_left
-    unit_seconds = {queue: tuner.costs.seconds_per_weight for queue, tuner in tuners.items()}
-    counted = [unit for queue, unit in unit_seconds.items() if unit and not queue.history.seconds]
-    usual = statistics.fmean(counted or [1])
-    return Estimate(
-        sum(left[q] * (unit_seconds[q] or usual) / tuners[q].level for q in tuners), usual
-    )
-
-
-#: Results are final when their process ends, so this also bounds what a killed driver loses.
-_LONGEST_SECONDS = 120
-
-#: In starts. One process ran 1,000 tests in the time that a GPU admits 5 starts, so a batch is
-#: never much shorter than a start, and a sweep as short as the longest batch has a single round.
-_SHORTEST, _LONGEST = 2, 30
-
-#: Until a suite's throughput is known. Tests take from 0.5 ms (Thrust) to seconds (CuPy).
-_MOST_UNMEASURED = 500
+        weight_left[batch.queue] += batch.weight_left
+    # In a suite without history each test weighs 1, so these are the seconds of one test.
+    test_seconds = [
+        tuner.costs.seconds_per_weight
+        for queue, tuner in tuners.items()
+        if tuner.costs.seconds_per_weight and not queue.history.seconds
+    ]
+    usual_test_seconds = statistics.fmean(test_seconds or [1])
+    gpu_seconds = 0.0
+    for queue, tuner in tuners.items():
+        seconds_per_weight = tuner.costs.seconds_per_weight or usual_test_seconds
+        gpu_seconds += weight_left[queue] * seconds_per_weight / tuner.level
+    return Estimate(gpu_seconds, usual_test_seconds)
 
 
 def next_batch(
     queue: SuiteQueue, tuner: Tuner, horizon: float, usual_test_seconds: float, processes: int
 ) -> RunRequest:
-    """`horizon` is the seconds that all remaining work would take, evenly shared."""
-    unit, startup = tuner.costs.seconds_per_weight, tuner.costs.startup
-    if unit is None:
-        return queue.take(math.ceil(horizon / usual_test_seconds), _MOST_UNMEASURED)
-    # Shrinking batches end together. CuPy's equal ones took from 11 to 50 s.
-    seconds = horizon / 2 if processes > 1 and horizon > _LONGEST * startup else horizon
-    seconds = min(max(seconds, _SHORTEST * startup), max(_LONGEST_SECONDS, _LONGEST * startup))
-    # A remainder that is worth less than a start comes along.
-    return queue.take(math.inf if queue.weight * unit < seconds + startup else seconds / unit)
+    """Take a batch from the queue. All remaining work, evenly shared, takes `horizon` seconds."""
+    seconds_per_weight = tuner.costs.seconds_per_weight
+    if seconds_per_weight is None:
+        return queue.take(math.ceil(horizon / usual_test_seconds), _MAX_UNMEASURED_TESTS)
+    startup = tuner.costs.startup
+    seconds = horizon
+    if processes > 1 and horizon > _LONGEST_STARTUPS * startup:
+        # Shrinking batches end together. CuPy's equal ones took from 11 to 50 s.
+        seconds = horizon / 2
+    shortest = _SHORTEST_STARTUPS * startup
+    longest = max(_LONGEST_SECONDS, _LONGEST_STARTUPS * startup)
+    seconds = min(max(seconds, shortest), longest)
+    if queue.weight * seconds_per_weight < seconds + startup:
+        # What would be left is not worth starting another process for.
+        return queue.take(math.inf)
+    return queue.take(seconds / seconds_per_weight)
 
 
 def can_release(batch: RunningBatch) -> bool:
-    """Whether it can give up tests and run on. Any other must be ended to do so."""
+    """Return whether a batch can give up tests and run on. Any other must be ended to do so."""
     return framework(batch.queue.work.program.kind).takes_tokens
 
 
-def parts_worth_making(batch: RunningBatch, now: float) -> int:
-    """Into how many parts its rest could go, with each paying for its start and for what is lost.
+def _seconds_left(batch: RunningBatch, elapsed: float) -> float:
+    """Go by the batch's own speed so far, with its suite's speed counting as one more test."""
+    mean_weight = batch.weight / len(batch.tests)
+    mean_seconds = (batch.tuner.costs.seconds_per_weight or 0) * mean_weight
+    weight_done = batch.weight - batch.weight_left
+    return batch.weight_left * (elapsed + mean_seconds) / (weight_done + mean_weight)
 
-    Of CuPy's first batches, one had 155 tests and took 11 s, and one had 31 and took over 78 s.
+
+def _checked_until(batch: RunningBatch, began: float) -> float:
+    """Return the time up to which a batch's work would be kept if its process were ended now."""
+    checks = batch.queue.work.checks
+    if checks.reports_at_exit:  # A process that is ended prints no leaks.
+        return began
+    # Unless launches block, the last test's kernels may not have been reported yet.
+    tests_back = 1 if checks.blocks_launches else 2
+    return batch.last_ends[-tests_back] if len(batch.last_ends) >= tests_back else began
+
+
+def parts_worth_making(batch: RunningBatch, now: float) -> int:
+    """Return how many batches the unfinished tests of a running batch are worth splitting into.
+
+    Each new batch must pay for its start, and for the work that the split loses. Of CuPy's first
+    batches, one had 155 tests and took 11 s, and one had 31 and took over 78 s.
     """
     unfinished = len(batch.tests) - len(batch.finished)
     if batch.began is None or unfinished < 2:
         return 1
-    # Its own throughput, with the suite's counting as one more test.
-    costs, mean = batch.tuner.costs, batch.weight / len(batch.tests)
-    elapsed = now - batch.began + (costs.seconds_per_weight or 0) * mean
-    left = batch.weight_left * elapsed / (batch.weight - batch.weight_left + mean)
-    checks, lost = batch.queue.work.checks, 0.0
-    if not can_release(batch):
-        # A process that is ended prints no leaks, and may not yet have reported its last kernel.
-        kept = (batch.began, batch.began, *batch.last_ends)[-1 if checks.blocks_launches else -2]
-        lost = now - (batch.began if checks.reports_at_exit else kept)
-    return min(unfinished, int(left / (costs.startup + lost)))
+    seconds_left = _seconds_left(batch, elapsed=now - batch.began)
+    seconds_lost = 0 if can_release(batch) else now - _checked_until(batch, batch.began)
+    return min(unfinished, int(seconds_left / (batch.tuner.costs.startup + seconds_lost)))

@@ -1,9 +1,8 @@
-"""How many of a cluster's GPUs a sweep asks for. It touches no clock, and knows nothing of Ray."""
+"""Decides how many of a cluster's GPUs a sweep asks for, and which it gives back."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Self
 
 from .batching import parts_worth_making
 from .scheduler import Scheduler
@@ -18,65 +17,78 @@ _SPARE_SECONDS = 5
 
 @dataclass(frozen=True)
 class Demand:
-    """The default is for a sweep whose tests are not listed yet."""
+    """The GPUs that a sweep could use. The defaults suit a sweep whose tests are not listed yet."""
 
-    #: The GPUs that the work left could keep busy.
+    #: How many GPUs the remaining work could keep busy.
     usable: int = 1
-    #: Those of them that are worth a new node.
+    #: How many GPUs have enough work to be worth starting a node for.
     worthwhile: int = 1
     #: Whether any further GPU may turn out to be of use.
     open_ended: bool = True
 
-    def joined_with(self, other: Self) -> Self:
-        most = max(self.usable, other.usable), max(self.worthwhile, other.worthwhile)
-        return type(self)(*most, self.open_ended or other.open_ended)
-
     def ceiling(self, limit: int | None) -> float:
-        """No more GPUs than this are kept."""
-        return min(limit or math.inf, math.inf if self.open_ended else self.usable)
+        """Return the largest number of GPUs to keep. `limit` is the value of `--gpus`."""
+        allowed = limit or math.inf
+        return allowed if self.open_ended else min(allowed, self.usable)
 
     def to_ask_for(self, limit: int | None, at_hand: int, unfit: int) -> int:
-        """`at_hand` are the sweep's own GPUs and the free ones.
+        """Return how many GPUs to request. `at_hand` counts the sweep's own and the free ones."""
+        # Unfit GPUs count towards growth, or a faulty image would have nodes started without end.
+        with_growth = min(self.usable, limit or self.worthwhile) - unfit
+        return int(min(self.ceiling(limit), max(at_hand, with_growth)))
 
-        Unfit ones count towards growth, or a faulty image would have nodes started without end.
-        """
-        growth = min(self.usable, limit or self.worthwhile) - unfit
-        return int(min(self.ceiling(limit), max(at_hand, growth)))
+
+def _usable_gpus(scheduler: Scheduler, now: float) -> int:
+    busy = sum(1 for gpu in scheduler.gpus.values() if gpu.batches)
+    for_splitting = sum(
+        max(0, parts_worth_making(batch, now) - 1) for batch in scheduler.running.values()
+    )
+    for_waiting = 0
+    for work, queue in scheduler.queues.items():
+        waiting_tests = sum(len(tests) for tests in queue.waiting.values())
+        for_waiting += work.gpus * (len(queue.requests) + waiting_tests)
+    return busy + for_splitting + for_waiting
 
 
 def demand_of(scheduler: Scheduler, all_listed: bool, now: float) -> Demand:
-    usable = sum(bool(gpu.batches) for gpu in scheduler.gpus.values())
-    usable += sum(max(0, parts_worth_making(each, now) - 1) for each in scheduler.running.values())
-    widest = max((work.gpus for work in scheduler.queues), default=1)
-    for work, queue in scheduler.queues.items():
-        usable += work.gpus * (len(queue.requests) + sum(map(len, queue.waiting.values())))
-    seconds = scheduler.estimate().gpu_seconds if scheduler.gpus else 0
-    worthwhile = max(widest, int(seconds / scheduler.share_listed / _WORTH_A_NODE_SECONDS))
-    # Ray chooses the nodes, so it takes every GPU at hand to be sure of several on one.
-    return Demand(max(1, usable), worthwhile, open_ended=widest > 1 or not all_listed)
+    most_gpus_per_test = max((work.gpus for work in scheduler.queues), default=1)
+    listed_seconds = scheduler.estimate().gpu_seconds if scheduler.gpus else 0
+    total_seconds = listed_seconds / scheduler.share_listed
+    return Demand(
+        usable=max(1, _usable_gpus(scheduler, now)),
+        worthwhile=max(most_gpus_per_test, int(total_seconds / _WORTH_A_NODE_SECONDS)),
+        # Ray chooses the nodes, so it takes every GPU at hand to be sure of several on one node.
+        open_ended=most_gpus_per_test > 1 or not all_listed,
+    )
 
 
 class RecentDemand:
-    """The highest of the last few seconds."""
-
     def __init__(self) -> None:
         self._readings: deque[tuple[float, Demand]] = deque()
 
     def after(self, demand: Demand, now: float) -> Demand:
+        """Record a reading, and return the highest demand of the last few seconds."""
         self._readings.append((now, demand))
         while now - self._readings[0][0] > _SPARE_SECONDS:
             self._readings.popleft()
-        for _, earlier in self._readings:
-            demand = demand.joined_with(earlier)
-        return demand
+        recent = [reading for _, reading in self._readings]
+        return Demand(
+            usable=max(each.usable for each in recent),
+            worthwhile=max(each.worthwhile for each in recent),
+            open_ended=any(each.open_ended for each in recent),
+        )
 
 
 def spare_gpus(scheduler: Scheduler, ceiling: float) -> list[int]:
-    """Idle ones over the ceiling, from the emptiest nodes first, since only those can shut down."""
+    """Return the ids of the idle GPUs that are over the ceiling.
+
+    Those of the emptiest nodes go first, since only an empty node can shut down.
+    """
     gpus = scheduler.gpus.values()
-    busy = [gpu.node for gpu in gpus if gpu.batches]
-    # What a fixture has set up is on its node alone.
-    kept = {work.affinity.node for work in scheduler.queues if work.affinity}
-    idle = [gpu for gpu in gpus if not gpu.batches and gpu.node not in kept]
-    idle.sort(key=lambda gpu: (busy.count(gpu.node), gpu.node))
-    return [gpu.id for gpu in idle[: int(max(0, len(gpus) - ceiling))]]
+    busy_by_node = Counter(gpu.node for gpu in gpus if gpu.batches)
+    # What a fixture has set up exists on its node alone.
+    fixture_nodes = {work.affinity.node for work in scheduler.queues if work.affinity}
+    idle = [gpu for gpu in gpus if not gpu.batches and gpu.node not in fixture_nodes]
+    idle.sort(key=lambda gpu: (busy_by_node[gpu.node], gpu.node))
+    surplus = int(max(0, len(gpus) - ceiling))
+    return [gpu.id for gpu in idle[:surplus]]

@@ -1,5 +1,6 @@
 """What is running on each GPU, and whether more fits."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,8 +12,11 @@ from cudasan_batch.workers.process.batch import BatchProgress
 from .queue import RunRequest, SuiteQueue
 from .tuner import Tuner
 
-#: The most processes that have been tried on one GPU.
-_MOST_PROCESSES = 24
+#: No higher concurrency has been measured on one GPU.
+_MAX_CONCURRENCY = 24
+
+#: One core in this many is left for the driver and the workers.
+_CORES_PER_SPARE_CORE = 16
 
 
 @dataclass(eq=False)
@@ -21,78 +25,108 @@ class RunningBatch:
     queue: SuiteQueue
     request: RunRequest
     tuner: Tuner
-    #: The first is its worker's.
+    #: The worker of the first GPU runs the process.
     gpus: Sequence["GpuState"]
     exclusive: bool
     launched: float
-    #: If it is timing one process, when it must end.
+    #: When it must end, if it is a probe.
     probe_until: float | None = None
-    #: When its first test started, and when each of the last two ended.
+    #: When its first test started.
     began: float | None = None
-    last_ends: tuple[float, ...] = ()
+    #: When each of its last two finished tests ended.
+    last_ends: deque[float] = field(default_factory=lambda: deque(maxlen=2))
     finished: dict[str, Observation] = field(default_factory=dict)
     held: Memory = field(default_factory=Memory)
-    #: While tests are being taken back from it, into how many parts they go. 0 is the queue.
+    #: While it is giving up tests: how many batches it is split into, or 0 if they are requeued.
     parts: int | None = None
 
     def __post_init__(self) -> None:
         self.tests = list(self.request.tests)
-        self.weight = self.weight_left = self.queue.weigh(self.tests)
+        self.weight = self.queue.weigh(self.tests)
+        self.weight_left = self.weight
 
     def follow(self, progress: BatchProgress, seconds: float, now: float) -> float:
-        """Returns the weight that it finished in these seconds."""
-        weight, costs = self.queue.weigh(progress.finished), self.tuner.costs
-        # A first test also pays for CUDA's start, which only a batch of one test should count.
-        if (self.finished or len(self.tests) == 1) and not self.probe_until:
-            costs.add(seconds, weight)
-        elif not self.probe_until and (others := list(progress.finished)[1:]):
-            costs.add(sum(progress.finished[t].seconds for t in others), self.queue.weigh(others))
+        """Record what the batch did in the last `seconds`, and return the weight it finished."""
+        costs = self.tuner.costs
+        weight = self.queue.weigh(progress.finished)
+        if not self.probe_until:
+            self._measure_speed(progress, seconds, weight)
         if progress.began and self.began is None:
             self.began = now
-            costs.started(now - self.launched)
-        if progress.finished:
-            self.last_ends = (*self.last_ends, *[now] * min(2, len(progress.finished)))[-2:]
-        if progress.held and self.finished:
-            costs.hold(progress.held)
+            costs.add_startup(now - self.launched)
+        if progress.held:
+            self.held = progress.held
+            if self.finished:
+                costs.add_memory(progress.held)
+        self.last_ends.extend(now for _ in progress.finished)
         self.finished |= progress.finished
-        self.held = progress.held or self.held
-        released = progress.released or []
-        self.weight_left -= weight + self.queue.weigh(released)
-        self.weight -= self.queue.weigh(released)
-        del self.tests[len(self.tests) - len(released) :]
+        self.weight_left -= weight
+        if progress.released:
+            self._drop_last(progress.released)
         return weight
+
+    def _measure_speed(self, progress: BatchProgress, seconds: float, weight: float) -> None:
+        if self.finished or len(self.tests) == 1:
+            self.tuner.costs.add_progress(seconds, weight)
+            return
+        # The first test also pays for CUDA's start, which only a batch of one test should count.
+        later_tests = list(progress.finished)[1:]
+        later_seconds = sum(progress.finished[test].seconds for test in later_tests)
+        self.tuner.costs.add_progress(later_seconds, self.queue.weigh(later_tests))
+
+    def _drop_last(self, tests: Sequence[str]) -> None:
+        weight = self.queue.weigh(tests)
+        self.weight -= weight
+        self.weight_left -= weight
+        del self.tests[-len(tests) :]
+
+    @property
+    def expected_growth(self) -> Memory:
+        """The memory that its process has yet to take before it is of the usual size."""
+        usual = self.tuner.costs.footprint
+        return Memory(
+            gpu=max(0, usual.gpu - self.held.gpu), host=max(0, usual.host - self.held.host)
+        )
 
 
 @dataclass(eq=False)
 class GpuState:
     id: int
     worker: WorkerInfo
-    #: Tells nodes apart, which a host name may not.
+    #: The node's id. Two nodes may have the same host name.
     node: str
     updated: float
     free: Memory
     batches: dict[int, RunningBatch] = field(default_factory=dict)
-    #: Otherwise it is another sweep's turn.
+    #: False while it is another sweep's turn on this GPU.
     ours: bool = True
 
     @property
     def many(self) -> int:
-        """A waiting CUDA process spins, so each needs a core. One core in 16 is left for us."""
+        """The concurrency that the cores allow. A waiting CUDA process spins, so it needs one."""
         cores = self.worker.cores // self.worker.gpus_on_host
-        return max(1, min(_MOST_PROCESSES, cores - cores // 16))
+        spare_cores = cores // _CORES_PER_SPARE_CORE
+        return max(1, min(_MAX_CONCURRENCY, cores - spare_cores))
 
-    def room(self, level: int) -> int:
-        """The lowest level among its processes holds for all of them."""
-        levels = (1 if each.exclusive else each.tuner.level for each in self.batches.values())
-        return min([level, *levels]) - len(self.batches) if self.ours else 0
+    def room(self, concurrency: int) -> int:
+        """Return how many more processes fit. The lowest concurrency among them holds for all."""
+        if not self.ours:
+            return 0
+        limits = [1 if batch.exclusive else batch.tuner.level for batch in self.batches.values()]
+        return min([concurrency, *limits]) - len(self.batches)
 
     def can_start(self, now: float) -> bool:
-        young = (each for each in self.batches.values() if now - each.launched < MIN_STARTUP)
-        return sum(not each.finished for each in young) < STARTS_AT_ONCE
+        starting = [
+            batch
+            for batch in self.batches.values()
+            if now - batch.launched < MIN_STARTUP and not batch.finished
+        ]
+        return len(starting) < STARTS_AT_ONCE
 
     def has_memory_for(self, needed: Memory, on_host: Sequence[RunningBatch]) -> bool:
-        """Processes that have not yet grown to their usual size are counted at that size."""
-        gpu = sum(max(0, b.tuner.costs.footprint.gpu - b.held.gpu) for b in self.batches.values())
-        host = sum(max(0, b.tuner.costs.footprint.host - b.held.host) for b in on_host)
-        fits_gpu = not self.batches or gpu + needed.gpu <= self.free.gpu
-        return fits_gpu and (not on_host or host + needed.host <= self.free.host)
+        """Return whether another process fits. The first on a GPU or a host always does."""
+        gpu_growth = sum(batch.expected_growth.gpu for batch in self.batches.values())
+        host_growth = sum(batch.expected_growth.host for batch in on_host)
+        fits_gpu = not self.batches or gpu_growth + needed.gpu <= self.free.gpu
+        fits_host = not on_host or host_growth + needed.host <= self.free.host
+        return fits_gpu and fits_host
