@@ -1,4 +1,4 @@
-"""`bisect`."""
+"""The command `bisect`."""
 
 import signal
 from collections.abc import Iterator
@@ -73,29 +73,23 @@ def bisect(
     Exit codes: 0 found, 2 bad usage, 3 not narrowed to one commit, 130 interrupted.
     """
     from cudasan_batch.orchestrator.fix.bisect import Bisector, commit_range
-    from cudasan_batch.orchestrator.fix.requests import Choices
     from cudasan_batch.orchestrator.fix.verify import CannotCheck, Verifier
     from cudasan_batch.orchestrator.reports.verification import bisection_lines
+    from cudasan_batch.orchestrator.settings.request import Flags
     from cudasan_batch.queries.read import bisections
     from cudasan_batch.queries.read.defects import defect_detail
 
     if not build.strip():
         raise UsageError("--build is empty: give `true` if there is nothing to build")
-    choices = Choices(
-        suites=tuple(suites or ()),
-        config=config,
-        python=python,
-        sanitizer=sanitizer,
-        timeout=timeout,
-        repeat=repeat,
-        any_gpu=any_gpu,
-    )
+    flags = Flags(suites=tuple(suites or ()), python=python, sanitizer=sanitizer, timeout=timeout)
     opened = open_store(store)
-    verifier = Verifier(opened, defect_detail(opened, fingerprint), choices)
+    defect = defect_detail(opened, fingerprint)
+    verifier = Verifier(opened, defect, flags, config=config, repeat=repeat, any_gpu=any_gpu)
     bisector = Bisector(verifier, build, build_timeout, tell)
     try:
         with _interruptible():
-            found = bisector.run(*commit_range(opened, verifier, good, bad))
+            good, bad = commit_range(opened, verifier, good, bad)
+            found = bisector.run(good, bad)
     except CannotCheck as error:
         tell(f"error: nothing can be checked here: {error}")
         raise typer.Exit(Exit.UNCHECKED) from None
@@ -103,7 +97,8 @@ def bisect(
     if format is Format.TABLE:
         print_lines(bisection_lines(found))
     else:
-        print_rows(list(row := asdict(found)), [row], format)
+        row = asdict(found)
+        print_rows(list(row), [row], format)
     bisections.save(opened, found, "\n".join(bisector.log))
     tell(f"Log: {opened.where(bisections.log_name(found.fingerprint))}")
     raise typer.Exit(Exit.OK if len(found.suspects) == 1 else Exit.UNCHECKED)

@@ -1,4 +1,4 @@
-"""`verify`."""
+"""The command `verify`."""
 
 from typing import Annotated
 
@@ -39,27 +39,20 @@ def verify(
     Exit codes: 0 gone, 1 still there, 2 bad usage, 3 cannot tell, 130 interrupted.
     """
     from cudasan_batch.orchestrator.fix.debugger import debug, locate_debugger
-    from cudasan_batch.orchestrator.fix.requests import Choices
     from cudasan_batch.orchestrator.fix.verify import CannotCheck, Verification, Verifier
     from cudasan_batch.orchestrator.reports.verification import verification_lines, verification_row
+    from cudasan_batch.orchestrator.settings.request import Flags
     from cudasan_batch.queries.read.defects import defect_detail
 
     debugger = locate_debugger() if gdb else None
-    choices = Choices(
-        suites=tuple(suites or ()),
-        config=config,
-        python=python,
-        sanitizer=sanitizer,
-        timeout=timeout,
-        repeat=repeat,
-        any_gpu=any_gpu,
-    )
+    flags = Flags(suites=tuple(suites or ()), python=python, sanitizer=sanitizer, timeout=timeout)
     opened = open_store(store)
-    verifier = Verifier(opened, defect_detail(opened, fingerprint), choices)
+    defect = defect_detail(opened, fingerprint)
+    verifier = Verifier(opened, defect, flags, config=config, repeat=repeat, any_gpu=any_gpu)
     try:
         result = verifier.verify(verifier.home, lambda n: tell(f"Try {n} of {verifier.tries}"))
     except CannotCheck as error:
-        result = Verification(reasons=[str(error)])
+        result = Verification(doubts=[str(error)])
     except KeyboardInterrupt:
         raise typer.Exit(Exit.INTERRUPTED) from None
     if format is Format.TABLE:
@@ -67,6 +60,6 @@ def verify(
     else:
         row = verification_row(verifier, result)
         print_rows(list(row), [row], format)
-    if debugger and result.shown:
-        debug(debugger, *result.shown)
+    if debugger and result.sighting:
+        debug(debugger, result.sighting)
     raise typer.Exit(result.answer.exit_code)

@@ -7,11 +7,10 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import IO
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.orchestrator.git import Git, environment_without_repository
+from cudasan_batch.orchestrator.git import Git, GitError, environment_without_repository
 from cudasan_batch.queries.read.bisections import Bisection, Mark, Step, Suspect
 from cudasan_batch.queries.read.defects import reopened_in
 from cudasan_batch.queries.store.reader import Store
@@ -20,22 +19,31 @@ from cudasan_batch.workers.frameworks.arguments import is_python
 
 from .verify import Answer, Verification, Verifier
 
+_MARKS = {Answer.GONE: Mark.GOOD, Answer.STILL_THERE: Mark.BAD, Answer.CANNOT_TELL: Mark.SKIPPED}
+
+_MAX_DOUBTS_NAMED = 3
+
+#: The log keeps this much of the end of each build's output.
+_BUILD_LOG_BYTES = 16 * 2**10
+
 
 @contextlib.contextmanager
-def worktree(repository: str, commit: str) -> Iterator[str]:
+def _worktree(repository: Git, commit: str) -> Iterator[Git]:
     with tempfile.TemporaryDirectory(prefix="cudasan-bisect-") as scratch:
         # Some builds depend on the name of their directory.
-        path = os.path.join(os.path.realpath(scratch), os.path.basename(repository))
+        path = os.path.join(os.path.realpath(scratch), os.path.basename(repository.directory))
         try:
-            Git(repository).run("worktree", "add", "--detach", "--quiet", path, commit)
-            yield path
+            repository.run("worktree", "add", "--detach", "--quiet", path, commit)
+            yield Git(path)
         finally:
-            with contextlib.suppress(UsageError):
-                Git(repository).run("worktree", "remove", "--force", "--force", path)
+            with contextlib.suppress(GitError):
+                repository.run("worktree", "remove", "--force", "--force", path)
 
 
-def build(command: str, directory: str, output: IO[bytes], timeout: float | None) -> str | None:
-    """Returns why it failed, if it did."""
+def _run_build(
+    command: str, directory: str, output: IO[bytes], timeout: float | None
+) -> str | None:
+    """Return why the build failed, or None if it did not."""
     process = subprocess.Popen(
         command,
         shell=True,
@@ -57,152 +65,182 @@ def build(command: str, directory: str, output: IO[bytes], timeout: float | None
     return f"the build exited with status {status}" if status else None
 
 
-_MARKS = {Answer.GONE: Mark.GOOD, Answer.STILL_THERE: Mark.BAD, Answer.CANNOT_TELL: Mark.SKIPPED}
-
-_NO_TEST = "it has none of the defect's tests"
-
-#: Of each build's output, the log keeps this much of the end.
-_BUILD_BYTES = 16 * 2**10
+def _end_of(output: IO[bytes]) -> str:
+    size = output.seek(0, os.SEEK_END)
+    output.seek(max(0, size - _BUILD_LOG_BYTES))
+    return output.read().decode(errors="replace")
 
 
-def _resolve(repository: str, name: str, flag: str) -> str:
-    try:
-        return Git(repository).run(
-            "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}"
-        )
-    except UsageError:
+def _resolve(repository: Git, name: str, flag: str) -> str:
+    commit = repository.resolve(name)
+    if not commit:
         advice = f"fetch it (`git fetch --unshallow` in a shallow clone), or give {flag}"
-        raise UsageError(f"the repository has no commit {name}: {advice}") from None
+        raise UsageError(f"the repository has no commit {name}: {advice}")
+    return commit
 
 
 def commit_range(
     store: Store, verifier: Verifier, good: str | None, bad: str | None
 ) -> tuple[str, str]:
-    """Its good end is an ancestor of its bad end. Those that are not given come from history."""
-    defect, repository = verifier.defect, verifier.home
-    Git(repository).run("rev-parse", "--git-dir")
-    before, _, first = (reopened_in(store, defect) or defect.introduced_in or "").partition("..")
-    if not (good := good or before):
+    """Return a good commit and a bad one that descends from it.
+
+    An end that the user does not give comes from the defect's history.
+    """
+    defect = verifier.defect
+    repository = Git(verifier.home)
+    repository.run("rev-parse", "--git-dir")  # Git says best why it cannot work here.
+    stored_range = reopened_in(store, defect) or defect.introduced_in or ""
+    last_without, _, first_with = stored_range.partition("..")
+    good = good or last_without
+    if not good:
         raise UsageError(
             f"no run checked the tests of {defect.fingerprint} before it showed:"
             " name a commit without it with --good"
         )
-    bad = _resolve(repository, bad or first or defect.first_commit or "HEAD", "--bad")
+    bad = _resolve(repository, bad or first_with or defect.first_commit or "HEAD", "--bad")
     good = _resolve(repository, good, "--good")
-    bases = Git(repository).run("rev-list", "--boundary", f"{good}..{bad}")
-    if not bases:
+    if not repository.run("rev-list", "-1", f"{good}..{bad}"):
         raise UsageError(
             f"no commit lies after {good[:12]} and up to {bad[:12]}, so the defect may be"
             " intermittent or come from outside the repository: give an earlier --good"
         )
-    if "-" not in bases:
+    ancestor = repository.ask("merge-base", good, bad)
+    if not ancestor:
         raise UsageError(f"{good[:12]} and {bad[:12]} have no common ancestor in this clone")
-    return Git(repository).run("merge-base", good, bad), bad
+    return ancestor, bad
 
 
-@dataclass
 class Bisector:
-    verifier: Verifier
-    command: str
-    build_timeout: float | None
-    #: Is told what is being done.
-    say: Callable[[str], None]
-    steps: list[Step] = field(default_factory=list)
-    log: list[str] = field(default_factory=list)
-    _programs: set[str] = field(default_factory=set)
+    """`say` is told what is being done."""
 
-    def _describe(self, commit: str) -> Suspect:
-        shown = Git(self.verifier.home).run(
-            "log", "-1", "--no-show-signature", "--format=%H%n%an%n%s", commit
+    def __init__(
+        self,
+        verifier: Verifier,
+        build_command: str,
+        build_timeout: float | None,
+        say: Callable[[str], None],
+    ) -> None:
+        self.log: list[str] = []
+        self._verifier = verifier
+        self._build_command = build_command
+        self._build_timeout = build_timeout
+        self._say = say
+        self._repository = Git(verifier.home)
+        self._steps: list[Step] = []
+        self._commits_without_the_tests: set[str] = set()
+        self._built_programs: set[str] = set()
+
+    def run(self, good: str, bad: str) -> Bisection:
+        with _worktree(self._repository, bad) as tree:
+            suspects, remark = self._search(tree, good, bad)
+        later = self._repository.run("rev-list", "--topo-order", "--reverse", f"{good}..{bad}")
+        oldest_first = [good, *later.split()]
+        return Bisection(
+            fingerprint=self._verifier.defect.fingerprint,
+            finished_at=utc_now(),
+            good=good,
+            bad=bad,
+            suspects=[self._describe(commit) for commit in oldest_first if commit in suspects],
+            remark=remark,
+            steps=self._steps,
         )
-        whole, author, subject = [*shown.split("\n"), "", ""][:3]
-        return Suspect(commit=whole, subject=subject, author=author)
 
-    def _build(self, tree: str, commit: str) -> str | None:
-        Git(tree).run("checkout", "--quiet", "--force", "--detach", commit)
-        if self._programs:  # A commit that does not build them must not be judged by another's.
-            Git(tree).run("--literal-pathspecs", "clean", "--quiet", "-fx", "--", *self._programs)
-        with tempfile.TemporaryFile() as output:
-            failure = build(self.command, tree, output, self.build_timeout)
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _BUILD_BYTES))
-            self.log.append(f"$ {self.command}\n{output.read().decode(errors='replace')}".rstrip())
-        return failure
-
-    def _remember_programs(self, tree: str, result: Verification) -> None:
-        for program in (work.program for work in result.work):
-            path = os.path.realpath(program.argv[0])
-            if path == program.argv[0] and path.startswith(f"{tree}/") and not is_python([path]):
-                self._programs.add(path)
-
-    def _test(self, tree: str, commit: str) -> Step:
-        title = f"{commit[:12]} {self._describe(commit).subject}"
-        self.say(f"Building {title}")
-        self.log.append(f"\n== {title}")
-        if failure := self._build(tree, commit):
-            step = Step(commit=commit, mark=Mark.SKIPPED, reason=failure)
-        else:
-            result = self.verifier.verify(tree)
-            self._remember_programs(tree, result)
-            mark, reason = _MARKS[result.answer], "; ".join(result.reasons[:3]) or None
-            if result.tests_absent:
-                mark, reason = Mark.GOOD, _NO_TEST
-            step = Step(commit=commit, mark=mark, reason=reason, tries=result.tries)
-            self.log += [result.shown[0].raw or ""] if result.shown else []
-        self.steps.append(step)
-        said = step.mark + (f": {step.reason}" if step.reason else "")
-        self.say(f"  {said}")
-        self.log.append(said)
-        return step
-
-    def _marked(self, mark: Mark) -> list[str]:
-        return [step.commit for step in self.steps if step.mark == mark]
-
-    def _suspects(self, good: str) -> list[str]:
-        """The commits that may be the first bad one. The first of them halves the rest best."""
-        ends = self._marked(Mark.BAD)[-1], "--not", good, *self._marked(Mark.GOOD)
-        lines = Git(self.verifier.home).run("rev-list", "--bisect-all", *ends).splitlines()
-        return [line.split()[0] for line in lines]
-
-    def _search(self, tree: str, good: str, bad: str) -> tuple[list[str], str | None]:
-        """The suspects that are left, and what must be said of them."""
-        last = self._test(tree, bad)
-        if last.mark != Mark.BAD:
-            why = last.reason or "it did not show"
+    def _search(self, tree: Git, good: str, bad: str) -> tuple[list[str], str | None]:
+        """Return the commits that may have brought the defect, and what must be said of them."""
+        bad_end = self._test(tree, bad)
+        if bad_end.mark is not Mark.BAD:
+            why = bad_end.reason or "it did not show"
             return [], f"The defect must show at {bad[:12]} for the search to start, but {why}."
-        chance = random.Random(bad)
-        while True:
-            suspects, tested = self._suspects(good), {step.commit for step in self.steps}
-            if not (untested := [each for each in suspects if each not in tested]):
-                break
-            # The neighbours of a commit that does not build are likely to fail too.
-            skipped = self.steps[-1].mark is Mark.SKIPPED
-            self._test(tree, chance.choice(untested) if skipped else untested[0])
+        suspects = self._narrow(tree, good, bad)
         # With no good commit yet, the suite may not be the one that the command builds.
-        if not self._marked(Mark.GOOD) and (end := self._test(tree, good)).mark != Mark.GOOD:
-            if end.mark == Mark.BAD:
+        if not self._marked(Mark.GOOD):
+            good_end = self._test(tree, good)
+            if good_end.mark is Mark.BAD:
                 return [], (
                     f"The defect shows at {good[:12]} too. Give an earlier --good, or see that"
                     " --build builds the suite inside its working directory."
                 )
-            return [*suspects, good], f"It may be older, since {good[:12]} could not be checked."
+            if good_end.mark is Mark.SKIPPED:
+                remark = f"It may be older, since {good[:12]} could not be checked."
+                return [*suspects, good], remark
         if len(suspects) > 1:
             return suspects, "All but the last of them were skipped."
-        parents = Git(tree).run("rev-parse", f"{suspects[0]}^@").split()
-        if any(step.commit in parents and step.reason == _NO_TEST for step in self.steps):
+        if self._commits_without_the_tests.intersection(self._repository.parents(suspects[0])):
             return suspects, "This commit adds the test that shows it, so its cause may be older."
         return suspects, None
 
-    def run(self, good: str, bad: str) -> Bisection:
-        home = self.verifier.home
-        with worktree(home, bad) as tree:
-            suspects, remark = self._search(tree, good, bad)
-        order = Git(home).run("rev-list", "--topo-order", "--reverse", f"{good}..{bad}").split()
-        return Bisection(
-            fingerprint=self.verifier.defect.fingerprint,
-            finished_at=utc_now(),
-            good=good,
-            bad=bad,
-            suspects=[self._describe(each) for each in [good, *order] if each in suspects],
-            remark=remark,
-            steps=self.steps,
+    def _narrow(self, tree: Git, good: str, bad: str) -> list[str]:
+        """Test commits until every remaining suspect has been tested, and return those."""
+        chance = random.Random(bad)
+        while True:
+            suspects = self._suspects(good)
+            tested = {step.commit for step in self._steps}
+            untested = [commit for commit in suspects if commit not in tested]
+            if not untested:
+                return suspects
+            # The neighbours of a commit that does not build are likely to fail too.
+            last_was_skipped = self._steps[-1].mark is Mark.SKIPPED
+            self._test(tree, chance.choice(untested) if last_was_skipped else untested[0])
+
+    def _marked(self, mark: Mark) -> list[str]:
+        return [step.commit for step in self._steps if step.mark is mark]
+
+    def _suspects(self, good: str) -> list[str]:
+        """Return the commits that may be the first bad one. The first halves the others best."""
+        oldest_bad = self._marked(Mark.BAD)[-1]
+        known_good = [good, *self._marked(Mark.GOOD)]
+        listed = self._repository.run("rev-list", "--bisect-all", oldest_bad, "--not", *known_good)
+        return [line.split()[0] for line in listed.splitlines()]
+
+    def _describe(self, commit: str) -> Suspect:
+        shown = self._repository.run(
+            "log", "-1", "--no-show-signature", "--format=%an%x00%s", commit
         )
+        author, _, subject = shown.partition("\0")
+        return Suspect(commit=commit, subject=subject, author=author)
+
+    def _test(self, tree: Git, commit: str) -> Step:
+        title = f"{commit[:12]} {self._describe(commit).subject}"
+        self._say(f"Building {title}")
+        self.log.append(f"\n== {title}")
+        if failure := self._build(tree, commit):
+            step = Step(commit=commit, mark=Mark.SKIPPED, reason=failure)
+        else:
+            step = self._verify(tree, commit)
+        self._steps.append(step)
+        outcome = f"{step.mark}: {step.reason}" if step.reason else str(step.mark)
+        self._say(f"  {outcome}")
+        self.log.append(outcome)
+        return step
+
+    def _build(self, tree: Git, commit: str) -> str | None:
+        """Return why the build failed, or None if it did not."""
+        tree.run("checkout", "--quiet", "--force", "--detach", commit)
+        # A commit that does not build a program must not be judged by that of another commit.
+        if self._built_programs:
+            tree.run("--literal-pathspecs", "clean", "--quiet", "-fx", "--", *self._built_programs)
+        with tempfile.TemporaryFile() as output:
+            failure = _run_build(self._build_command, tree.directory, output, self._build_timeout)
+            self.log.append(f"$ {self._build_command}\n{_end_of(output)}".rstrip())
+        return failure
+
+    def _verify(self, tree: Git, commit: str) -> Step:
+        result = self._verifier.verify(tree.directory)
+        self._built_programs.update(_programs_built_in(tree.directory, result))
+        if result.sighting:
+            self.log.append(result.sighting.finding.record.raw)
+        if result.lacks_the_tests:
+            self._commits_without_the_tests.add(commit)
+            reason = "it has none of the defect's tests"
+            return Step(commit=commit, mark=Mark.GOOD, reason=reason, tries=result.tries)
+        doubts = "; ".join(result.doubts[:_MAX_DOUBTS_NAMED])
+        mark = _MARKS[result.answer]
+        return Step(commit=commit, mark=mark, reason=doubts or None, tries=result.tries)
+
+
+def _programs_built_in(directory: str, result: Verification) -> Iterator[str]:
+    for work in result.work:
+        path = work.program.argv[0]
+        leads_through_link = os.path.realpath(path) != path
+        if path.startswith(f"{directory}/") and not leads_through_link and not is_python([path]):
+            yield path

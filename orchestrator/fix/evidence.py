@@ -1,8 +1,9 @@
-"""One try at a defect's tests, and what it proves."""
+"""One sweep of a defect's tests, and why it may fall short of proving that the defect is gone."""
 
+import os
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,166 +11,221 @@ from pathlib import Path
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.orchestrator.execute.target import Placement
-from cudasan_batch.orchestrator.judge.facts import AttributedFinding
 from cudasan_batch.orchestrator.plan.work import Work
-from cudasan_batch.orchestrator.reports.formatting import place
-from cudasan_batch.orchestrator.runs.command_line import CommandLine
-from cudasan_batch.orchestrator.runs.rows import finding_row
 from cudasan_batch.orchestrator.runs.stopping import Stop
 from cudasan_batch.orchestrator.runs.sweep import Sweep, begin_run
-from cudasan_batch.orchestrator.settings.request import POOLS_OFF, Request
 from cudasan_batch.queries.history.launches import DefectKernel, KernelChecks
 from cudasan_batch.queries.read import runs
-from cudasan_batch.queries.read.reruns import SuiteFindings, findings_of
+from cudasan_batch.queries.read.reruns import findings_of
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import Attribution, FindingRow, ResultRow, RunRow, Verdict
+from cudasan_batch.queries.store.records import FindingRow, ResultRow, RunRow, Verdict
 from cudasan_batch.workers.frameworks.arguments import is_python
-from cudasan_batch.workers.model.finding import Kind
+from cudasan_batch.workers.model.errors import NotFound
+from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.python.hook.cudasan_libraries import ways_set_in
 from cudasan_batch.workers.suites.listing import UNLISTED
 
-from .checkout import Checkout
+from .request import DefectRequest
 
-_IDLE = {Verdict.SKIPPED: "was skipped", Verdict.NO_CUDA: "made no CUDA call"}
+_WITHOUT_GPU_WORK = {Verdict.SKIPPED: "was skipped", Verdict.NO_CUDA: "made no CUDA call"}
 
 
-def _names(row: FindingRow) -> set[str]:
-    return {row.fingerprint, row.fingerprint_v1 or row.fingerprint}
+@dataclass(frozen=True)
+class Sighting:
+    """The first record of the defect, and what was running when it came."""
+
+    finding: Finding
+    test: str | None
+    work: Work
 
 
 @dataclass
-class Try:
-    """It is a sweep into a store of its own, so the user's history never learns of it."""
+class Evidence:
+    """What one sweep showed. After a sighting, it holds nothing else but the work."""
 
-    seen: SuiteFindings
-    checkout: Checkout
-    #: Each must be checked in full. None stands for every test of the suite.
-    tests: Sequence[str | None]
-    #: Why this GPU can show the defect, but not that it is gone.
-    other_gpu: str | None = None
-    #: The first record of the defect, and what was running then.
-    shown: tuple[FindingRow, Work] | None = None
+    request: DefectRequest
+    sighting: Sighting | None = None
     work: list[Work] = field(default_factory=list)
     results: list[ResultRow] = field(default_factory=list)
     findings: list[FindingRow] = field(default_factory=list)
-    problems: Sequence[str] = ()
-    #: With coverage, what says that the defect's kernel was not launched.
-    unlaunched: Sequence[str] = ()
+    #: Why the sweep did not start, or did not finish.
+    problems: list[str] = field(default_factory=list)
+    #: With coverage, a sentence for each test that no longer launches the defect's kernel.
+    missing_launches: list[str] = field(default_factory=list)
 
-    def run(self, request: Request, target: Placement) -> None:
-        """It ends as soon as the defect shows. Raises NotFound."""
-        enough, sought = threading.Event(), {row.fingerprint for row in self.seen.findings}
-
-        def listen(event: events.Event) -> None:
-            if isinstance(event, events.BatchStarted) and event.work not in self.work:
-                self.work.append(event.work)
-            # These come before any rule of the settings excuses them.
-            if isinstance(event, events.FindingSeen) and not self.shown:
-                work, occurrence = event.work, event.occurrence
-                found = AttributedFinding(occurrence.finding, 1, Attribution.STREAM)
-                test = occurrence.in_test or next(iter(occurrence.suspects), None)
-                row = finding_row(work.tool, work.suite, test, found, request.suppressions)
-                if sought & _names(row):
-                    self.shown = row, work
-                    enough.set()
-
-        with tempfile.TemporaryDirectory(prefix="cudasan-verify-") as scratch:
-            with closing(begin_run(Path(scratch), request)) as writer:
-                code = Sweep(writer, request, target, listen, Stop(None, enough)).run()
-            if self.shown:
-                return
-            if code is Exit.INTERRUPTED:
-                raise KeyboardInterrupt
-            store, run = Store(Path(scratch), lambda _: None), writer.run
-            self.results = runs.results(store, run.run_id)
-            self.findings = findings_of(store, run.run_id)
-            self.problems = () if run.status == "finished" else run.problems or ()
-            self.unlaunched = list(self._without_its_kernel(store, run))
-        for row in self.findings:
-            if sought & _names(row):
-                self.shown = row, next(each for each in self.work if each.suite == row.suite)
-
-    def _without_its_kernel(self, store: Store, run: RunRow) -> Iterator[str]:
-        first = self.seen.findings[0]
-        if not (name := first.kernel or (first.function if first.kind == Kind.RACE else None)):
-            return
-        checks = KernelChecks(store, [row.test_key for row in self.results])
-        for test in self.tests:
-            for row in self._results_of(test)[:1]:
-                where = row.tool, row.suite, row.test_key if test else None
-                if not checks.was_checked(DefectKernel(name, bool(first.kernel), *where), run):
-                    yield f"{test or row.suite} ran, but {name} was not launched and checked"
+    def results_of(self, test: str | None) -> list[ResultRow]:
+        """A suite that the user named may have another name than the defect's, and still counts."""
+        rows = [row for row in self.results if test is None or row.test == test]
+        return [row for row in rows if row.suite == self.request.defect.first.suite] or rows
 
     @property
-    def elsewhere(self) -> str | None:
+    def foreign_path(self) -> str | None:
         """A path by which another checkout was tested, as in a build directory that was copied."""
-        for program in (each.program for each in self.work):
-            for word in (*program.argv[is_python(program.argv) :], program.cwd):
-                if self.checkout.leads_elsewhere(word):
+        for work in self.work:
+            argv = work.program.argv
+            # Any checkout's interpreter will do.
+            tested = argv[1:] if is_python(argv) else argv
+            for word in (*tested, work.program.cwd):
+                if self.request.checkout.leads_elsewhere(word):
                     return word
         return None
 
-    def _results_of(self, test: str | None) -> list[ResultRow]:
-        rows = [row for row in self.results if test in (None, row.test)]
-        return [row for row in rows if row.suite == self.seen.findings[0].suite] or rows
+    @property
+    def lacks_the_tests(self) -> bool:
+        """Whether the suite was listed in full, and has none of the defect's tests."""
+        if self.sighting or self.problems or self.results_of(UNLISTED):
+            return False
+        if any(row.outcome == Outcome.NOT_RUN for row in self.results):
+            return False
+        return not any(self.results_of(test) for test in self.request.tests)
 
     @property
-    def lacks_its_tests(self) -> bool:
-        """Whether the suite was listed in full, and has none of them."""
-        blind = self.problems or any(row.outcome == Outcome.NOT_RUN for row in self.results)
-        return not (self.shown or blind or any(map(self._results_of, self.tests)))
-
-    @property
-    def worth_repeating(self) -> bool:
+    def is_worth_repeating(self) -> bool:
         timed_out = any(row.outcome == Outcome.TIMEOUT for row in self.results)
-        return bool(self.work) and not (self.elsewhere or timed_out)
-
-    def doubts(self) -> Iterator[str]:
-        """Why the defect may be there although it did not show."""
-        if path := self.elsewhere:
-            yield f"the tests use {path}, outside {self.checkout.root}: build them here"
-            return
-        unlisted = [f"{r.suite} cannot be listed: {r.reason}" for r in self._results_of(UNLISTED)]
-        yield from self.problems or unlisted or list(self._shortfalls()) or self.unlaunched
-        yield from filter(None, [self.other_gpu])
-        yield from self._pools_kept()
-        yield from self._namesakes()
-
-    def _shortfalls(self) -> Iterator[str]:
-        for test in self.tests:
-            rows = self._results_of(test)
-            if test is None and any(row.verdict not in _IDLE for row in rows):
-                rows = [row for row in rows if row.verdict not in _IDLE or row.ended_early]
-            if not rows:
-                suite = self.seen.findings[0].suite
-                yield f"{suite} has no test {test}" if test else f"{suite} has no tests"
-            yield from (f"{row.test} {why}" for row in rows if (why := _shortfall(row)))
-
-    def _pools_kept(self) -> Iterator[str]:
-        then = CommandLine.parse(self.seen.findings[0].command)
-        for name in sorted(POOLS_OFF.keys() & then.env.keys()) if then else ():
-            off = POOLS_OFF[name], then and then.env[name]
-            if any(each.program.env.get(name) not in off for each in self.work):
-                yield f"a pool allocator may now hide it, since {name} is not set as it was"
-
-    def _namesakes(self) -> Iterator[str]:
-        """A defect gets another fingerprint when its function is renamed."""
-        kind = self.seen.findings[0].kind
-        for row in self.findings:
-            if row.kind == kind and self.seen.alongside.isdisjoint(_names(row)):
-                where = place(row, self.checkout.root)
-                yield f"there is a new {kind} in {where}, which may be this one under another name"
+        return bool(self.work) and not self.foreign_path and not timed_out
 
 
-def _shortfall(row: ResultRow) -> str | None:
-    """Why a result is no evidence that its test got as far as when it showed the defect."""
+def _sweep(
+    request: DefectRequest,
+    placement: Placement,
+    store: Path,
+    listener: events.Listener,
+    stop: threading.Event,
+) -> RunRow:
+    with closing(begin_run(store, request)) as writer:
+        Sweep(writer, request, placement, listener, Stop(None, stop)).run()
+    return writer.run
+
+
+def gather_evidence(request: DefectRequest, placement: Placement) -> Evidence:
+    """Sweep the defect's tests until it shows. Raises KeyboardInterrupt if the user stops that.
+
+    The sweep has a store of its own, so the user's history never learns of it.
+    """
+    evidence = Evidence(request)
+    fingerprint = request.defect.first.fingerprint
+    stop = threading.Event()
+
+    def listen(event: events.Event) -> None:
+        if isinstance(event, events.BatchStarted) and event.work not in evidence.work:
+            evidence.work.append(event.work)
+        # This event comes before any rule of the settings can excuse the finding.
+        if isinstance(event, events.FindingSeen) and not evidence.sighting:
+            occurrence = event.occurrence
+            if occurrence.finding.fingerprint == fingerprint:
+                test = occurrence.in_test or next(iter(occurrence.suspects), None)
+                evidence.sighting = Sighting(occurrence.finding, test, event.work)
+                stop.set()
+
+    with tempfile.TemporaryDirectory(prefix="cudasan-verify-") as scratch:
+        try:
+            run = _sweep(request, placement, Path(scratch), listen, stop)
+        except NotFound as error:
+            evidence.problems = [str(error)]
+            return evidence
+        if evidence.sighting:
+            return evidence
+        if run.exit_code == Exit.INTERRUPTED:
+            raise KeyboardInterrupt
+        _add_stored_rows(evidence, Store(Path(scratch), lambda _: None), run)
+    return evidence
+
+
+def _add_stored_rows(evidence: Evidence, store: Store, run: RunRow) -> None:
+    evidence.results = runs.results(store, run.run_id)
+    evidence.findings = findings_of(store, run.run_id)
+    if run.status != "finished":
+        evidence.problems = [note.sentence for note in run.remarks or () if note.is_problem]
+    evidence.missing_launches = list(_missing_launches(evidence, store, run))
+    # A finding may get its final fingerprint only after it was printed, as with its host stack.
+    for row in evidence.findings:
+        if row.fingerprint == evidence.request.defect.first.fingerprint:
+            work = next(each for each in evidence.work if each.suite == row.suite)
+            evidence.sighting = Sighting(row.finding, row.test, work)
+            break
+
+
+def _missing_launches(evidence: Evidence, store: Store, run: RunRow) -> Iterator[str]:
+    first = evidence.request.defect.first
+    # Some reports of a race name only a function, which may be the kernel.
+    name = first.kernel or (first.function if first.kind == Kind.RACE else None)
+    if not name:
+        return
+    checks = KernelChecks(store, [row.test_key for row in evidence.results])
+    for test in evidence.request.tests:
+        rows = evidence.results_of(test)
+        if not rows:
+            continue
+        kernel = DefectKernel(
+            name=name,
+            certain=bool(first.kernel),
+            tool=rows[0].tool,
+            suite=rows[0].suite,
+            test_key=rows[0].test_key if test else None,
+        )
+        if not checks.was_checked(kernel, run):
+            yield f"{test or kernel.suite} ran, but {name} was not launched and checked"
+
+
+def doubts_about(evidence: Evidence) -> list[str]:
+    """Return why the defect may be there, although this sweep did not show it."""
+    if path := evidence.foreign_path:
+        return [f"the tests use {path}, outside {evidence.request.checkout.root}: build them here"]
+    # Each of these would bring on the next, so only the first is told.
+    gaps = (
+        evidence.problems
+        or [f"{row.suite} cannot be listed: {row.reason}" for row in evidence.results_of(UNLISTED)]
+        or list(_inconclusive_tests(evidence))
+        or evidence.missing_launches
+    )
+    return [*gaps, *_pools_back_on(evidence), *_possible_renames(evidence)]
+
+
+def _inconclusive_tests(evidence: Evidence) -> Iterator[str]:
+    suite = evidence.request.defect.first.suite
+    for test in evidence.request.tests:
+        rows = evidence.results_of(test)
+        if not rows:
+            yield f"{suite} has no test {test}" if test else f"{suite} has no tests"
+        for row in rows if test else _tests_that_use_the_gpu(rows):
+            if not row.conclusive:
+                yield f"{row.test} {_why_inconclusive(row)}"
+
+
+def _tests_that_use_the_gpu(rows: list[ResultRow]) -> list[ResultRow]:
+    """Leave out the tests that have no GPU work, unless the suite has no others."""
+    if all(row.verdict in _WITHOUT_GPU_WORK for row in rows):
+        return rows
+    return [row for row in rows if row.verdict not in _WITHOUT_GPU_WORK or row.ended_early]
+
+
+def _why_inconclusive(row: ResultRow) -> str:
     reason = f": {row.reason}" if row.reason else ""
-    if not row.was_checked:
+    if not row.checked:
         return f"was not checked{reason}"
     if row.faulted:
         return f"ran into another device fault{reason}"
-    if not row.complete:
-        return f"was not checked in full{reason}"
-    if row.verdict in _IDLE:
-        return _IDLE[row.verdict] + reason
-    return "failed, and may not have got as far as the defect" if row.ended_early else None
+    if row.verdict in _WITHOUT_GPU_WORK:
+        return _WITHOUT_GPU_WORK[row.verdict] + reason
+    if row.ended_early:
+        return "failed, and may not have got as far as the defect"
+    return f"was not checked in full{reason}"
+
+
+def _pools_back_on(evidence: Evidence) -> Iterator[str]:
+    invocation = evidence.request.defect.first.invocation
+    variables = {each.name: each.value for each in invocation.variables} if invocation else {}
+    for library in ways_set_in(variables):
+        environments = (work.program.environment(os.environ) for work in evidence.work)
+        if any(library not in ways_set_in(each) for each in environments):
+            yield f"the pool allocator of {library} was off and is now on, which may hide it"
+
+
+def _possible_renames(evidence: Evidence) -> Iterator[str]:
+    """A defect gets another fingerprint when its function is renamed."""
+    defect = evidence.request.defect
+    for row in evidence.findings:
+        if row.kind == defect.first.kind and row.fingerprint not in defect.known_fingerprints:
+            where = row.function or "an unknown place"
+            yield f"there is a new {row.kind} in {where}, which may be this one under another name"

@@ -1,34 +1,38 @@
-"""Whether a defect is still there in one checkout's build."""
+"""Tells whether a defect is still there in one checkout's build."""
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from pathlib import Path
 
 from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.orchestrator.execute.target import Placement, choose_placement
 from cudasan_batch.orchestrator.plan.work import Work
-from cudasan_batch.orchestrator.settings.request import Request
+from cudasan_batch.orchestrator.settings.request import Flags
 from cudasan_batch.queries.read.defects import Defect
-from cudasan_batch.queries.read.reruns import SuiteFindings, tests_of_defect
+from cudasan_batch.queries.read.reruns import DefectTests, tests_of_defect
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import Attribution, FindingRow
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.node.gpus import visible_gpus
+from cudasan_batch.workers.sanitizer.checks import Checks
 
 from .checkout import Checkout, project_root
-from .evidence import Try
-from .requests import Choices, Rerun, reruns_of
+from .evidence import Evidence, Sighting, doubts_about, gather_evidence
+from .request import DefectRequest, checks_for_defect
+from .suites import requests_for
 
-#: The chance of missing an intermittent defect that the default number of tries accepts.
-_MISS = 0.01
+#: The default number of tries accepts this chance of missing a defect that comes and goes.
+_ACCEPTED_MISS = 0.01
 
 _MAX_TRIES = 100
 
-#: These depend on timing, however steady their history.
-_RACES, _RACE_TRIES = (Kind.RACE, Kind.STREAM_ORDER), 3
+#: These depend on timing, however steadily they have shown.
+_RACES = (Kind.RACE, Kind.STREAM_ORDER)
+_MIN_TRIES_OF_A_RACE = 3
 
 
 class Answer(StrEnum):
@@ -47,107 +51,133 @@ class CannotCheck(Exception):
 
 @dataclass
 class Verification:
-    answer: Answer = Answer.CANNOT_TELL
+    """What all tries of one build showed."""
+
     tries: int = 0
-    #: Why it cannot tell.
-    reasons: list[str] = field(default_factory=list)
-    shown: tuple[FindingRow, Work] | None = None
+    sighting: Sighting | None = None
+    #: Why the defect may be there although it did not show.
+    doubts: list[str] = field(default_factory=list)
     #: Whether the suites are there, and have none of the defect's tests.
-    tests_absent: bool = False
-    #: What was run, and the other defects that it showed.
+    lacks_the_tests: bool = False
     work: list[Work] = field(default_factory=list)
-    others: dict[str, FindingRow] = field(default_factory=dict)
+    #: The models of GPU that ran a test.
     gpus: set[str] = field(default_factory=set)
+    other_defects: dict[str, FindingRow] = field(default_factory=dict)
 
-    def add(self, attempt: Try) -> None:
-        self.work += attempt.work
-        self.tests_absent &= attempt.lacks_its_tests
-        self.gpus.update(row.gpu_name for row in attempt.results if row.gpu_name)
-        if attempt.shown and not attempt.elsewhere:
-            self.shown = attempt.shown
-        else:
-            self.reasons = list(dict.fromkeys([*self.reasons, *attempt.doubts()]))
-            self.others |= {row.fingerprint: row for row in attempt.findings}
+    @property
+    def answer(self) -> Answer:
+        if self.sighting:
+            return Answer.STILL_THERE
+        return Answer.GONE if self.gpus and not self.doubts else Answer.CANNOT_TELL
+
+    def add(self, evidence: Evidence, placement_doubts: Sequence[str]) -> None:
+        self.work += evidence.work
+        self.lacks_the_tests &= evidence.lacks_the_tests
+        self.gpus.update(row.gpu_name for row in evidence.results if row.gpu_name)
+        if evidence.sighting and not evidence.foreign_path:
+            self.sighting = evidence.sighting
+            self.doubts = []
+            return
+        doubts = [*self.doubts, *doubts_about(evidence), *placement_doubts]
+        self.doubts = list(dict.fromkeys(doubts))
+        self.other_defects |= {row.fingerprint: row for row in evidence.findings}
 
 
-@dataclass(frozen=True, eq=False)
-class _Part:
-    """Those of a defect's tests that one sweep runs."""
+def _expected_rate(tests: DefectTests) -> float:
+    """The rate is halved if the defect's own sweep tried again, and did not see it."""
+    rows = [row for suite in tests.suites for row in suite.findings]
+    repeated = any(row.attribution == Attribution.CONFIRMED or row.is_process_leak for row in rows)
+    return tests.rate if repeated else tests.rate / 2
 
-    seen: SuiteFindings
-    checkout: Checkout
-    rerun: Rerun
+
+def usual_tries(kind: str, rate: float) -> int:
+    """Return how often to try a defect that shows in this share of tries."""
+    needed = math.ceil(math.log(_ACCEPTED_MISS) / math.log1p(-rate)) if rate < 1 else 1
+    least = _MIN_TRIES_OF_A_RACE if kind in _RACES else 1
+    return max(least, min(needed, _MAX_TRIES))
 
 
 class Verifier:
-    def __init__(self, store: Store, defect: Defect, choices: Choices) -> None:
-        self.defect, self._choices = defect, choices
-        known = tests_of_defect(store, defect)
-        self._seen = known.suites
-        self.home = project_root(choices.cwd)
-        rows = [row for seen in self._seen for row in seen.findings]
-        #: The share of tries in which it is expected to show.
-        self.rate = known.rate
-        if not any(row.attribution == Attribution.CONFIRMED or row.is_process_leak for row in rows):
-            self.rate /= 2  # Its own sweep tried again, and did not see it.
-        needed = math.ceil(math.log(_MISS) / math.log1p(-self.rate)) if self.rate < 1 else 1
-        usual = max(min(needed, _MAX_TRIES), _RACE_TRIES if defect.kind in _RACES else 1)
-        self.tries = choices.repeat or usual
+    """`flags` and `config` are what the user says about how to run the tests."""
+
+    def __init__(
+        self,
+        store: Store,
+        defect: Defect,
+        flags: Flags,
+        *,
+        config: Path | None = None,
+        repeat: int | None = None,
+        any_gpu: bool = False,
+    ) -> None:
+        tests = tests_of_defect(store, defect)
+        self.defect = defect
+        #: The root of the user's own checkout.
+        self.home = project_root(flags.cwd)
+        #: The share of tries in which the defect is expected to show.
+        self.rate = _expected_rate(tests)
+        self.tries = repeat or usual_tries(defect.kind, self.rate)
+        self._suites = tests.suites
+        self._flags = flags
+        self._config = config
+        self._any_gpu = any_gpu
 
     @property
     def chance_of_a_miss(self) -> float:
         return (1 - self.rate) ** self.tries
 
-    def _target(self, request: Request) -> tuple[Placement, str | None]:
-        """With why its GPUs can show the defect, but not that it is gone."""
-        target = replace(choose_placement(request, None, None), in_process=True)
-        if target.obstacles:
-            raise CannotCheck("; ".join(target.obstacles))
-        if self._choices.any_gpu or not (showed := self.defect.gpus):
-            return target, None
-        gpus = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
-        if alike := tuple(gpu.uuid for gpu in gpus if gpu.name in showed):
-            return replace(target, gpus=alike), None
-        kinds = f"it showed on {', '.join(showed)}, and this is {gpus[0].name}"
-        return target, f"{kinds} (--any-gpu accepts that)"
-
-    def _try(self, part: _Part) -> Try:
-        for request in part.rerun.requests:
-            attempt = Try(part.seen, part.checkout, part.rerun.tests)
-            try:
-                target, attempt.other_gpu = self._target(request)
-                attempt.run(request, target)
-            except NotFound as error:
-                attempt.problems = [str(error)]
-            if not attempt.lacks_its_tests:
-                break
-        return attempt
-
-    def _plan(self, root: str) -> tuple[list[_Part], list[str]]:
-        """With the suites that are not here."""
-        parts, missing = [], []
-        for seen in self._seen:
-            checkout = Checkout(root, self.home, seen.run.root or self.home)
-            try:
-                parts += [
-                    _Part(seen, checkout, r) for r in reruns_of(seen, checkout, self._choices)
-                ]
-            except NotFound as error:
-                missing.append(f"{error} (build it, or name it after the fingerprint)")
-        return parts, missing
-
     def verify(self, root: str, on_try: Callable[[int], None] = lambda _: None) -> Verification:
-        """`root` is the checkout that has the build. Raises CannotCheck."""
-        parts, missing = self._plan(root)
-        result = Verification(reasons=missing, tests_absent=not missing)
-        while parts and result.tries < self.tries:
+        """Try the build in the checkout at `root`. Raises CannotCheck."""
+        requests, missing = self._requests(root)
+        result = Verification(doubts=missing, lacks_the_tests=not missing)
+        while requests and result.tries < self.tries:
             result.tries += 1
             on_try(result.tries)
-            for part in list(parts):
-                result.add(attempt := self._try(part))
-                if result.shown:
-                    return replace(result, answer=Answer.STILL_THERE, reasons=[])
-                if not attempt.worth_repeating:
-                    parts.remove(part)
-        # Only evidence makes it gone: a try that left no doubt.
-        return result if result.reasons or not result.gpus else replace(result, answer=Answer.GONE)
+            for request in list(requests):
+                evidence, placement_doubts = self._try(request)
+                result.add(evidence, placement_doubts)
+                if result.sighting:
+                    return result
+                if not evidence.is_worth_repeating:
+                    requests.remove(request)
+        return result
+
+    def _requests(self, root: str) -> tuple[list[DefectRequest], list[str]]:
+        """Return the sweeps that make up one try, and a sentence for each suite that is missing."""
+        requests = []
+        missing = []
+        for suite in self._suites:
+            checkout = Checkout(root=root, home=self.home, swept=suite.run.root or self.home)
+            try:
+                requests += requests_for(suite, checkout, self._flags, self._config)
+            except NotFound as error:
+                missing.append(f"{error} (build it, or name it after the fingerprint)")
+        return requests, missing
+
+    def _try(self, request: DefectRequest) -> tuple[Evidence, list[str]]:
+        try:
+            placement, doubts = self._place(request)
+        except NotFound as error:
+            return Evidence(request, problems=[str(error)]), []
+        evidence = gather_evidence(request, placement)
+        if evidence.lacks_the_tests and request.fallback:
+            return self._try(request.fallback)
+        return evidence, doubts
+
+    def _place(self, request: DefectRequest) -> tuple[Placement, list[str]]:
+        """Choose the GPUs, and say if they can show the defect but not that it is gone."""
+        placement = replace(choose_placement(request, None, None), in_process=True)
+        if placement.obstacles:
+            raise CannotCheck("; ".join(placement.obstacles))
+        if placement.sanitizer:  # It may lack an option that the sweep's sanitizer had.
+            defect = request.defect
+            placement.sanitizer.flags(checks_for_defect(Checks(defect.first.tool), defect.findings))
+        models = self.defect.gpus
+        if self._any_gpu or not models:
+            return placement, []
+        gpus = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+        of_those_models = tuple(gpu.uuid for gpu in gpus if gpu.name in models)
+        if of_those_models:
+            return replace(placement, gpus=of_those_models), []
+        difference = f"it showed on {', '.join(models)}, and this is {gpus[0].name}"
+        return placement, [f"{difference} (--any-gpu accepts that)"]

@@ -1,228 +1,241 @@
-"""A repeat command in its parts.
+"""Turns an invocation into shell text.
 
-The store keeps it with absolute paths, so that it runs from any directory of the machine that
-made it. Reports print it relative to the repository, so that it runs in any checkout.
+The absolute form runs from any directory of the machine that was swept. The relative form, which
+reports print, runs from the root of any checkout.
 """
 
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePosixPath
-from typing import Self
 
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.frameworks.arguments import is_python
-from cudasan_batch.workers.model.invocation import Invocation
+from cudasan_batch.workers.model.finding import Kind
+from cudasan_batch.workers.model.invocation import Invocation, Variable
 from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY
 
-_INHERITED = "${PYTHONPATH:+:$PYTHONPATH}"
+_INHERITED_PATH = '"${PYTHONPATH:+:$PYTHONPATH}"'
 
-_ASK_FOR_PLUGIN = "$(cudasan-batch --plugin-directory)"
+_ASK_FOR_HOOK = '"$(cudasan-batch --plugin-directory)"'
 
-#: Wherever the machine that ran the command had it.
-_PLUGIN = re.compile(r"^PYTHONPATH=[^:]*/(?:frameworks/plugin|python/hook)(?=:|\$|$)")
+#: The directory of our start-up hook, wherever the machine that ran the command had it.
+_HOOK_ON_PATH = re.compile(r"^PYTHONPATH=[^:]*/(?:frameworks/plugin|python/hook)(?=:|\$|$)")
 
-_REMARK = re.compile(r"  # CTest also provides '[^']*'$")
+_SANITIZER = "compute-sanitizer"
 
 _SYSTEM_DIRECTORIES = ("/bin", "/usr/bin", "/usr/local/bin")
 
+#: Like Python itself, these are in another directory on each machine.
+_PYTHON_TOOLS = ("lit",)
+
 _SETTINGS_FILES = ("cudasan.toml", "pyproject.toml")
 
-_LAUNCHERS = ("compute-sanitizer", "pytest", "lit")
+_SANITIZER_DEFAULTS = ("--leak-check=no",)
 
-_DEFAULT_FLAG = "--leak-check=no"
-
-#: Flags that find only one kind of defect.
-_ONLY_FOR = {"--leak-check=full": "leak", "--track-stream-ordered-races=all": "stream-order"}
+#: Each of these flags finds only one kind of defect.
+_KIND_FOUND_BY = {
+    "--leak-check=full": Kind.LEAK,
+    "--track-stream-ordered-races=all": Kind.STREAM_ORDER,
+}
 
 
 def paths_under(*directories: str) -> re.Pattern[str]:
-    """Matches one of them where a path starts with it, also inside a longer text."""
+    """Match one of the directories where a path starts with it, also inside a longer text."""
     names = "|".join(map(re.escape, sorted(directories, key=len, reverse=True)))
-    return re.compile(rf"""(?:(?<![\w./~+-])|(?<=^-[A-Za-z]))(?:{names})(?![^/:;,\s"'])""")
+    start_of_path = r"(?:(?<![\w./~+-])|(?<=^-[A-Za-z]))"  # The second is for such as -I/path.
+    end_of_name = r"""(?![^/:;,\s"'])"""
+    return re.compile(f"{start_of_path}(?:{names}){end_of_name}")
 
 
-def split_env(words: list[str]) -> tuple[list[str], dict[str, str], list[str]]:
-    """What a leading `env` removes and sets, and the command that it runs."""
-    if words[:1] != ["env"]:
-        return [], {}, words
-    unset, rest = list[str](), words[1:]
+def split_env(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the variables that a leading `env` sets, and the command that follows them."""
+    if not arguments or arguments[0] != "env":
+        return {}, list(arguments)
+    rest = list(arguments[1:])
     while rest[:1] == ["-u"]:
-        unset, rest = [*unset, *rest[1:2]], rest[2:]
-    pairs = list(takewhile(lambda word: "=" in word and not word.startswith("/"), rest))
-    return unset, dict(pair.split("=", 1) for pair in pairs), rest[len(pairs) :]
+        rest = rest[2:]
+    assignments = list(takewhile(_is_assignment, rest))
+    return dict(each.split("=", 1) for each in assignments), rest[len(assignments) :]
 
 
-@dataclass(frozen=True, kw_only=True)
-class CommandLine:
-    cwd: str
-    unset: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
-    #: Whether Python must find our start-up hook.
-    hook: bool = False
-    sanitizer: str
-    flags: tuple[str, ...]
-    argv: tuple[str, ...]
-    remark: str = ""
-
-    @classmethod
-    def parse(cls, command: str | None) -> Self | None:
-        """A stored command, of this release or an earlier one. None for any other text."""
-        remark = "".join(_REMARK.findall(command or ""))
-        try:
-            cd, cwd, then, *words = shlex.split((command or "").removesuffix(remark))
-            unset, env, (sanitizer, *rest) = split_env(words)
-        except ValueError:
-            return None
-        flags = tuple(takewhile(lambda word: word.startswith("--"), rest))
-        if (cd, then) != ("cd", "&&") or not (argv := tuple(rest[len(flags) :])):
-            return None
-        if plugin := _PLUGIN.match(path := f"PYTHONPATH={env.get('PYTHONPATH')}"):
-            env["PYTHONPATH"] = path[plugin.end() + 1 :]
-            if path.endswith(_INHERITED):
-                del env["PYTHONPATH"]
-        return cls(
-            cwd=cwd,
-            unset=tuple(unset),
-            env=env,
-            hook=bool(plugin),
-            sanitizer=sanitizer,
-            flags=flags,
-            argv=argv,
-            remark=remark,
-        )
-
-    def _variables(self, plugin: str, quote: "_Quoter | None" = None) -> list[str]:
-        word = quote.text if quote else shlex.quote
-        values = {name: word(value) for name, value in self.env.items()}
-        if self.hook:
-            stated = values.get("PYTHONPATH")
-            values["PYTHONPATH"] = plugin + (f":{stated}" if stated else f'"{_INHERITED}"')
-        unset = [each for name in self.unset for each in ("-u", shlex.quote(name))]
-        return [*unset, *(f"{shlex.quote(name)}={value}" for name, value in values.items())]
-
-    def stored(self) -> str:
-        variables = self._variables(shlex.quote(PLUGIN_DIRECTORY))
-        command = shlex.join([self.sanitizer, *self.flags, *self.argv])
-        words = ["env", *variables, command] if variables else [command]
-        return f"cd {shlex.quote(self.cwd)} && {' '.join(words)}{self.remark}"
-
-    def short(self, root: str, kind: str | None = None, here: bool = False) -> str:
-        """To run from the root of any checkout, for a defect of this kind.
-
-        With `here`, a program that this machine has, but not on its PATH, keeps its directory.
-        """
-        quote = _Quoter(root, self.cwd, here)
-        words = self._variables(f'"{_ASK_FOR_PLUGIN}"', quote)
-        if self.unset or not all(name.isidentifier() and name.isascii() for name in self.env):
-            words.insert(0, "env")
-        words.append(quote.program(self.sanitizer))
-        words += [quote.argument(flag) for flag in self.flags if _is_needed(flag, kind)]
-        argv = split_env(list(self.argv))[2]
-        words += [quote.argument(word) for word in self.argv[: -len(argv) or None]]
-        words += [*map(quote.program, argv[:1]), *map(quote.argument, argv[1:])]
-        return quote.in_directory(words) + self.remark
+def _is_assignment(word: str) -> bool:
+    return "=" in word and not word.startswith("/")
 
 
-def _is_needed(flag: str, kind: str | None) -> bool:
-    return flag != _DEFAULT_FLAG and (not kind or _ONLY_FOR.get(flag, kind) == kind)
-
-
-def _below(directory: str, path: str) -> str | None:
-    """The path from that directory, in a form that cannot be taken for an option."""
+def _path_from(directory: str, path: str) -> str | None:
+    """Return a relative path that cannot be taken for an option, or None if it lies outside."""
     if not PurePosixPath(path).is_relative_to(directory):
         return None
     relative = path[len(directory) :].lstrip("/") or "."
     return f"./{relative}" if relative.startswith("-") else relative
 
 
-class _Quoter:
-    """Words for a shell that was in `root` before it went to `cwd`."""
+@dataclass(frozen=True)
+class _Shell:
+    """Quotes words for a shell that starts in a checkout's `root`, and then goes to `directory`."""
 
-    def __init__(self, root: str, cwd: str, here: bool) -> None:
-        self._root, self._cwd, self._here = root, cwd, here
-        self._variable = '"$PWD"' if cwd == root else '"$OLDPWD"'
+    root: str
+    directory: str
 
-    def in_directory(self, words: list[str]) -> str:
-        if self._cwd == self._root:
-            return " ".join(words)
-        # In brackets, so that the reader's shell stays where the next command starts.
-        directory = _below(self._root, self._cwd) or self._cwd
-        return f"(cd {shlex.quote(directory)} && {' '.join(words)})"
+    def line(self, words: list[str]) -> str:
+        command = " ".join(words)
+        if self.directory == self.root:
+            return command
+        directory = _path_from(self.root, self.directory) or self.directory
+        # The brackets leave the reader's shell in the root, where the next command starts.
+        return f"(cd {shlex.quote(directory)} && {command})"
 
     def text(self, text: str) -> str:
-        parts = paths_under(self._root).split(text)
-        return self._variable.join(part and shlex.quote(part) for part in parts) or "''"
+        """Quote any text, with a variable of the shell in place of the root."""
+        root = '"$PWD"' if self.directory == self.root else '"$OLDPWD"'
+        parts = paths_under(self.root).split(text)
+        return root.join(shlex.quote(part) if part else "" for part in parts) or "''"
 
     def _relative(self, word: str) -> str | None:
-        inside = _below(self._root, self._cwd) and len(paths_under(self._root).findall(word)) == 1
-        return _below(self._cwd, word) if inside else None
+        runs_in_checkout = _path_from(self.root, self.directory) is not None
+        is_one_path = len(paths_under(self.root).findall(word)) == 1
+        return _path_from(self.directory, word) if runs_in_checkout and is_one_path else None
 
     def argument(self, word: str) -> str:
-        if plugin := _PLUGIN.match(word):
-            rest = word[plugin.end() :]
-            return f'PYTHONPATH="{_ASK_FOR_PLUGIN}"{rest and self.text(rest)}'
+        if hook := _HOOK_ON_PATH.match(word):
+            rest = word[hook.end() :]
+            return f"PYTHONPATH={_ASK_FOR_HOOK}{self.text(rest) if rest else ''}"
         relative = self._relative(word)
         return shlex.quote(relative) if relative else self.text(word)
 
-    def program(self, path: str) -> str:
+    def _is_installed_tool(self, path: str) -> bool:
         directory, name = os.path.split(path)
-        shared = is_python([path]) or name in _LAUNCHERS or directory in _SYSTEM_DIRECTORIES
-        if shared and (name == "compute-sanitizer" or not _below(self._root, path)):
+        if name == _SANITIZER:
+            return True
+        if _path_from(self.root, path):
+            return False
+        return is_python([path]) or name in _PYTHON_TOOLS or directory in _SYSTEM_DIRECTORIES
+
+    def program(self, path: str, *, here: bool) -> str:
+        """Leave an installed tool to the reader's PATH, unless that is known to lack it."""
+        directory, name = os.path.split(path)
+        if self._is_installed_tool(path):
             on_path = os.path.dirname(shutil.which(name) or "") == directory
-            if on_path or not (self._here and os.path.exists(path)):
+            needs_directory = here and os.path.exists(path) and not on_path
+            if not needs_directory:
                 return shlex.quote(name)
         if relative := self._relative(path):
             return shlex.quote(relative if "/" in relative else f"./{relative}")
         return self.text(path)
 
 
-def _line(invocation: Invocation) -> CommandLine:
-    left = " ".join(invocation.left_to_ctest)
-    return CommandLine(
-        cwd=invocation.directory,
-        unset=tuple(invocation.unset),
-        env={each.name: each.value for each in invocation.variables},
-        hook=invocation.needs_hook,
-        sanitizer=invocation.sanitizer,
-        flags=tuple(invocation.flags),
-        argv=tuple(invocation.arguments),
-        remark=f"  # CTest also provides {left!a}" if left else "",
-    )
+def _environment(invocation: Invocation, hook: str, quote: Callable[[str], str]) -> list[str]:
+    """Return the arguments of `env`. `hook` is shell text for the start-up hook's directory."""
+    values = {each.name: quote(each.value) for each in invocation.variables}
+    if invocation.needs_hook:
+        stated = values.get("PYTHONPATH")
+        values["PYTHONPATH"] = f"{hook}:{stated}" if stated else f"{hook}{_INHERITED_PATH}"
+    removals = [f"-u {shlex.quote(name)}" for name in invocation.unset]
+    assignments = [f"{shlex.quote(name)}={value}" for name, value in values.items()]
+    return [*removals, *assignments]
+
+
+def _needs_env(invocation: Invocation) -> bool:
+    """Tell whether the shell's own `NAME=value` cannot make these changes."""
+    names = (each.name for each in invocation.variables)
+    return bool(invocation.unset) or not all(n.isidentifier() and n.isascii() for n in names)
+
+
+def _comment(invocation: Invocation) -> str:
+    names = " ".join(invocation.left_to_ctest)
+    return f"  # CTest also provides {names!a}" if names else ""
+
+
+def _is_needed(flag: str, kind: str | None) -> bool:
+    if flag in _SANITIZER_DEFAULTS:
+        return False
+    return not kind or _KIND_FOUND_BY.get(flag, kind) == kind
 
 
 def absolute_command(invocation: Invocation) -> str:
     """Return shell text that runs it from any directory of the machine that ran it."""
-    return _line(invocation).stored()
+    command = shlex.join([invocation.sanitizer, *invocation.flags, *invocation.arguments])
+    environment = _environment(invocation, shlex.quote(PLUGIN_DIRECTORY), shlex.quote)
+    if environment:
+        command = " ".join(["env", *environment, command])
+    return f"cd {shlex.quote(invocation.directory)} && {command}{_comment(invocation)}"
 
 
 def relative_command(
     invocation: Invocation, root: str | None, kind: str | None = None, here: bool = False
 ) -> str:
-    """Return shell text that runs it from the root of any checkout, for a defect of this kind."""
+    """Return shell text that runs it from the root of any checkout, for a defect of this kind.
+
+    With `here`, a program that this machine has, but not on its PATH, keeps its directory.
+    """
     if not root or root == "/":
         return absolute_command(invocation)
-    return _line(invocation).short(root, kind, here)
+    shell = _Shell(root, invocation.directory)
+    words = ["env"] if _needs_env(invocation) else []
+    words += _environment(invocation, _ASK_FOR_HOOK, shell.text)
+    words.append(shell.program(invocation.sanitizer, here=here))
+    words += [shell.argument(flag) for flag in invocation.flags if _is_needed(flag, kind)]
+
+    _, command = split_env(invocation.arguments)
+    program_index = len(invocation.arguments) - len(command)
+    for index, word in enumerate(invocation.arguments):
+        is_program = index == program_index
+        words.append(shell.program(word, here=here) if is_program else shell.argument(word))
+    return shell.line(words) + _comment(invocation)
+
+
+def submit_command(run: RunRow) -> str | None:
+    """Return shell text that sweeps the same tests from the root of any checkout."""
+    submitted = run.submitted
+    if not submitted or not run.root or run.root == "/":
+        return None
+    config = PurePosixPath(submitted.config)
+    is_above = _path_from(str(config.parent), submitted.cwd) is not None
+    arguments = list(submitted.suites)
+    if not (is_above and config.name in _SETTINGS_FILES):
+        arguments += ["--config", submitted.config]
+    arguments += submitted.options
+    shell = _Shell(run.root, submitted.cwd)
+    return shell.line(["cudasan-batch submit", *map(shell.argument, arguments)])
+
+
+def _parse(command: str) -> Invocation | None:
+    command, _, comment = command.partition("  # CTest also provides ")
+    try:
+        cd, directory, then, *words = shlex.split(command)
+        variables, (sanitizer, *rest) = split_env(words)
+    except ValueError:
+        return None
+    flags = list(takewhile(lambda word: word.startswith("--"), rest))
+    if (cd, then) != ("cd", "&&") or flags == rest:
+        return None
+    path = f"PYTHONPATH={variables.get('PYTHONPATH')}"
+    hook = _HOOK_ON_PATH.match(path)
+    if hook:
+        variables["PYTHONPATH"] = path[hook.end() + 1 :]
+        if path.endswith(_INHERITED_PATH.strip('"')):
+            del variables["PYTHONPATH"]
+    before = words[: -len(rest) - 1]
+    return Invocation(
+        directory=directory,
+        unset=[before[index + 1] for index, word in enumerate(before) if word == "-u"],
+        variables=[Variable(name=name, value=value) for name, value in variables.items()],
+        needs_hook=bool(hook),
+        sanitizer=sanitizer,
+        flags=flags,
+        arguments=rest[len(flags) :],
+        left_to_ctest=comment.strip("'").split(),
+    )
 
 
 def short_command(
     command: str | None, root: str | None, kind: str | None = None, here: bool = False
 ) -> str | None:
-    """A stored command as reports print it."""
-    line = CommandLine.parse(command)
-    return line.short(root, kind, here) if line and root and root != "/" else command
-
-
-def submit_command(run: RunRow) -> str | None:
-    """What sweeps the same tests from the root of any checkout."""
-    if not ((how := run.submitted) and run.root and run.root != "/"):
-        return None
-    quote = _Quoter(run.root, how.cwd, here=False)
-    config = PurePosixPath(how.config)
-    found = config.name in _SETTINGS_FILES and _below(str(config.parent), how.cwd)
-    words = [*how.suites, *([] if found else ["--config", how.config]), *how.options]
-    return quote.in_directory(["cudasan-batch submit", *map(quote.argument, words)])
+    """Return a stored command as reports print it."""
+    invocation = _parse(command or "")
+    return relative_command(invocation, root, kind, here) if invocation else command

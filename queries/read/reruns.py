@@ -1,4 +1,4 @@
-"""The tests that a rerun of one defect has to cover."""
+"""The tests that must run again to tell whether one defect is gone."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,66 +9,91 @@ from cudasan_batch.queries.store.records import FindingRow, RunRow
 
 from .defects import Defect, history_of
 
+#: For each test, the finding that repeats best: one that the test showed alone, then the latest.
+_BEST_FINDINGS = """
+FROM findings
+WHERE fingerprint = $fingerprint AND (
+    run_id = $last_run
+    OR (run_id, test_key) IN (SELECT (unnest($runs::VARCHAR[]), unnest($keys::BIGINT[])))
+)
+QUALIFY row_number() OVER (
+    PARTITION BY tool, suite, test ORDER BY attribution <> 'confirmed', run_id DESC, line
+) = 1
+ORDER BY run_id DESC, attribution <> 'confirmed', suite, test"""
+
+_FINGERPRINTS = "SELECT DISTINCT fingerprint FROM findings WHERE tool = $tool AND suite = $suite"
+
 
 @dataclass(frozen=True)
-class SuiteFindings:
-    """A defect in one suite under one tool."""
+class DefectInSuite:
+    """What one suite showed of a defect under one tool."""
 
     #: The last run that showed it there.
     run: RunRow
-    #: One for each test, or for no single test.
+    #: There is one for each test, or for no single test. The first is from `run`.
     findings: list[FindingRow]
-    #: The fingerprints, of every version, that the suite had in the runs of those findings.
-    alongside: set[str]
+    #: Every defect that the suite had in the runs of those findings.
+    known_fingerprints: set[str]
+
+    @property
+    def first(self) -> FindingRow:
+        return self.findings[0]
 
 
 @dataclass(frozen=True)
 class DefectTests:
-    suites: list[SuiteFindings]
-    #: The share of runs in which it showed, in the test where that is highest.
+    suites: list[DefectInSuite]
+    #: The share of runs in which the defect showed, in the test where that share is highest.
     rate: float
 
 
-def _standing(store: Store, defect: Defect) -> tuple[list[tuple[str, int]], float]:
-    """Each test in which it is not fixed, after the last run to show it there, and its rate."""
+@dataclass(frozen=True)
+class _TestHistory:
+    test_key: int
+    #: The last run in which the test showed the defect.
+    run_id: str
+    rate: float
+    is_open: bool
+
+
+def _test_histories(store: Store, defect: Defect) -> list[_TestHistory]:
+    """Follow the defect along its main branch, or else along the branch that last showed it."""
     last = store.run(defect.last_run)
     main = history_of(store, defect)
     branch = [r for r in store.runs if (r.label, r.git_branch) == (last.label, last.git_branch)]
     runs = main or branch
-    known = states_after(store, [runs], bool(main))
-    sql = "SELECT last, test_key, rate, standing FROM known WHERE name = $name"
-    states = known.ask(sql, name=defect.fingerprint) or known.ask(sql, name=defect.fingerprint_v1)
-    standing = [row for row in states if row[3]]
-    rate = max((row[2] for row in standing or states), default=1.0)
-    return [(runs[position].run_id, key) for position, key, *_ in standing], rate
+    states = states_after(store, [runs], bool(main)).ask(
+        "SELECT test_key, last, rate, standing FROM known WHERE name = $name",
+        name=defect.fingerprint,
+    )
+    return [
+        _TestHistory(test_key, runs[position].run_id, rate, is_open)
+        for test_key, position, rate, is_open in states
+    ]
 
 
 def tests_of_defect(store: Store, defect: Defect) -> DefectTests:
-    """The last run may have been a part, so earlier ones add the tests that it left out."""
-    standing, rate = _standing(store, defect)
-    reader = store.only({defect.last_run, *(run_id for run_id, _ in standing)}, ["findings"])
+    """The last run may have left tests out, so earlier runs add those that are not fixed yet."""
+    histories = _test_histories(store, defect)
+    unfixed = [each for each in histories if each.is_open]
+    run_ids = [each.run_id for each in unfixed]
+    reader = store.only({defect.last_run, *run_ids}, ["findings"])
     findings = reader.records(
         FindingRow,
-        """FROM findings
-           WHERE fingerprint IN ($new, $old) AND (run_id = $last OR (run_id, test_key) IN (
-               SELECT (unnest($runs::VARCHAR[]), unnest($keys::BIGINT[]))))
-           QUALIFY row_number() OVER (PARTITION BY tool, suite, test
-               ORDER BY attribution <> 'confirmed', run_id DESC, line) = 1
-           ORDER BY run_id DESC, attribution <> 'confirmed', suite, test""",
-        new=defect.fingerprint,
-        old=defect.fingerprint_v1,
-        last=defect.last_run,
-        runs=[run_id for run_id, _ in standing],
-        keys=[key for _, key in standing],
+        _BEST_FINDINGS,
+        fingerprint=defect.fingerprint,
+        last_run=defect.last_run,
+        runs=run_ids,
+        keys=[each.test_key for each in unfixed],
     )
     by_suite = defaultdict(list)
     for row in findings:
         by_suite[row.tool, row.suite].append(row)
-    others = """SELECT DISTINCT fingerprint FROM findings WHERE tool = $tool AND suite = $suite"""
-    suites = [
-        SuiteFindings(store.run(rows[0].run_id), rows, {*reader.values(others, tool=t, suite=s)})
-        for (t, s), rows in by_suite.items()
-    ]
+    suites = []
+    for (tool, suite), rows in by_suite.items():
+        known: list[str] = reader.values(_FINGERPRINTS, tool=tool, suite=suite)
+        suites.append(DefectInSuite(store.run(rows[0].run_id), rows, set(known)))
+    rate = max((each.rate for each in unfixed or histories), default=1.0)
     return DefectTests(suites, rate)
 
 

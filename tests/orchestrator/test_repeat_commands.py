@@ -8,13 +8,14 @@ import sys
 
 import pytest
 
-from cudasan_batch.orchestrator.runs.command_line import short_command
+from cudasan_batch.orchestrator.runs.command_line import absolute_command, relative_command
+from cudasan_batch.workers.model.invocation import Invocation, Variable
 from standins.bench import CLEAN, COMMAND, OVERRUN
 from standins.commands import command_on, rows
 from standins.in_process import sweep
 
 FLAGS = "--tool=memcheck --leak-check=full"
-SANITIZER = f"/opt/cuda/bin/compute-sanitizer {FLAGS}"
+SANITIZER = "/opt/cuda/bin/compute-sanitizer"
 SHORT = "compute-sanitizer --tool=memcheck"
 
 
@@ -35,24 +36,55 @@ def printed(bench):
     return re.search(r"  repeat  (.*)", command_on(bench, "summary")[0])[1]
 
 
-@pytest.mark.parametrize(
-    ("stored", "short"),
-    [
-        (f"cd /r && {SANITIZER} /r/unit", f"{SHORT} ./unit"),
-        (f"cd /r/b && {SANITIZER} /r/b/t/u /r/data", f'(cd b && {SHORT} t/u "$OLDPWD"/data)'),
-        (f"cd /r && env D=/r/a:/rest {SANITIZER} /r2/u", f'D="$PWD"/a:/rest {SHORT} /r2/u'),
-        (f"cd /r && {SANITIZER} /opt/env/bin/python -m pytest", f"{SHORT} python -m pytest"),
-        (f"cd /r && {SANITIZER} /r/.venv/bin/python 'a $b'", f"{SHORT} .venv/bin/python 'a $b'"),
-        (f"cd /r && env -u X {SANITIZER} ctest -V", f"env -u X {SHORT} ctest -V"),
-        ("not one of 'ours", "not one of 'ours"),
-    ],
-)
-def test_paths_into_the_repository_become_relative(stored, short):
-    assert short_command(stored, "/r", "invalid-access") == short
+def invocation(*arguments, directory="/r", env=None, **fields):
+    return Invocation(
+        directory=directory,
+        variables=[Variable(name=name, value=value) for name, value in (env or {}).items()],
+        sanitizer=SANITIZER,
+        flags=FLAGS.split(),
+        arguments=arguments,
+        **fields,
+    )
+
+
+HOOK = 'PYTHONPATH="$(cudasan-batch --plugin-directory)"'
+RELATIVE = [
+    (invocation("/r/unit"), f"{SHORT} ./unit"),
+    (
+        invocation("/r/b/t/u", "/r/data", directory="/r/b"),
+        f'(cd b && {SHORT} t/u "$OLDPWD"/data)',
+    ),
+    (invocation("/r2/u", env={"D": "/r/a:/rest"}), f'D="$PWD"/a:/rest {SHORT} /r2/u'),
+    (invocation("/opt/env/bin/python", "-m", "pytest"), f"{SHORT} python -m pytest"),
+    (invocation("/r/.venv/bin/python", "a $b"), f"{SHORT} .venv/bin/python 'a $b'"),
+    (invocation("ctest", "-V", unset=["X"]), f"env -u X {SHORT} ctest -V"),
+    (invocation("/r/u", env={"a.b": ""}), f"env a.b='' {SHORT} ./u"),
+    (invocation("/r/u", left_to_ctest=["A", "b"]), f"{SHORT} ./u  # CTest also provides 'A b'"),
+    (
+        invocation("/r/u", env={"PYTHONPATH": "/r/src"}, needs_hook=True),
+        f'{HOOK}:"$PWD"/src {SHORT} ./u',
+    ),
+    (
+        invocation("env", "PYTHONPATH=/site/workers/python/hook", "/opt/env/bin/lit", "/r/test"),
+        f"{SHORT} env {HOOK} lit test",
+    ),
+]
+
+
+@pytest.mark.parametrize(("stored", "text"), RELATIVE)
+def test_paths_into_the_repository_become_relative(stored, text):
+    assert relative_command(stored, "/r", "invalid-access") == text
 
 
 def test_a_leak_keeps_the_flag_that_finds_it():
-    assert FLAGS in short_command(f"cd /r && {SANITIZER} /r/unit", "/r", "leak")
+    assert FLAGS in relative_command(invocation("/r/unit"), "/r", "leak")
+
+
+@pytest.mark.parametrize("root", [None, "/"])
+def test_without_a_root_a_command_stays_absolute(root):
+    stored = invocation("/r/u", "a b", env={"D": "$x"}, unset=["X"])
+    text = f"cd /r && env -u X D='$x' {SANITIZER} {FLAGS} /r/u 'a b'"
+    assert relative_command(stored, root) == absolute_command(stored) == text
 
 
 def test_a_program_is_repeated_in_another_checkout(bench):

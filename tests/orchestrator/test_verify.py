@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
+from cudasan_batch.orchestrator.fix.verify import usual_tries
 from cudasan_batch.orchestrator.runs import sweep as sweeps
 from standins.bench import CLEAN, DATA, OVERRUN, RACE, Bench
 from standins.built_project import OVERRUNS, SOUND, BuiltProject
@@ -113,6 +114,20 @@ def test_settings_that_hide_a_defect_do_not_fix_it(bench, cue, settings):
     fingerprint = found(bench, {"A.T": cue})
     bench.write("cudasan.toml", settings)
     verify(bench, fingerprint, STILL_THERE)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate", "tries"),
+    [
+        ("leak", 1, 1),
+        ("race", 1, 3),
+        ("leak", 1 / 2, 7),
+        ("race", 1 / 10, 44),
+        ("race", 1 / 23, 100),
+    ],
+)
+def test_the_rarer_a_defect_the_more_tries_it_gets(kind, rate, tries):
+    assert usual_tries(kind, rate) == tries
 
 
 def test_an_intermittent_defect_gets_the_tries_that_its_history_calls_for(bench):

@@ -1,0 +1,242 @@
+"""Finds a defect's suite in a checkout, from what the store knows of how it was run."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from cudasan_batch.orchestrator.runs.command_line import split_env
+from cudasan_batch.orchestrator.settings.loading import SettingsFile
+from cudasan_batch.orchestrator.settings.request import Flags
+from cudasan_batch.orchestrator.settings.schema import Suite
+from cudasan_batch.orchestrator.settings.suite_choice import Rooted
+from cudasan_batch.queries.read.reruns import DefectInSuite
+from cudasan_batch.queries.store.records import Attribution, FindingRow, Submitted
+from cudasan_batch.workers.frameworks.arguments import is_python
+from cudasan_batch.workers.frameworks.registry import detect, framework
+from cudasan_batch.workers.model.errors import NotFound
+from cudasan_batch.workers.model.invocation import Invocation
+from cudasan_batch.workers.suites.model import Candidate
+from cudasan_batch.workers.suites.search import find
+
+from .checkout import Checkout
+from .request import DefectRequest
+
+#: Matching more names than this against a listing takes longer than running the other tests too.
+_MAX_NAMED = 1_000
+
+#: Only a process of its own shows that a test made no CUDA call, but each takes time to start.
+_MAX_ISOLATED = 16
+
+_MAX_MISSING_NAMED = 3
+
+
+def requests_for(
+    defect: DefectInSuite, checkout: Checkout, stated: Flags, config: Path | None
+) -> list[DefectRequest]:
+    """Return the sweeps that together run the defect's tests of one suite.
+
+    `stated` and `config` are what the user gave now, and win over what the run was given.
+    Raises NotFound if the suite is not here, and UsageError for bad settings.
+    """
+    file = checkout.settings(defect.run, stated.cwd, config)
+    has_tables = bool(file.parse().suite)
+    submitted = defect.run.submitted or Submitted(cwd=stated.cwd, config=file.path)
+
+    def request_as(submitted: Submitted) -> DefectRequest:
+        flags = _flags(defect, checkout, submitted, stated, file)
+        moved_file = SettingsFile(checkout.moved(file.path), checkout.moved(file.text))
+        return DefectRequest(flags, moved_file, defect, checkout)
+
+    if stated.suites:
+        request = request_as(replace(submitted, cwd=stated.cwd, suites=stated.suites))
+        _require_built(request)
+        return [request]
+    if defect.first.invocation and not defect.run.submitted:
+        # A request needs some suite to begin with, though the invocations then replace it.
+        placeholder = () if has_tables else (checkout.root,)
+        return _from_invocations(request_as(replace(submitted, suites=placeholder)))
+    if submitted.suites or has_tables:
+        return [_narrowed_to_suite(request_as(submitted))]
+    raise NotFound(f"nothing tells how {defect.first.suite} is run")
+
+
+def _needs_whole_suite(defect: DefectInSuite) -> bool:
+    """A defect that no test has shown alone may need the tests that ran before it."""
+    shown_alone = any(row.attribution == Attribution.CONFIRMED for row in defect.findings)
+    return not shown_alone or any(row.test is None for row in defect.findings)
+
+
+def _program_from(directory: str, program: str | None) -> str | None:
+    """Make a program's path absolute. A bare name is left for PATH."""
+    if program and "/" in program:
+        return os.path.join(directory, os.path.expanduser(program))
+    return program
+
+
+def _flags(
+    defect: DefectInSuite,
+    checkout: Checkout,
+    submitted: Submitted,
+    stated: Flags,
+    file: SettingsFile,
+) -> Flags:
+    python = _program_from(submitted.cwd, submitted.python)
+    if python and "/" in python:
+        python = checkout.interpreter(python)
+    # The sanitizer is not part of a commit, so its path does not move to a bisection's worktree.
+    sanitizer = _program_from(file.root, file.parse().sanitizer)
+    flags = Flags(
+        cwd=checkout.moved(submitted.cwd),
+        suites=tuple(map(checkout.moved, submitted.suites)),
+        tools=(defect.first.tool,),
+        kind=submitted.kind,
+        python=_program_from(stated.cwd, stated.python) or python,
+        timeout=stated.timeout or submitted.timeout,
+        sanitizer=_program_from(stated.cwd, stated.sanitizer) or sanitizer,
+        fail_on="never",
+    )
+    if _needs_whole_suite(defect):
+        # Side by side, the tests that a defect depends on might run in different processes.
+        return flags if defect.first.is_process_leak else replace(flags, procs_per_gpu=1)
+    tests = tuple(row.test for row in defect.findings if row.test)
+    if len(tests) > _MAX_NAMED:
+        return flags
+    return replace(flags, filter=tests, isolate=len(tests) <= _MAX_ISOLATED)
+
+
+def _require_built(request: DefectRequest) -> None:
+    find(request.sources(), os.environ)
+
+
+def _built_tables(request: DefectRequest) -> tuple[list[Rooted], list[str]]:
+    """Return the tables whose suites have been built, and what each of the others lacks."""
+    tables = []
+    missing = []
+    for table, source in zip(request.suites, request.sources(), strict=True):
+        try:
+            find([replace(source, only=())], os.environ)
+        except NotFound as error:
+            missing.append(str(error))
+        else:
+            tables.append(table)
+    return tables, missing
+
+
+def _candidates(request: DefectRequest, tables: list[Rooted]) -> list[Candidate]:
+    """Return what the tables lead to that is the defect's suite, or may hold it."""
+    name = request.defect.first.suite
+    found = find(request.with_tables(tables, only=name).sources(), os.environ)
+    return [c for c in found if c.name == name or framework(c.program.kind).names_suites]
+
+
+def _narrowed_to_suite(request: DefectRequest) -> DefectRequest:
+    name = request.defect.first.suite
+    tables, missing = _built_tables(request)
+    candidates = _candidates(request, tables)
+    if not candidates:
+        lacking = "; ".join(missing[:_MAX_MISSING_NAMED])
+        raise NotFound(lacking or f"there is no suite {name} here")
+    whole = request.with_tables(tables, only=name)
+    if len(candidates) > 1 or _needs_whole_suite(request.defect):
+        return whole
+    return _narrowed_to_files(whole, candidates[0]) or whole
+
+
+def _narrowed_to_files(request: DefectRequest, found: Candidate) -> DefectRequest | None:
+    """Listing a large Python suite takes minutes, and listing one of its files takes seconds."""
+    program = found.program
+    if not (framework(program.kind).takes_node_ids and program.targets):
+        return None
+    files = []
+    for row in request.defect.findings:
+        if not (row.invocation and row.invocation.test_file):
+            return None
+        file = request.checkout.moved(row.invocation.test_file)
+        if not os.path.isfile(file):
+            return None
+        files.append(os.path.relpath(file, program.cwd))
+    options = [word for word in program.argv if word not in program.targets]
+    command = (*options, *dict.fromkeys(files))
+    root, table = request.suites[found.source]
+    table = replace(table, path=None, command=command, args=(), name=found.name, kind=program.kind)
+    narrowed = request.with_tables([(root, table)], only=found.name)
+    narrowed.fallback = request
+    return narrowed
+
+
+def _from_invocations(request: DefectRequest) -> list[DefectRequest]:
+    """Make up the tables of a run that did not record what it was asked for."""
+    # An invocation does not tell its suite's time-out, GPUs or secrets.
+    configured = _table_in_settings(request) or Suite(path=".")
+    tables: list[Suite] = []
+    tests_of_table: list[list[str | None]] = []
+    for row in request.defect.findings:
+        if not row.invocation:
+            raise NotFound(f"nothing tells how {row.suite} is run")
+        table = replace(
+            _table_of(row, row.invocation, request),
+            env={**configured.env, **_stated_variables(row.invocation, request.checkout)},
+            gpus=configured.gpus,
+            timeout=configured.timeout,
+        )
+        if table not in tables:
+            tables.append(table)
+            tests_of_table.append([])
+        tests_of_table[tables.index(table)].append(row.test)
+    requests = []
+    for table, tests in zip(tables, tests_of_table, strict=True):
+        narrowed = request.with_tables([(request.checkout.root, table)])
+        narrowed.tests = tests
+        _require_built(narrowed)
+        requests.append(narrowed)
+    return requests
+
+
+def _table_in_settings(request: DefectRequest) -> Suite | None:
+    if not request.settings.suite:
+        return None
+    tables, _ = _built_tables(request)
+    candidates = _candidates(request, tables)
+    if not candidates:
+        return None
+    _, table = tables[candidates[0].source]
+    return table
+
+
+def _stated_variables(invocation: Invocation, checkout: Checkout) -> dict[str, str]:
+    stated = (each for each in invocation.variables if not each.is_switch)
+    return {each.name: checkout.moved(each.value) for each in stated}
+
+
+def _table_of(row: FindingRow, invocation: Invocation, request: DefectRequest) -> Suite:
+    """Return the suite that an invocation runs, or runs one test of."""
+    checkout = request.checkout
+    directory = checkout.moved(invocation.directory)
+    _, (program, *arguments) = split_env(invocation.arguments)
+    if is_python([program]):
+        program = request.flags.python or checkout.interpreter(program) or "python3"
+    else:
+        program = checkout.moved(program)
+    command = (program, *map(checkout.moved, arguments))
+    of_whole_suite = program_of_repeat(command, directory)
+    if of_whole_suite is None:  # The directory itself lists its tests.
+        return Suite(path=directory)
+    if not row.test:
+        return Suite(command=command, name=row.suite, cwd=directory)
+    # A command that selects no test is one test, which has the name of its suite.
+    name = row.test if of_whole_suite == command else row.suite
+    return Suite(command=of_whole_suite, name=name, cwd=directory)
+
+
+def program_of_repeat(arguments: tuple[str, ...], cwd: str) -> tuple[str, ...] | None:
+    if arguments[:3] == ("ctest", "-V", "-R"):
+        return None
+    program, *rest = arguments
+    kind = detect([os.path.join(cwd, program) if "/" in program else program, *rest])
+    if selecting := {"gtest": "--gtest_filter=", "lit": "--filter="}.get(kind):
+        return tuple(word for word in arguments if not word.startswith(selecting))
+    if kind.startswith("catch2"):
+        return (program, *rest[1:])
+    if framework(kind).takes_node_ids:
+        return (*arguments[:-1], arguments[-1].partition("::")[0])
+    return arguments
