@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from cudasan_batch.workers.frameworks.registry import framework, program_of_repeat, runs_python
 from cudasan_batch.workers.model.errors import NotFound
+from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.model.test import Test as Case
 from cudasan_batch.workers.suites.model import Source
 from standins import suites
 from standins.bench import CLEAN, DATA, OVERRUN
@@ -103,3 +106,48 @@ def test_an_unknown_kind_is_refused_with_the_known_ones(bench):
         NotFound, match=r"gtset: no such kind .* gtest, catch2, pytest, ctest, lit, cases, command"
     ):
         suites.listings(bench, Source(root=str(bench.path), path="check", kind="gtset"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "argv", "first_line", "expected"),
+    [
+        ("command", ["/venv/bin/python3.12", "check.py"], "", True),
+        ("pytest", ["./script"], "#!/bin/sh", True),
+        ("lit", ["./script", "tests"], "#!/bin/sh", True),
+        ("command", ["./script"], "#!/usr/bin/env python3", True),
+        ("command", ["./script"], "#! /venv/bin/python -u", True),
+        ("command", ["./script"], "#!/bin/sh", False),
+        ("command", ["./script"], "# python3", False),
+        ("gtest", ["./absent"], "", False),
+        ("command", [], "", False),
+    ],
+)
+def test_programs_that_run_python_are_told_from_others(tmp_path, kind, argv, first_line, expected):
+    (tmp_path / "script").write_text(f"{first_line}\npython3\n")
+    assert runs_python(Program(kind, tuple(argv), str(tmp_path))) is expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "argv", "test"),
+    [
+        ("gtest", ("./gtest", "--size=2"), Case("A.One")),
+        ("gtest", ("./gtest",), Case("A.-1", occurrence=1, among=2)),
+        ("catch2-v2", ("./catch2-v2", "--rng-seed", "1"), Case("-a, b")),
+        ("catch2-v3", ("./catch2-v3", "-s"), Case("twin", occurrence=1, among=2)),
+        ("lit", ("/venv/bin/lit", "tests"), Case("suite :: a.cu")),
+        ("command", ("./check", "--filter=a::b"), Case("check")),
+    ],
+)
+def test_a_repeat_command_leads_back_to_its_program(tmp_path, kind, argv, test):
+    (tmp_path / "gtest").write_bytes(b"\x7fELF This program contains tests written using")
+    (tmp_path / "catch2-v2").write_bytes(b"\x7fELF --list-test-names-only")
+    (tmp_path / "catch2-v3").write_bytes(b"\x7fELF --allow-running-no-tests")
+    repeat = framework(kind).repeat(Program(kind, argv, str(tmp_path)), test)
+    assert program_of_repeat(repeat, str(tmp_path)) == argv
+
+
+def test_a_repeated_node_id_leads_to_its_file_and_a_ctest_command_to_no_program():
+    pytest_command = ("python3", "-m", "pytest")
+    repeat = [*pytest_command, "test_a.py::test_it[a::b]"]
+    assert program_of_repeat(repeat, "/") == (*pytest_command, "test_a.py")
+    assert program_of_repeat(["ctest", "-V", "-R", "^(entry)$"], "/") is None

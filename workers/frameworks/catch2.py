@@ -231,3 +231,10 @@ class Catch2(Framework):
         word = _quote(name) if name.startswith(("exclude:", "-")) else _escape(name)
         shard = [*_shard(test), "--order", "decl"] if test.among > 1 else []
         return [program.argv[0], word, *shard, *_split_arguments(program.argv[1:])[0]]
+
+    def undo_repeat(self, argv: Sequence[str]) -> tuple[str, ...]:
+        return (argv[0], *_split_arguments(argv[1:])[0])
+
+    def names_in_source(self, test: Test) -> Sequence[str]:
+        # Catch2 adds " - TYPE" to the name of each test that a template makes.
+        return [test.own_name, test.own_name.rpartition(" - ")[0]]

@@ -112,6 +112,8 @@ class _Reader:
 class Command(Framework):
     """There is nothing to list: the one test takes its suite's or its CTest entry's name."""
 
+    is_one_test = True
+
     def list_groups(self, request: ListRequest) -> list[Group]:
         return [Group(request.suite, request.program, (Test(request.suite),))]
 

@@ -153,6 +153,10 @@ def _merged(groups: Iterator[Group], depended_on: set[str]) -> list[Group]:
     return merged
 
 
+def is_ctest_repeat(argv: Sequence[str]) -> bool:
+    return tuple(argv[:3]) == ("ctest", "-V", "-R")
+
+
 class CTest(Framework):
     """It only lists. Each entry is run by the framework of its own program."""
 

@@ -235,6 +235,13 @@ class GoogleTest(Framework):
         variables = [f"{name}={value}" for name, value in _shard(test).items()]
         return ["env", *variables, *argv] if variables else argv
 
+    def undo_repeat(self, argv: Sequence[str]) -> tuple[str, ...]:
+        return tuple(word for word in argv if not word.startswith(FILTER))
+
+    def names_in_source(self, test: Test) -> Sequence[str]:
+        body = self.body_of(test)
+        return [body] if body else []
+
     def body_of(self, test: Test) -> str | None:
         suite, _, case = test.own_name.rpartition(".")
         named = [part for part in suite.split("/") if not part.isdigit()]

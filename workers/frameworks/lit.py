@@ -33,6 +33,7 @@ def _with_plugin(program: Program, **orders: str) -> Program:
 
 
 class Lit(Framework):
+    runs_python = True
     takes_tokens = True
     shares_directories = True
     runs_tests_in_parallel = True
@@ -80,3 +81,6 @@ class Lit(Framework):
         path = ":".join(filter(None, [PLUGIN_DIRECTORY, program.env.get("PYTHONPATH")]))
         ours = f"PYTHONPATH={path}", f"CUDASAN_LIT={_orders(program)}"
         return ["env", *ours, *program.argv, f"--filter=^{re.escape(test.name)}$"]
+
+    def undo_repeat(self, argv: Sequence[str]) -> tuple[str, ...]:
+        return tuple(word for word in argv if not word.startswith("--filter="))

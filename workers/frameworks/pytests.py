@@ -91,6 +91,7 @@ def _owner(owners: Mapping[Path, int], path: str) -> int | None:
 
 
 class Pytest(Framework):
+    runs_python = True
     takes_tokens = True
     takes_node_ids = True
     shares_directories = True

@@ -1,28 +1,37 @@
-"""The frameworks by name, and which one a program uses."""
+"""The frameworks by name, which one a program uses, and what that one can do."""
 
+import itertools
+import os
 import re
 from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from cudasan_batch.workers.model.errors import NotFound
-from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY as PLUGIN_DIRECTORY
+from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.python.programs import is_python
 
 from .base import Framework
+from .capabilities import DetectsPrograms, Trait, UndoesRepeat
 from .cases import CASES, Cases
 from .catch2 import Catch2
 from .command import COMMAND, Command
-from .ctest import CTest
+from .ctest import CTest, is_ctest_repeat
 from .gtest import GoogleTest
 from .lit import Lit
 from .pytests import Pytest
 
 ENTRY_POINTS = "cudasan_batch.frameworks"
 
+#: Linux reads no more than this of a script's first line.
+_SHEBANG_BYTES = 256
+
+_ASSIGNMENT = re.compile(r"\w+=")
+
 
 @cache
 def _built_in() -> dict[str, Framework]:
-    """By `Program.kind`. Users name a kind without its version."""
+    """Return our frameworks by `Program.kind`. The last takes what no other detects."""
     return {
         "gtest": GoogleTest(),
         "catch2-v2": Catch2(2),
@@ -35,17 +44,20 @@ def _built_in() -> dict[str, Framework]:
     }
 
 
-def _versions(kind: str) -> list[str]:
-    return [name for name in _built_in() if kind in (name, _without_version(name))]
-
-
 def _without_version(kind: str) -> str:
     return re.sub(r"-v\d+$", "", kind)
 
 
 @cache
+def _versions(kind: str) -> tuple[str, ...]:
+    """Return the built-in kinds that a name stands for, since users leave out the version."""
+    return tuple(name for name in _built_in() if kind in (name, _without_version(name)))
+
+
+@cache
 def _installed() -> dict[str, EntryPoint]:
-    return {each.name: each for each in sorted(entry_points(group=ENTRY_POINTS), key=str)}
+    entries = sorted(entry_points(group=ENTRY_POINTS), key=str)
+    return {entry.name: entry for entry in entries}
 
 
 @cache
@@ -64,13 +76,15 @@ def _load(kind: str) -> Framework:
 
 
 def kinds() -> list[str]:
-    """The names that `--kind` accepts. No other package's code is loaded."""
-    return list(dict.fromkeys([*map(_without_version, _built_in()), *_installed()]))
+    """Return the names that `--kind` accepts, without loading another package's code."""
+    ours = [_without_version(kind) for kind in _built_in()]
+    return list(dict.fromkeys([*ours, *_installed()]))
 
 
 def framework(kind: str) -> Framework:
-    """`kind` is a program's, or one of `kinds()`."""
-    if versions := _versions(kind):
+    """Look up a program's kind, or one of `kinds()`. Raises NotFound."""
+    versions = _versions(kind)
+    if versions:
         return _built_in()[versions[-1]]
     if kind not in _installed():
         raise NotFound(f"{kind}: no such kind of suite; there are {', '.join(kinds())}")
@@ -78,11 +92,74 @@ def framework(kind: str) -> Framework:
 
 
 def frameworks() -> dict[str, Framework]:
-    """Other packages' come first, since they may be built on one of ours."""
-    return {**{kind: _load(kind) for kind in _installed()}, **_built_in()}
+    """Return every framework. Other packages' come first, since they may build on one of ours."""
+    installed = {kind: _load(kind) for kind in _installed()}
+    return installed | _built_in()
+
+
+@cache
+def traits(kind: str) -> frozenset[Trait]:
+    return frozenset(trait for trait in Trait if getattr(framework(kind), trait, False))
+
+
+@cache
+def _detector(kind: str) -> DetectsPrograms | None:
+    """Check the protocol once, since that is slow and a build may have thousands of entries."""
+    found = framework(kind)
+    return found if isinstance(found, DetectsPrograms) else None
 
 
 def detect(argv: Sequence[str], stated: str | None = None) -> str:
-    """The kind of a program. Of a stated kind, only the version is left to tell."""
-    names = (_versions(stated) or [stated]) if stated else list(frameworks())
-    return next((name for name in names[:-1] if framework(name).detects(argv)), names[-1])
+    """Return the kind of a program. If the user stated one, only its version is detected."""
+    possible = (_versions(stated) or (stated,)) if stated else tuple(frameworks())
+    *others, fallback = possible
+    for kind in others:
+        detector = _detector(kind)
+        if detector and detector.detects(argv):
+            return kind
+    return fallback
+
+
+def is_recognised(argv: Sequence[str]) -> bool:
+    """Tell whether some framework detects this command as its own."""
+    return Trait.IS_ONE_TEST not in traits(detect(argv))
+
+
+def _shebang(path: str) -> list[str]:
+    """Return the words of a script's `#!` line, or none if the file has no such line."""
+    try:
+        with open(path, "rb") as file:
+            first_line = file.readline(_SHEBANG_BYTES)
+    except OSError:
+        return []
+    return os.fsdecode(first_line[2:]).split() if first_line.startswith(b"#!") else []
+
+
+def runs_python(program: Program) -> bool:
+    """Tell whether a program's process is a Python interpreter."""
+    if not program.argv:
+        return False
+    if Trait.RUNS_PYTHON in traits(program.kind) or is_python(program.argv):
+        return True
+    script = os.path.join(program.cwd, program.argv[0])
+    return any(is_python([word]) for word in _shebang(script))
+
+
+def program_of_repeat(arguments: Sequence[str], cwd: str) -> tuple[str, ...] | None:
+    """Turn the command that repeats one test into the command that runs its whole program.
+
+    A node id becomes its file. The result is None for a CTest command, which names no program.
+    """
+    argv = tuple(arguments)
+    if argv[0] == "env":  # These variables only serve to select the test.
+        argv = tuple(itertools.dropwhile(_ASSIGNMENT.match, argv[1:]))
+    if is_ctest_repeat(argv):
+        return None
+    executable = os.path.join(cwd, argv[0]) if "/" in argv[0] else argv[0]
+    kind = detect([executable, *argv[1:]])
+    adapter = framework(kind)
+    if isinstance(adapter, UndoesRepeat):
+        return adapter.undo_repeat(argv)
+    if Trait.TAKES_NODE_IDS in traits(kind):
+        return (*argv[:-1], argv[-1].partition("::")[0])
+    return argv
