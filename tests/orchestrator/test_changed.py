@@ -10,7 +10,7 @@ from standins.commands import command, command_on, rows
 from standins.in_process import sweep
 from standins.launches import covered, launch
 from standins.repository import Repository
-from standins.suites import PYTEST_SUITE
+from standins.suites import CATCH2_VERDICTS, PYTEST_SUITE, catch2_suite
 
 KERNELS = """
 __device__ int twice(int x) { return 2 * x; }
@@ -134,6 +134,21 @@ def test_a_changed_python_test_file_runs_alone_unless_another_imports_it(bench):
     repository.git("checkout", "--", ".")
     edit(bench, "tests/test_b.py", "cuda()", "cuda(); cuda()")
     assert len(reasons(bench, "tests", "--changed")[0]) == 2
+
+
+def test_a_changed_catch2_test_runs_only_the_tests_of_its_file(bench):
+    repository = Repository(bench)
+    source = 'TEST_CASE("plain") { go(1); }\n'
+    repository.git("add", bench.write("plain_test.cc", source))
+    repository.git("commit", "-qam.")
+    suite = catch2_suite(bench, 3)
+    covered(bench, suite)
+    without_record = set(reasons(bench, suite, "--changed")[0])
+    edit(bench, "plain_test.cc", "go(1)", "go(2)")
+    chosen, errors = reasons(bench, suite, "--changed")
+    assert "Every test runs" not in errors
+    assert set(chosen) == without_record | {"plain"} != set(CATCH2_VERDICTS)
+    assert chosen["plain"] == "in a changed file: plain_test.cc"
 
 
 @pytest.mark.parametrize(
