@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import StrEnum
 from operator import itemgetter
@@ -67,6 +67,15 @@ def diff(store: Store, run: RunRow, base: str | None = None) -> list[Change]:
     for name, lines, status, first, last, reason, *row in rows:
         row += ids[first], ids[last], reason, lines or []
         changes.append(Change(name, Status(status), *row))
+    if any(each.first_run == run.run_id for each in changes):
+        before = states.ask("SELECT DISTINCT last, name FROM known WHERE history = 0 AND standing")
+        known = store.counted_with_another(run.run_id, ((ids[last], name) for last, name in before))
+        changes = [
+            replace(each, status=Status.PERSISTING)
+            if each.fingerprint in known and each.first_run == run.run_id
+            else each
+            for each in changes
+        ]
     return sorted(changes, key=lambda c: (rank[c.status], c.suppressed, -c.tests, c.fingerprint))
 
 

@@ -17,7 +17,7 @@ from cudasan_batch.queries.store.records import RunRow
 from .states import DefectStates
 
 #: Raise this with any change to the rules that is not in those files of SQL.
-_VERSION = 3
+_VERSION = 4
 
 _EVERY = 4
 

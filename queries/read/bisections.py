@@ -58,16 +58,27 @@ def save(store: Store, bisection: Bisection, log: str) -> None:
         store.files.write(f"{_DIRECTORY}/{bisection.fingerprint}.json", text.encode())
 
 
+def _answer_names(store: Store) -> dict[str, str]:
+    """Return, for each defect that has an answer, the fingerprint that names the answer's file."""
+    files = map(PurePosixPath, store.files.names(_DIRECTORY))
+    names = {file.stem: file.stem for file in files if file.suffix == ".json"}
+    if not names:
+        return {}
+    renamed = {now: then for now, then in store.former_fingerprints.items() if then in names}
+    return renamed | names
+
+
 def bisected(store: Store) -> set[str]:
-    """The fingerprints that have an answer."""
-    names = map(PurePosixPath, store.files.names(_DIRECTORY))
-    return {name.stem for name in names if name.suffix == ".json"}
+    """Return the fingerprints that have an answer."""
+    return set(_answer_names(store))
 
 
 def load(store: Store, fingerprint: str) -> Bisection | None:
-    """None also if its file is damaged."""
+    """Return a defect's answer, or None if it has none or its file is damaged."""
+    text = store.files.read(f"{_DIRECTORY}/{fingerprint}.json")
+    if text is None and (name := _answer_names(store).get(fingerprint)):
+        text = store.files.read(f"{_DIRECTORY}/{name}.json")
     try:
-        text = store.files.read(f"{_DIRECTORY}/{fingerprint}.json") or b""
-        return from_plain(Bisection, json.loads(text))
+        return from_plain(Bisection, json.loads(text or b""))
     except (ValueError, TypeError):
         return None

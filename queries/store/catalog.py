@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import journal, transfer
+from . import journal, old_runs, transfer
 from .errors import StoreError
 from .files import Bucket
 from .layout import (
@@ -15,6 +15,7 @@ from .layout import (
     FORMAT,
     MANIFEST,
     TABLES,
+    Entry,
     Row,
     check_format,
     checksum,
@@ -31,9 +32,11 @@ class StoredRun:
     #: If it is published, the size and the checksum of each table's file.
     files: dict[str, tuple[int, int]] = field(default_factory=dict)
     #: If it is live or its writer died, its rows.
-    rows: journal.Entry = field(default_factory=dict)
+    rows: Entry = field(default_factory=dict)
     #: The tables whose files have been checksummed.
     intact: set[str] = field(default_factory=set)
+    #: Whether its files must be read through `old_runs`.
+    is_old: bool = False
 
     def path(self, table: str) -> Path:
         return self.directory / f"{table}.parquet"
@@ -41,7 +44,11 @@ class StoredRun:
     @property
     def version(self) -> str:
         """It changes whenever the run's rows do."""
-        return repr(self.files or {table: len(rows) for table, rows in self.rows.items()})
+        if self.files and not self.is_old:
+            return repr(self.files)
+        # A journal may hold old rows too.
+        counts = {table: len(rows) for table, rows in self.rows.items()}
+        return f"{self.files or counts} {old_runs.rules_version()}"
 
     def damage(self, tables: Iterable[str], verify: bool) -> str | None:
         for table in sorted(self.files.keys() & set(tables) - self.intact):
@@ -64,7 +71,9 @@ def _published(run: Path, columns: set[str]) -> StoredRun | str:
             raise StoreError(
                 f"run {run.name} has the newer format {manifest['format']}: upgrade cudasan-batch"
             )
-        stored = StoredRun(run, dict(manifest["run"]))
+        stored = StoredRun(
+            run, old_runs.todays_run(dict(manifest["run"])), is_old=old_runs.is_old(manifest)
+        )
         for table in TABLES:
             if table in FIRST_TABLES or f"{table}.parquet" in manifest["files"]:
                 size, crc = manifest["files"][f"{table}.parquet"]
@@ -79,7 +88,7 @@ def _published(run: Path, columns: set[str]) -> StoredRun | str:
 
 def _unpublished(run: Path, columns: set[str]) -> StoredRun | None:
     live = is_live(run) is not False
-    tables: journal.Entry = defaultdict(list)
+    tables: Entry = defaultdict(list)
     try:
         for entry in journal.read_run(run):
             for table, rows in entry.items():

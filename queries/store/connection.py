@@ -1,11 +1,12 @@
 """DuckDB connections whose views show every run in today's shape, whichever release wrote it."""
 
 import glob
+import itertools
 import json
 import os
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from functools import cache
 from importlib.resources import files
@@ -13,24 +14,15 @@ from typing import Any, get_args, get_origin
 
 import duckdb
 
+from . import old_runs
 from .catalog import StoredRun
-from .conversion import columns_of, to_plain
+from .conversion import columns_of, sql_literal, to_plain
 from .layout import LAUNCH_TABLES, TABLES
 from .records import ROW_TYPES, Float32
 
 VIEWS = (*TABLES, "launches", "kernel_coverage", "defects", "main_runs")
 
 _SIMPLE = {int: "BIGINT", float: "DOUBLE", Float32: "FLOAT", bool: "BOOLEAN", datetime: "TIMESTAMP"}
-
-#: What stands in for a column in the runs from before it. Any other column is null there.
-_DERIVED = {
-    "results": {
-        "checked": "verdict <> 'unchecked'",
-        "faulted": "starts_with(coalesce(reason, ''), 'a device fault ended the checks')",
-        "flaky": "false",
-        "ended_early": "outcome = 'failed'",
-    }
-}
 
 
 @cache
@@ -40,10 +32,6 @@ def sql_file(name: str, directory: str = "store/views") -> str:
         .joinpath(directory, f"{name}.sql")
         .read_text(encoding="utf-8")
     )
-
-
-def _literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
 
 
 @cache
@@ -60,7 +48,7 @@ def _sql_type(kind: Any) -> str:
 
 def _json_scan(record_type: type, rows: Sequence[object]) -> str:
     shape = json.dumps([_sql_type(record_type)])
-    parsed = f"from_json({_literal(json.dumps(rows, default=to_plain))}, {_literal(shape)})"
+    parsed = f"from_json({sql_literal(json.dumps(rows, default=to_plain))}, {sql_literal(shape)})"
     return f"(SELECT unnest(row) FROM (SELECT unnest({parsed}) AS row))"
 
 
@@ -70,7 +58,7 @@ def _parquet_scan(table: str, paths: Sequence[str]) -> str:
         f"'{name}': {{name: '{name}', type: '{_sql_type(kind)}', default_value: NULL}}"
         for name, kind in columns_of(ROW_TYPES[table]).items()
     )
-    listed = ", ".join(_literal(glob.escape(path)) for path in paths)
+    listed = ", ".join(sql_literal(glob.escape(path)) for path in paths)
     return f"read_parquet([{listed}], schema = MAP {{{schema}}}, hive_partitioning = false)"
 
 
@@ -81,30 +69,44 @@ def _new_connection() -> duckdb.DuckDBPyConnection:
     return connection
 
 
+#: Takes a table's name and files, and returns SQL that reads those files.
+_Scan = Callable[[str, Sequence[str]], str]
+
+
+def _sources(
+    connection: duckdb.DuckDBPyConnection, runs: Sequence[StoredRun], table: str, scan: _Scan
+) -> Iterator[str]:
+    """Yield SQL for each part of a table: old runs, other published runs, and unpublished ones."""
+    published = [run for run in runs if table in run.files]
+    if old := [run for run in published if run.is_old]:
+        stored = scan(table, [str(run.path(table)) for run in old])
+        yield old_runs.todays_rows(connection, table, stored, [run.row for run in old])
+    if paths := [str(run.path(table)) for run in published if not run.is_old]:
+        yield scan(table, paths)
+    if unpublished := [row for run in runs for row in run.rows.get(table, [])]:
+        from .schema import to_table
+
+        name = f"_unpublished_{table}"
+        connection.register(name, to_table(table, unpublished))
+        yield name
+
+
 def _create_views(
     connection: duckdb.DuckDBPyConnection,
     runs: Sequence[StoredRun],
     tables: Sequence[str],
-    scan: Callable[[str, Sequence[str]], str],
+    scan: _Scan,
 ) -> None:
-    """`scan` gives the SQL that reads a table's files."""
     for table in tables:
-        paths = [str(run.path(table)) for run in runs if table in run.files]
-        if table == "runs" or not paths:
-            published = [run.row for run in runs if run.files and table == "runs"]
-            rows = _json_scan(ROW_TYPES[table], published)
-        else:
-            rows = scan(table, paths)
-        if unpublished := [row for run in runs for row in run.rows.get(table, [])]:
-            from .schema import to_table
-
-            name = f"_unpublished_{table}"
-            connection.register(name, to_table(table, unpublished))
-            rows = f"(FROM {rows} UNION ALL FROM {name})"
-        derived = [f"coalesce({c}, {sql}) AS {c}" for c, sql in _DERIVED.get(table, {}).items()]
-        columns = f"* REPLACE ({', '.join(derived)})" if derived else "*"
-        kind = "TABLE" if table == "runs" else "VIEW"
-        connection.execute(f"CREATE OR REPLACE {kind} {table} AS SELECT {columns} FROM {rows}")
+        if table == "runs":  # The catalog has these rows already.
+            add_table(connection, table, ROW_TYPES[table], [run.row for run in runs])
+            continue
+        sources = list(_sources(connection, runs, table, scan))
+        rows = " UNION ALL FROM ".join(sources or [_json_scan(ROW_TYPES[table], [])])
+        connection.execute(f"CREATE OR REPLACE VIEW {table} AS FROM {rows}")
+    old = [run.row["run_id"] for run in runs if run.is_old]
+    if old and {"runs", "findings"} <= set(tables):
+        old_runs.set_failing(connection, old)
     connection.execute(sql_file("fully_checked"))
     if set(LAUNCH_TABLES) <= set(tables):
         connection.execute(sql_file("launches") + sql_file("kernel_coverage"))
@@ -161,9 +163,10 @@ def open_sandbox(runs: Sequence[StoredRun], tables: Sequence[str]) -> duckdb.Duc
     from .schema import SCHEMAS
 
     connection = _new_connection()
+    numbers = itertools.count()
 
     def scan(table: str, paths: Sequence[str]) -> str:
-        name = f"_published_{table}"
+        name = f"_published_{table}_{next(numbers)}"
         connection.register(name, pyarrow.dataset.dataset(paths, SCHEMAS[table], "parquet"))
         return name
 

@@ -13,11 +13,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from . import old_runs
 from .conversion import to_plain
-from .layout import JOURNAL, PROVISIONAL, Row
-
-#: Rows by table. A `runs` row replaces the one before it.
-Entry = dict[str, list[Row]]
+from .layout import JOURNAL, PROVISIONAL, Entry, Row
 
 _APART = "launch_lists"
 
@@ -66,12 +64,12 @@ def read_run(directory: Path, launches: bool = False) -> Iterator[Entry]:
     findings: dict[object, dict[object, Row]] = {}
     if (directory / PROVISIONAL).exists():
         with open(directory / PROVISIONAL, "rb") as file:
-            for entry in entries(file):
-                results |= {row["test_key"]: row for row in entry["results"]}
-                for row in entry["findings"]:
+            for entry in old_runs.todays_entries(entries(file), provisional=True):
+                results |= {row["test_key"]: row for row in entry.get("results", [])}
+                for row in entry.get("findings", []):
                     findings.setdefault(_owner(row), {})[row["fingerprint"], row["line"]] = row
     with open(directory / JOURNAL, "rb") as file:
-        for entry in entries(file, launches):
+        for entry in old_runs.todays_entries(entries(file, launches), provisional=False):
             for row in entry.get("results", []) if results or findings else []:
                 results.pop(row["test_key"], None)
                 findings.pop(row["test_key"], None)

@@ -53,6 +53,9 @@ _ID_TICK = timedelta(microseconds=16)
 
 Row = dict[str, Any]
 
+#: One entry of a journal: rows by table. A `runs` row replaces the one before it.
+Entry = dict[str, list[Row]]
+
 
 def key_of(tool: str, suite: str, test: str | None) -> int:
     """`test_key`. Queries of history join on it: a year of names is too slow to scan."""

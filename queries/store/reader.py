@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import duckdb
 
-from . import transfer
+from . import old_runs, transfer
 from .catalog import Catalog
 from .connection import VIEWS, open_shared, show_runs
 from .conversion import columns_of, from_plain
@@ -108,7 +108,30 @@ class Store:
             )
         if not self.has_run(matches[0]):
             raise StoreError(f"run {matches[0]} cannot be read: {self.damaged[matches[0]]}")
-        return from_plain(RunRow, self.catalog.runs[matches[0]].row)
+        stored = self.catalog.runs[matches[0]]
+        if stored.is_old:  # Only the views have all that is derived for it.
+            return self.only(matches, ["runs", "findings"]).records(RunRow, "FROM runs")[0]
+        return from_plain(RunRow, stored.row)
+
+    def counted_with_another(self, run_id: str, last_seen: Iterable[tuple[str, str]]) -> set[str]:
+        """Return the defects of a run that an old run counted, but stored no record of.
+
+        `last_seen` has the run and the fingerprint of each open defect's last sighting.
+        """
+        rows = self.catalog.rows
+        old = [list(each) for each in last_seen if old_runs.lacks_some_records(rows[each[0]])]
+        if not old:
+            return set()
+        reader = self.only({run_id, *(old_id for old_id, _ in old)}, ["findings"])
+        return set(reader.values(old_runs.COUNTED_WITH_ANOTHER, run_id=run_id, last_seen=old))
+
+    @cached_property
+    def former_fingerprints(self) -> dict[str, str]:
+        """For each defect of the old runs, the other fingerprint that files may be named by."""
+        old = [run_id for run_id, run in self.catalog.runs.items() if run.is_old]
+        if not old:
+            return {}
+        return dict(self.only(old, ["findings"]).rows(old_runs.FORMER_FINGERPRINTS))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from . import journal
+from . import journal, old_runs
 from .conversion import from_plain
 from .errors import StoreError, WriteError
 from .layout import (
@@ -25,6 +25,7 @@ from .layout import (
     PLAN,
     PROVISIONAL,
     TABLES,
+    Entry,
     Row,
     check_format,
     checksum,
@@ -58,7 +59,7 @@ def _writing(where: Path) -> Iterator[None]:
         raise WriteError(f"cannot write to the store at {where}: {cause}") from None
 
 
-def _typed(entry: journal.Entry) -> Rows:
+def _typed(entry: Entry) -> Rows:
     return (
         [from_plain(ResultRow, row) for row in entry.get("results", [])],
         [from_plain(FindingRow, row) for row in entry.get("findings", [])],
@@ -110,21 +111,13 @@ class RunWriter:
                 with open(path, "r+b") as file:
                     for entry in journal.entries(file):
                         for row in entry.get("runs", []):
-                            writer.run = from_plain(RunRow, row)
+                            writer.run = from_plain(RunRow, old_runs.todays_run(row))
                         for row in entry.get("kernels", []):
                             writer._kernels.add((row["kernel_key"], row["library"]))
                     file.truncate()
             if (directory / MANIFEST).exists() and not (directory / PROVISIONAL).exists():
-                writer._keep_rows_not_run()
+                writer._append(PROVISIONAL, {"results": old_runs.results_not_run(directory)})
         return writer
-
-    def _keep_rows_not_run(self) -> None:
-        """Releases without provisional rows kept these in the Parquet file alone."""
-        import pyarrow.parquet as pq
-
-        with open(self.directory / "results.parquet", "rb") as file:
-            rows = pq.read_table(file, filters=[("outcome", "=", "not-run")]).to_pylist()
-        self._append(PROVISIONAL, {"results": rows, "findings": []})
 
     def rows(self) -> Iterator[Rows]:
         """What has been stored so far. The last item holds the provisional rows that stand."""
@@ -222,7 +215,7 @@ class RunWriter:
                 (self.directory / name).unlink(missing_ok=True)
         self.close()
 
-    def _write_tables(self, first: journal.Entry) -> list[str]:
+    def _write_tables(self, first: Entry) -> list[str]:
         """Returns their names. Any but the first tables gets a file only if it has rows."""
         import pyarrow.parquet as pq
 

@@ -40,7 +40,7 @@ def project(bench, launched=LAUNCHED, catch2_number=54, group="A"):
 def old(bench):
     """The first release's fingerprint in each test. It gave both launched kernels one."""
     shutil.copytree(DATA / "upgrade-format-1", bench.store)
-    return dict(bench.sql("SELECT test, fingerprint FROM findings WHERE suppressed_by IS NULL"))
+    return dict(bench.sql("SELECT test, fingerprint_v1 FROM findings WHERE suppressed_by IS NULL"))
 
 
 def statuses(bench):
@@ -54,7 +54,9 @@ def test_the_upgrade_makes_nothing_new_or_fixed(bench, old):
     assert [row.fingerprint_v1 for row in swept.findings if row.suppressed_by] == [
         "c1d9cfd90f010865"
     ]
-    assert bench.sql("SELECT DISTINCT first_run < last_run FROM defects") == [(True,)]
+    # The first release stored no record of the second launched kernel.
+    later = "SELECT function FROM defects WHERE first_run = last_run"
+    assert bench.sql(later) == [("gridkit::run_functor",)]
 
     (overrun,) = (row for row in swept.findings if row.test == "A.Overruns")
     (shown,) = rows(bench.store, "show", old["A.Overruns"])

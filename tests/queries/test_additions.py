@@ -68,7 +68,7 @@ def test_old_and_new_runs_mix_in_either_order(tmp_path, year, published):
             ("new", False)
         ]
         assert connection.sql("SELECT count(checked) FROM results").fetchall() == [(29,)]
-        new = "SELECT failing, tuning[1].memory_limit FROM runs WHERE failing IS NOT NULL"
+        new = "SELECT failing, tuning[1].memory_limit FROM runs WHERE tuning[1].suite = 's'"
         assert connection.sql(new).fetchall() == [(["f"], 3)]
     runs = rows(store, "runs")
     assert len(runs) == 3

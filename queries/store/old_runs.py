@@ -1,0 +1,460 @@
+"""Brings the runs of the releases ec39dc2 and 6108659 to today's shape, as they are read.
+
+No stored file is changed, and no other module knows how those releases differed.
+
+- They stored notes as sentences, commands as shell text, and only a part of each record.
+- ec39dc2 also lacks the conclusions about a result, and the defects that failed the gate. Its
+  fingerprints are of version 1. A run that 6108659 resumed or merged may hold such rows too.
+
+A year of results is too much for Python, so SQL converts the rows. What needs a parser is worked
+out once for each distinct command and record, and joined to them.
+"""
+
+import io
+import itertools
+import posixpath
+import re
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cudasan_batch.workers.model.finding import Finding, Frame, Kind, Record, Severity
+from cudasan_batch.workers.model.invocation import Invocation, Variable
+from cudasan_batch.workers.model.note import Note, NoteKind
+
+from .conversion import from_plain, sql_literal
+from .layout import Entry, Row
+from .records import AttemptRow
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+#: Raise this with any change to what an old run shows, so that its checkpoints are made anew.
+_RULES_VERSION = 1
+
+#: For each table that has changed, a column that neither release had.
+_NEW_COLUMN = {"runs": "remarks", "results": "tries", "findings": "subtype"}
+
+
+def is_old(manifest: Row) -> bool:
+    return "results.tries" not in manifest.get("columns", ())
+
+
+def rules_version() -> str:
+    """Return a text that changes whenever an old run would show other rows."""
+    from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION
+
+    return f"{_RULES_VERSION}.{FINGERPRINT_VERSION}"
+
+
+# Notes.
+
+#: The notes on whose kind today's code acts. Any other keeps only its sentence.
+_SENTENCES = {
+    NoteKind.UNUSED_OVERRIDE: (
+        r"\[\[override\]\] number (?P<number>\d+) \((?P<subject>.*)\) matches no test\."
+    ),
+    NoteKind.UNUSED_EXPECTATION: (
+        r"\[\[expect\]\] number (?P<number>\d+) \((?P<subject>.*)\)"
+        r" matched no error of a passing test\."
+    ),
+    NoteKind.UNREADABLE_KERNELS: (
+        r"The kernels in (?P<names>.*?) are known only once launched: (?P<detail>.*)\."
+    ),
+}
+
+_MISSING_SUITES = " of the last full run did not run (removed_suites accepts that)"
+
+
+def _note(sentence: str) -> Note:
+    for kind, pattern in _SENTENCES.items():
+        if match := re.fullmatch(pattern, sentence, re.DOTALL):
+            parts = match.groupdict()
+            return Note(
+                kind,
+                subject=parts.get("subject"),
+                names=parts["names"].split(", ") if "names" in parts else (),
+                number=int(parts["number"]) if "number" in parts else None,
+                detail=parts.get("detail"),
+            )
+    return Note(NoteKind.OLD_NOTE, detail=sentence)
+
+
+def _problem(sentence: str, run: Row) -> Note:
+    if run.get("missing_suites") and sentence.endswith(_MISSING_SUITES):
+        return Note(NoteKind.MISSING_SUITES, names=run["missing_suites"])
+    return Note(NoteKind.OLD_PROBLEM, detail=sentence)
+
+
+def todays_run(run: Row) -> Row:
+    """Return a row of `runs` with its remarks. `set_failing` adds what takes its findings."""
+    if _NEW_COLUMN["runs"] in run:
+        return run
+    problems = [_problem(sentence, run) for sentence in run.get("problems") or ()]
+    notes = [_note(sentence) for sentence in run.get("notes") or ()]
+    return run | {"remarks": [asdict(note) for note in [*problems, *notes]]}
+
+
+# Commands.
+
+#: The variables by which those releases turned pool allocators off.
+_SWITCHES = frozenset(
+    {
+        "PYTORCH_NO_CUDA_MEMORY_CACHING",
+        "XLA_PYTHON_CLIENT_ALLOCATOR",
+        "XLA_PYTHON_CLIENT_PREALLOCATE",
+        "GTEST_CUDF_RMM_MODE",
+        "CUDF_PANDAS_RMM_MODE",
+        "CUDASAN_NO_CUPY_POOL",
+        "PYTORCH_CUDA_ALLOC_CONF",
+    }
+)
+
+_LEFT_TO_CTEST = re.compile(r"  # CTest also provides '([^']*)'$")
+
+#: A PYTHONPATH that starts with our hook, and goes on with the settings' or the reader's own.
+_HOOK_PATH = re.compile(
+    r"[^:]*/frameworks/plugin(?::(?P<stated>.*)|\$\{PYTHONPATH:\+:\$PYTHONPATH\})?", re.DOTALL
+)
+
+
+def _split_env(words: list[str]) -> tuple[list[str], dict[str, str], list[str]]:
+    """Return what a leading `env` removes, what it sets, and the command that it runs."""
+    rest = words[1:] if words[:1] == ["env"] else words
+    unset = []
+    while rest[:1] == ["-u"]:
+        unset += rest[1:2]
+        rest = rest[2:]
+    pairs = list(itertools.takewhile(lambda word: "=" in word and word[0] != "/", rest))
+    return unset, dict(pair.split("=", 1) for pair in pairs), rest[len(pairs) :]
+
+
+def _test_file(directory: str, arguments: Sequence[str]) -> str | None:
+    """A command for one test of pytest ends with that test's node id."""
+    file, separator, _ = arguments[-1].partition("::")
+    if not (separator and file.endswith(".py")):
+        return None
+    return posixpath.normpath(posixpath.join(directory, file))
+
+
+@lru_cache(maxsize=2**14)
+def invocation_of(command: str) -> Invocation | None:
+    """Parse `cd DIRECTORY && [env ...] SANITIZER FLAGS PROGRAM ...`. Other text gives None."""
+    comment = _LEFT_TO_CTEST.search(command)
+    try:
+        cd, directory, then, *words = shlex.split(_LEFT_TO_CTEST.sub("", command))
+        unset, variables, (sanitizer, *rest) = _split_env(words)
+    except ValueError:
+        return None
+    flags = list(itertools.takewhile(lambda word: word.startswith("--"), rest))
+    arguments = rest[len(flags) :]
+    if (cd, then) != ("cd", "&&") or not arguments:
+        return None
+    hook = _HOOK_PATH.fullmatch(variables.get("PYTHONPATH", ""))
+    if hook and hook["stated"]:
+        variables["PYTHONPATH"] = hook["stated"]
+    elif hook:
+        del variables["PYTHONPATH"]
+    return Invocation(
+        directory=directory,
+        unset=unset,
+        variables=[
+            Variable(name=name, value=value, is_switch=name in _SWITCHES)
+            for name, value in variables.items()
+        ],
+        needs_hook=hook is not None,
+        sanitizer=sanitizer,
+        flags=flags,
+        arguments=arguments,
+        test_file=_test_file(directory, arguments),
+        left_to_ctest=comment[1].split() if comment else [],
+    )
+
+
+# Records. The parser is imported only when it is needed, since most stores have no old run.
+
+_RACE_MESSAGE = re.compile(
+    r"Race between a (?P<first>\w+) in .* and a (?P<second>\w+) in (?P<function>.*?)"
+    r"(?: \((?P<file>.*):(?P<line>\d+)\))?"
+)
+
+
+class _XmlRecords(list[Record]):
+    """Collects the records that `read_xml` reports."""
+
+    def finding(self, finding: Finding, place: str | None) -> None:
+        self.append(finding.record)
+
+    def notice(self, notice: object, text: str, place: str | None) -> None:
+        pass
+
+
+def _records_in(raw: str) -> list[Record]:
+    from cudasan_batch.workers.sanitizer.records import read_record
+    from cudasan_batch.workers.sanitizer.xml_report import read_xml
+
+    if not raw.startswith("<record"):
+        return read_record(raw.split("\n"))
+    records = _XmlRecords()
+    document = f"<ComputeSanitizerOutput>{raw}</ComputeSanitizerOutput>"
+    read_xml(io.BytesIO(document.encode()), records)
+    return records
+
+
+def _with_other_access(stored: Record) -> Record:
+    """Complete a race. Its text may report several, of which its message names one."""
+    sides = _RACE_MESSAGE.fullmatch(stored.message)
+    if not sides:
+        return stored
+    for record in _records_in(stored.raw):
+        if record.message == stored.message:
+            return replace(record, severity=stored.severity, host_stack=stored.host_stack)
+    # A long text was stored cut short. The message still has the innermost frame.
+    line = int(sides["line"]) if sides["line"] else None
+    return replace(
+        stored,
+        kind=Kind.RACE,
+        subtype=f"{sides['first']} {sides['second']}",
+        other_access=(Frame(sides["function"], sides["file"], line),),
+    )
+
+
+def _stored_record(row: Row) -> Record:
+    from cudasan_batch.workers.sanitizer.messages import make_record
+
+    device = tuple(from_plain(Frame, frame) for frame in row["device_stack"] or ())
+    host = tuple(from_plain(Frame, frame) for frame in row["host_stack"] or ())
+    record = make_record(Severity(row["severity"]), row["message"], device, host, row["raw"] or "")
+    return _with_other_access(record)
+
+
+def _derived_columns(rows: Sequence[Row]) -> Iterator[Row]:
+    """Yield the columns that today's parser gives each of these findings."""
+    from cudasan_batch.workers.sanitizer.demangle import demangler
+    from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION, identify
+    from cudasan_batch.workers.sanitizer.ownership import nvidia_library
+
+    findings = [identify(_stored_record(row)) for row in rows]
+    for finding in map(demangler(findings), findings):
+        record = finding.record
+        yield {
+            "fingerprint": finding.fingerprint,
+            "fingerprint_version": FINGERPRINT_VERSION,
+            "function": finding.function,
+            "kernel": finding.kernel,
+            "file": finding.file,
+            "line": finding.line,
+            "nvidia_library": nvidia_library(record),
+            "subtype": record.subtype,
+            "other_access": [asdict(frame) for frame in record.other_access] or None,
+            "api_call": asdict(record.api) if record.api else None,
+        }
+
+
+# Tables.
+
+#: Findings with the same key get the same derived columns. A fingerprint covers the subtype.
+_RECORD_KEY = """hash(
+    old.fingerprint,
+    CASE WHEN old.fingerprint_version = 1 THEN hash(old.device_stack, old.host_stack) END,
+    CASE WHEN old.kind = 'race' THEN hash(old.message, old.raw) END)"""
+
+_DISTINCT_RECORDS = f"""
+SELECT DISTINCT ON (key) {_RECORD_KEY} AS key, severity, message, device_stack, host_stack, raw
+FROM {{rows}} old"""
+
+_FINDINGS = f"""
+SELECT old.* REPLACE (
+    if(old.fingerprint_version = 1, new.fingerprint, old.fingerprint) AS fingerprint,
+    if(old.fingerprint_version = 1, old.fingerprint, old.fingerprint_v1) AS fingerprint_v1,
+    if(old.fingerprint_version = 1, new.function, old.function) AS function,
+    if(old.fingerprint_version = 1, new.kernel, old.kernel) AS kernel,
+    if(old.fingerprint_version = 1, new.file, old.file) AS file,
+    if(old.fingerprint_version = 1, new.line, old.line) AS line,
+    if(old.fingerprint_version = 1, new.nvidia_library, old.nvidia_library) AS nvidia_library,
+    new.fingerprint_version AS fingerprint_version,
+    new.subtype AS subtype,
+    new.other_access AS other_access,
+    new.api_call AS api_call,
+    parsed.invocation AS invocation)
+FROM {{rows}} old
+LEFT JOIN _old_records new ON new.key = {_RECORD_KEY}
+LEFT JOIN _old_commands_of_findings parsed ON parsed.command = old.command"""
+
+# ec39dc2 let any finding explain a failure. Today only a fault does, which `reason` tells.
+# A run that passed by the old rule still has no test that fails it.
+_RESULTS = """
+SELECT old.* REPLACE (
+    verdict IN ('clean', 'findings') AND complete AND NOT ended_early AS conclusive,
+    outcome = 'failed' AND NOT faulted AND NOT list_contains([{passed}], run_id) AS fails_run,
+    parsed.invocation AS invocation)
+FROM (
+    SELECT * REPLACE (
+        coalesce(checked, verdict <> 'unchecked') AS checked,
+        coalesce(faulted, starts_with(reason, 'a device fault ended the checks'), false) AS faulted,
+        coalesce(flaky, false) AS flaky,
+        coalesce(ended_early, outcome = 'failed') AS ended_early)
+    FROM {rows}) old
+LEFT JOIN _old_commands_of_results parsed ON parsed.command = old.command"""
+
+# ec39dc2 stored only the exit code. Unless that rules it out, every defect failed the gate.
+# A process's own leak did so only if nothing else can explain the code 1.
+_SET_FAILING = """
+UPDATE runs SET failing = coalesce(found.failing, [])
+FROM (
+    SELECT run_id, CASE
+        WHEN any_value(runs.failing) IS NOT NULL THEN
+            list(DISTINCT fingerprint ORDER BY fingerprint)
+                FILTER (list_has_any(runs.failing, [fingerprint, fingerprint_v1]))
+        WHEN exit_code NOT IN (0, 3, 4) THEN coalesce(
+            list(DISTINCT fingerprint ORDER BY fingerprint) FILTER (active AND NOT process_leak),
+            list(DISTINCT fingerprint ORDER BY fingerprint) FILTER (active AND exit_code = 1))
+        END AS failing
+    FROM runs LEFT JOIN (
+        SELECT run_id, fingerprint, fingerprint_v1, suppressed_by IS NULL AS active,
+               test IS NULL AND kind = 'leak' AND severity = 'warning' AS process_leak
+        FROM findings) USING (run_id)
+    WHERE list_contains($run_ids, run_id) AND exit_code IS NOT NULL
+    GROUP BY run_id, exit_code) found
+WHERE runs.run_id = found.run_id"""
+
+FORMER_FINGERPRINTS = """
+SELECT fingerprint, min(fingerprint_v1) FROM findings
+WHERE fingerprint_v1 IS NOT NULL GROUP BY ALL"""
+
+# ec39dc2 gave all functors behind one launcher the same fingerprint. If a test showed several, it
+# counted them in one row, with the record of the first. Today each is a defect of its own.
+COUNTED_WITH_ANOTHER = """
+SELECT DISTINCT new.fingerprint
+FROM findings new JOIN findings old USING (tool, suite, kind, subtype, function)
+WHERE new.run_id = $run_id AND list_contains($last_seen, [old.run_id, old.fingerprint])
+  AND old.occurrences > 1 AND old.suppressed_by IS NULL AND len(old.device_stack) > 0
+  AND (old.kernel, old.line) IS NOT DISTINCT FROM (new.kernel, new.line)
+  AND (kind <> 'race' OR old.message = new.message)"""
+
+
+def lacks_some_records(run: Row) -> bool:
+    """Tell whether ec39dc2 wrote this row of `runs`."""
+    return "failing" not in run
+
+
+def _create_table(connection: "DuckDBPyConnection", name: str, arrow_table: object) -> None:
+    connection.register("_arrow", arrow_table)
+    connection.execute(f"CREATE OR REPLACE TABLE {name} AS FROM _arrow")
+    connection.unregister("_arrow")
+
+
+def _parse_commands(connection: "DuckDBPyConnection", table: str, rows: str) -> None:
+    from .schema import to_table
+
+    found = connection.execute(f"SELECT DISTINCT command FROM {rows} WHERE command IS NOT NULL")
+    parsed = [
+        {"command": command, "invocation": asdict(invocation)}
+        for (command,) in found.fetchall()
+        if (invocation := invocation_of(command))
+    ]
+    columns = to_table(table, parsed).select(["command", "invocation"])
+    _create_table(connection, f"_old_commands_of_{table}", columns)
+
+
+def _parse_records(connection: "DuckDBPyConnection", rows: str) -> None:
+    from .schema import to_table
+
+    distinct = connection.sql(_DISTINCT_RECORDS.format(rows=rows)).to_arrow_table()
+    derived = to_table("findings", list(_derived_columns(distinct.to_pylist())))
+    _create_table(connection, "_old_records", derived.append_column("key", distinct["key"]))
+
+
+def todays_rows(
+    connection: "DuckDBPyConnection", table: str, rows: str, runs: Iterable[Row]
+) -> str:
+    """Return SQL for a table's rows in today's shape. `rows` is SQL that reads them as stored."""
+    if table == "results":
+        _parse_commands(connection, table, rows)
+        passed = ", ".join(sql_literal(run["run_id"]) for run in runs if run["exit_code"] == 0)
+        return f"({_RESULTS.format(rows=rows, passed=passed)})"
+    if table == "findings":
+        _parse_commands(connection, table, rows)
+        _parse_records(connection, rows)
+        return f"({_FINDINGS.format(rows=rows)})"
+    return rows
+
+
+def set_failing(connection: "DuckDBPyConnection", run_ids: Collection[str]) -> None:
+    """Give these rows of `runs` today's fingerprints of the defects that failed their gate."""
+    connection.execute(_SET_FAILING, {"run_ids": list(run_ids)})
+
+
+# Journals.
+
+
+def _has_old_rows(entry: Entry) -> bool:
+    return any(
+        column not in row
+        for table, column in _NEW_COLUMN.items()
+        for row in entry.get(table, [])[:1]
+    )
+
+
+def _converted(table: str, rows: list[Row]) -> list[Row]:
+    import duckdb
+
+    from .schema import to_table
+
+    if not rows:
+        return []
+    with duckdb.connect() as connection:
+        connection.register("stored", to_table(table, rows))
+        converted = connection.sql(f"FROM {todays_rows(connection, table, 'stored', [])}")
+        return list(converted.to_arrow_table().to_pylist())
+
+
+def _provisional_tries(result: Row) -> list[AttemptRow]:
+    """Return tries that count against the test. Only a later try can make it checked."""
+    outcome = result["outcome"]
+    if outcome == "not-run" and not result["faulted"]:
+        return []
+    last = AttemptRow(
+        outcome=outcome,
+        message=result["reason"],
+        missing=result["reason"] or "it was not finished",
+        fault="seen before the run was resumed" if result["faulted"] else None,
+    )
+    if not result["flaky"]:
+        return [last]
+    went_wrong = outcome in ("failed", "crashed", "timeout") and not result["faulted"]
+    return [replace(last, outcome="passed" if went_wrong else "failed", fault=None), last]
+
+
+def todays_entries(entries: Iterable[Entry], *, provisional: bool) -> Iterator[Entry]:
+    """Yield a journal's entries. Old results and findings come together, as SQL converts them."""
+    for old, group in itertools.groupby(entries, _has_old_rows):
+        if not old:
+            yield from group
+            continue
+        results: dict[int, Row] = {}
+        findings: dict[object, Row] = {}
+        for entry in group:
+            # A later provisional row replaces an earlier one, and SQL keeps no order.
+            results |= {row["test_key"]: row for row in entry.pop("results", [])}
+            for row in entry.pop("findings", []):
+                findings[row["test_key"], row["fingerprint"], row["line"]] = row
+            if "runs" in entry:
+                entry["runs"] = [todays_run(run) for run in entry["runs"]]
+            yield entry
+        converted = _converted("results", list(results.values()))
+        if provisional:
+            for result in converted:
+                result["tries"] = [asdict(each) for each in _provisional_tries(result)]
+        yield {"results": converted, "findings": _converted("findings", list(findings.values()))}
+
+
+def results_not_run(run: Path) -> list[Row]:
+    """ec39dc2 had no provisional rows, and kept these in a stopped run's Parquet file alone."""
+    import pyarrow.parquet as pq
+
+    with open(run / "results.parquet", "rb") as file:
+        return list(pq.read_table(file, filters=[("outcome", "=", "not-run")]).to_pylist())
