@@ -1,0 +1,5 @@
+malloc_async = None
+
+
+def set_allocator(allocator):
+    pass
