@@ -25,8 +25,9 @@ class CiJob:
     commit_time: datetime | None = None
     branch: str | None = None
     default_branch: str | None = None
-    #: For a pull request: the branch that it is to go into, and the commit of it that it builds on.
+    #: The branch that a pull request is to go into.
     target: str | None = None
+    #: The commit of that branch on which the pull request builds.
     base: str | None = None
     #: The pull request's own last commit, of which the job may have checked out a trial merge.
     head: str | None = None
@@ -104,15 +105,18 @@ def _jenkins(env: Mapping[str, str]) -> CiJob:
 
 def ci_job(environment: Mapping[str, str]) -> CiJob:
     env = {name: value for name, value in environment.items() if value}
-    jobs = (read(env) for read in (_github, _gitlab, _buildkite, _jenkins))
-    return next((job for job in jobs if job.commit or job.branch), CiJob())
+    for read in (_github, _gitlab, _buildkite, _jenkins):
+        job = read(env)
+        if job.commit or job.branch:
+            return job
+    return CiJob()
 
 
 def repository_root(directory: str) -> str:
     return Git(directory).root() or directory
 
 
-def _based_on(run: RunRow, branch: str | None, commit: Commit) -> RunRow:
+def _with_base(run: RunRow, branch: str | None, commit: Commit) -> RunRow:
     return replace(
         run,
         base_branch=branch,
@@ -122,72 +126,133 @@ def _based_on(run: RunRow, branch: str | None, commit: Commit) -> RunRow:
     )
 
 
-def _nearest_fork(git: Git, id: str, mains: dict[str, str]) -> tuple[str | None, Commit]:
-    forks = {git.ask("merge-base", id, ref): name for ref, name in reversed(mains.items())}
-    # Of those that no other follows, the latest.
-    found = [fork for fork in forks if fork]
-    latest = git.ask("rev-list", "--date-order", "-1", *found, "--") if found else None
-    return (forks[latest], git.commit(latest) or Commit(latest)) if latest else (None, Commit())
+def _described(git: Git, id: str) -> Commit:
+    """Return a commit with its time and depth if git has it, and otherwise with its id alone."""
+    return git.commit(id) or Commit(id)
 
 
-def _fork(git: Git, run: RunRow, job: CiJob, mains: dict[str, str]) -> tuple[str | None, Commit]:
-    """For a main branch, this is where it left another one."""
+def _nearest_fork(git: Git, id: str, branches: Mapping[str, str]) -> tuple[str | None, Commit]:
+    """Return the branch that a commit left last, and the commit at which it left."""
+    branch_at: dict[str, str] = {}
+    for ref, name in branches.items():
+        if fork := git.ask("merge-base", id, ref):
+            branch_at.setdefault(fork, name)
+    # In this order a commit comes before its ancestors, whatever their dates.
+    latest = git.ask("rev-list", "--date-order", "-1", *branch_at, "--") if branch_at else None
+    if not latest:
+        return None, Commit()
+    return branch_at[latest], _described(git, latest)
+
+
+def _base_of_pull_request(git: Git, id: str | None, job: CiJob, mains: Mapping[str, str]) -> Commit:
+    fork = Commit()
+    if id:
+        parents = git.parents(id)
+        is_trial_merge = parents[1:] == [job.head]
+        if is_trial_merge:
+            return _described(git, parents[0])
+        targets = {ref: name for ref, name in mains.items() if name == job.target}
+        _, fork = _nearest_fork(git, id, targets)
+    if job.base and not fork.id:
+        return _described(git, job.base)
+    return fork
+
+
+def _base(git: Git, run: RunRow, job: CiJob, mains: Mapping[str, str]) -> tuple[str | None, Commit]:
+    """Return the main branch that a run's commit left, and where it left.
+
+    The base of a run on a main branch is where that branch left another main branch.
+    """
     id = git.resolve(run.git_commit) if run.git_commit else None
-    target = job.target if job.target and is_main(job.target, run.main_branches or ()) else None
-    if target:
-        mains = {ref: name for ref, name in mains.items() if name == target}
-    elif run.on_main:
+    if job.target and is_main(job.target, run.main_branches or ()):
+        return job.target, _base_of_pull_request(git, id, job, mains)
+    if not id:
+        return None, Commit()
+    if run.on_main:
         mains = {ref: name for ref, name in mains.items() if name != run.git_branch}
-    parents = git.parents(id) if id and target else []
-    if parents[1:] == [job.head]:
-        return target, git.commit(parents[0]) or Commit(parents[0])
-    branch, commit = _nearest_fork(git, id, mains) if id else (None, Commit())
-    if target and job.base and not branch:
-        commit = git.commit(job.base) or Commit(job.base)
-    return branch or target, commit
+    return _nearest_fork(git, id, mains)
+
+
+def _stated_base(git: Git, revision: str) -> Commit:
+    if commit := git.commit(revision):
+        return commit
+    if is_commit_id(revision):
+        return Commit(revision)
+    git.require_trust()
+    raise UsageError(f"--base {revision}: git knows no such commit")
 
 
 def against(run: RunRow, git: Git, ref: str, stored: Callable[[], Sequence[RunRow]]) -> RunRow:
-    """A shallow checkout lacks most branches and commits, so the store may know more than git."""
+    """Return the run with the base that `--against` names.
+
+    A shallow checkout lacks most branches and commits, so the store may know more than git.
+    """
     branches = git.branches()
     name = branches.get(f"refs/remotes/{ref}", ref)
     commit = git.commit(ref) or git.commit(f"refs/remotes/origin/{ref}")
     run = replace(run, against=ref)
     if name in branches.values() or is_main(name, run.main_branches or ()):
-        return _based_on(run, name, commit or Commit())
+        return _with_base(run, name, commit or Commit())
     if commit:
-        return _based_on(run, None, commit)
-    for each in reversed(stored()):
-        if each.git_branch in (ref, ref.removeprefix("origin/")):
-            return _based_on(run, each.git_branch, Commit())
-        if is_commit_id(ref) and (each.git_commit or "").startswith(ref):
-            return _based_on(run, None, Commit(each.git_commit, each.commit_time))
+        return _with_base(run, None, commit)
+    for earlier in reversed(stored()):
+        if earlier.git_branch in (ref, ref.removeprefix("origin/")):
+            return _with_base(run, earlier.git_branch, Commit())
+        if is_commit_id(ref) and (earlier.git_commit or "").startswith(ref):
+            return _with_base(run, None, Commit(earlier.git_commit, earlier.commit_time))
     git.require_trust()
     raise UsageError(f"--against {ref}: neither git nor the store knows such a branch or commit")
 
 
-def with_provenance(run: RunRow, git: Git, flags: Flags, main_branches: Sequence[str]) -> RunRow:
-    job, head = ci_job(os.environ), git.commit("HEAD")
-    in_ci = job != CiJob()
+def _checked_commit(git: Git, head: Commit | None, flags: Flags, job: CiJob) -> Commit:
+    """Raises GitError if git refuses to read the checkout, and nothing else gives the commit."""
     if not head and not is_commit_id(flags.commit or job.commit or ""):
         git.require_trust()
-    if head and job.commit not in (None, head.id) and not job.target:
-        job = CiJob(default_branch=job.default_branch)  # It has checked out something else.
     if flags.commit:
-        commit = git.commit(flags.commit) or Commit(flags.commit)
-    else:
-        commit = head or Commit(job.commit, job.commit_time)
-    default = job.default_branch or git.default_branch()
-    globs = main_branches or ([default] if default else USUAL_MAIN_BRANCHES)
+        return _described(git, flags.commit)
+    return head or Commit(job.commit, job.commit_time)
+
+
+def _main_branch_through(git: Git, commit: Commit, mains: Mapping[str, str]) -> str | None:
+    """Return a main branch whose tip was once this commit."""
+    if not (commit.id and commit.time):
+        return None
+    return next((name for ref, name in mains.items() if git.was_tip_of(commit.id, ref)), None)
+
+
+def with_provenance(run: RunRow, git: Git, flags: Flags, main_branches: Sequence[str]) -> RunRow:
+    """Return the run with its commit, its branch and its base."""
+    head = git.commit("HEAD")
+    job = ci_job(os.environ)
+    in_ci = job != CiJob()
+    if head and job.commit not in (None, head.id) and not job.target:
+        job = CiJob(default_branch=job.default_branch)  # The job has checked out something else.
+    commit = _checked_commit(git, head, flags, job)
+
+    default_branch = job.default_branch or git.default_branch()
+    globs = main_branches or ([default_branch] if default_branch else USUAL_MAIN_BRANCHES)
     mains = {ref: name for ref, name in git.branches().items() if is_main(name, globs)}
-    branch = flags.branch or git.ask("branch", "--show-current") or job.branch
-    if not branch and commit.time and (id := commit.id):
-        branch = next((name for ref, name in mains.items() if git.was_tip_of(id, ref)), None)
+    branch = (
+        flags.branch
+        or git.ask("branch", "--show-current")
+        or job.branch
+        or _main_branch_through(git, commit, mains)
+    )
+
     # A build that patches its tree vouches for it by stating the commit.
     dirty = git.is_dirty() if head and not flags.commit else None
     # A pull request from a fork is often of a branch named main.
-    unmerged = dirty or (job.target and not flags.branch)
-    told = branch or unmerged or (commit.time and (mains or in_ci))
+    is_pull_request = job.target and not flags.branch
+    on_main: bool | None
+    if dirty or is_pull_request:
+        on_main = False
+    elif branch:
+        on_main = is_main(branch, globs)
+    elif commit.time and (mains or in_ci):
+        on_main = False  # Git or the CI system would have named a main branch.
+    else:
+        on_main = None
+
     run = replace(
         run,
         git_commit=commit.id,
@@ -195,13 +260,8 @@ def with_provenance(run: RunRow, git: Git, flags: Flags, main_branches: Sequence
         git_dirty=dirty,
         commit_time=commit.time,
         commit_depth=commit.depth,
-        on_main=bool(branch and is_main(branch, globs) and not unmerged) if told else None,
+        on_main=on_main,
         main_branches=list(globs),
     )
-    base_branch, base = _fork(git, run, job, mains)
-    if flags.base:
-        if not ((stated := git.commit(flags.base)) or is_commit_id(flags.base)):
-            git.require_trust()
-            raise UsageError(f"--base {flags.base}: git knows no such commit")
-        base = stated or Commit(flags.base)
-    return _based_on(run, base_branch, base)
+    base_branch, base = _base(git, run, job, mains)
+    return _with_base(run, base_branch, _stated_base(git, flags.base) if flags.base else base)
