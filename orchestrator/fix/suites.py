@@ -12,7 +12,8 @@ from cudasan_batch.orchestrator.settings.suite_choice import Rooted
 from cudasan_batch.queries.read.reruns import DefectInSuite
 from cudasan_batch.queries.store.records import Attribution, FindingRow, Submitted
 from cudasan_batch.workers.frameworks.arguments import is_python
-from cudasan_batch.workers.frameworks.registry import detect, framework
+from cudasan_batch.workers.frameworks.capabilities import Trait
+from cudasan_batch.workers.frameworks.registry import program_of_repeat, traits
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.invocation import Invocation
 from cudasan_batch.workers.suites.model import Candidate
@@ -126,7 +127,7 @@ def _candidates(request: DefectRequest, tables: list[Rooted]) -> list[Candidate]
     """Return what the tables lead to that is the defect's suite, or may hold it."""
     name = request.defect.first.suite
     found = find(request.with_tables(tables, only=name).sources(), os.environ)
-    return [c for c in found if c.name == name or framework(c.program.kind).names_suites]
+    return [c for c in found if c.name == name or Trait.NAMES_SUITES in traits(c.program.kind)]
 
 
 def _narrowed_to_suite(request: DefectRequest) -> DefectRequest:
@@ -145,7 +146,7 @@ def _narrowed_to_suite(request: DefectRequest) -> DefectRequest:
 def _narrowed_to_files(request: DefectRequest, found: Candidate) -> DefectRequest | None:
     """Listing a large Python suite takes minutes, and listing one of its files takes seconds."""
     program = found.program
-    if not (framework(program.kind).takes_node_ids and program.targets):
+    if Trait.TAKES_NODE_IDS not in traits(program.kind) or not program.targets:
         return None
     files = []
     for row in request.defect.findings:
@@ -226,17 +227,3 @@ def _table_of(row: FindingRow, invocation: Invocation, request: DefectRequest) -
     # A command that selects no test is one test, which has the name of its suite.
     name = row.test if of_whole_suite == command else row.suite
     return Suite(command=of_whole_suite, name=name, cwd=directory)
-
-
-def program_of_repeat(arguments: tuple[str, ...], cwd: str) -> tuple[str, ...] | None:
-    if arguments[:3] == ("ctest", "-V", "-R"):
-        return None
-    program, *rest = arguments
-    kind = detect([os.path.join(cwd, program) if "/" in program else program, *rest])
-    if selecting := {"gtest": "--gtest_filter=", "lit": "--filter="}.get(kind):
-        return tuple(word for word in arguments if not word.startswith(selecting))
-    if kind.startswith("catch2"):
-        return (program, *rest[1:])
-    if framework(kind).takes_node_ids:
-        return (*arguments[:-1], arguments[-1].partition("::")[0])
-    return arguments

@@ -94,7 +94,7 @@ def test_one_quiet_night_does_not_fix_an_intermittent_defect(repo):
 
 def test_without_a_commit_the_suites_tell_a_retry_from_a_change(repo):
     repo.commit(BAD)
-    repo.bench.env["GIT_TEST_ASSUME_DIFFERENT_OWNER"] = "1"
+    shutil.rmtree(repo.bench.path / ".git")
     assert [repo.gate(), repo.gate()] == [NEW, NEW]
     assert repo.bench.sql("SELECT DISTINCT git_commit FROM runs") == [(None,)]
     repo.bench.gtest(BAD | {"A.U": CLEAN})
