@@ -222,3 +222,12 @@ def test_bad_usage_is_refused(bench):
     command_on(bench, "verify", fingerprint, "--repeat", 0, code=2)
     bench.write("cudasan.toml", "timeot = 1")
     assert "did you mean 'timeout'" in command_on(bench, "verify", fingerprint, code=2)[1]
+
+
+def test_a_defect_that_the_first_release_stored_is_verified(bench):
+    shutil.copytree(DATA / "upgrade-format-1", bench.store)
+    ((fingerprint,),) = bench.sql(
+        "SELECT fingerprint FROM findings WHERE test = 'A.Overruns' LIMIT 1"
+    )
+    verify(bench, fingerprint, STILL_THERE, bench.gtest({"A.Overruns": OVERRUN}))
+    verify(bench, fingerprint, GONE, bench.gtest({"A.Overruns": CLEAN}))
