@@ -1,23 +1,24 @@
-"""Gives mangled symbols their plain names."""
+"""Gives mangled symbols their plain names.
+
+The C++ runtime does the work, since every machine has it. A demangler program may be missing,
+and NVIDIA's and GNU's spell a name differently, so a fingerprint would depend on the machine.
+"""
 
 import ctypes
 import re
-import shutil
-import subprocess
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from cudasan_batch.workers.model.finding import Finding, Record, Stack
+from cudasan_batch.workers.model.finding import Finding, Frame
 from cudasan_batch.workers.model.names import bare_name, without_static_prefix
 
 from .identity import identify
-from .identity_v1 import fingerprint_v1
 
-_SCOPES = re.compile(r"_ZN?L?")
+_MANGLED_START = re.compile(r"_Z(?P<nested>N)?L?")
 
-_LENGTH = re.compile(r"L?(\d{1,6})")
+_NAME_LENGTH = re.compile(r"L?(\d{1,6})")
 
 #: nvcc puts a static kernel of a separately compiled file in a namespace of its own.
 _MADE_UP_SCOPE = re.compile(r"\b_INTERNAL_\w+::")
@@ -37,62 +38,58 @@ def _runtime() -> Any:
     return library
 
 
-def _demangled(symbol: str) -> str | None:
-    """By the C++ runtime: a demangler program may be missing, and no two spell alike."""
-    if not (address := _runtime().__cxa_demangle(symbol.encode(), None, None, None)):
+def _signature(symbol: str) -> str | None:
+    """Return None for a symbol that is malformed, or longer than the runtime's 1,024 characters."""
+    address = _runtime().__cxa_demangle(symbol.encode(), None, None, None)
+    if not address:
         return None
-    name = ctypes.string_at(address).decode(errors="replace")
+    signature = ctypes.string_at(address).decode(errors="replace")
     _runtime().free(ctypes.c_void_p(address))
-    return name
+    return signature
 
 
-def _leading_names(symbol: str, at: int) -> str:
-    """The runtime refuses a symbol of over 1,024 characters, as many of CUB's are."""
-    names: list[str] = []
-    while (length := _LENGTH.match(symbol, at)) and (symbol[2] == "N" or not names):
-        at = length.end() + int(length[1])
-        names.append(symbol[length.end() : at])
+def _leading_names(symbol: str, start: re.Match[str]) -> str:
+    """Read the function's name from a symbol that the runtime refuses, as many of CUB's are."""
+    names = []
+    position = start.end()
+    while length := _NAME_LENGTH.match(symbol, position):
+        position = length.end() + int(length[1])
+        names.append(symbol[length.end() : position])
+        if not start["nested"]:
+            break
     return "::".join(names) or symbol
 
 
 def name_of_kernel(symbol: str) -> KernelName:
     symbol = without_static_prefix(symbol)
-    if not (mangled := _SCOPES.match(symbol)):
+    start = _MANGLED_START.match(symbol)
+    if not start:
         return KernelName(symbol, bare_name(symbol))
-    if plain := _demangled(symbol):
-        return KernelName(_MADE_UP_SCOPE.sub("", plain), bare_name(plain))
-    return KernelName(symbol, bare_name(_leading_names(symbol, mangled.end())))
+    signature = _signature(symbol)
+    if not signature:
+        return KernelName(symbol, bare_name(_leading_names(symbol, start)))
+    return KernelName(_MADE_UP_SCOPE.sub("", signature), bare_name(signature))
 
 
-def _stacks(finding: Finding) -> tuple[Stack, Stack, Stack]:
-    return finding.record.device_stack, finding.record.host_stack, finding.record.other_access
+def _demangled_frame(frame: Frame) -> Frame:
+    symbol = without_static_prefix(frame.function or "")
+    if not (symbol.startswith("_Z") and symbol.isascii()):
+        return frame
+    return replace(frame, function=_signature(symbol) or symbol)
 
 
-def _renamed(finding: Finding, names: Mapping[str, str]) -> Record:
-    device, host, other = (
-        tuple(replace(f, function=f.function and names.get(f.function, f.function)) for f in stack)
-        for stack in _stacks(finding)
+def demangled(finding: Finding) -> Finding:
+    """Give a finding the plain names of its functions, and the fingerprint that goes with them."""
+    record = finding.record
+    renamed = replace(
+        record,
+        device_stack=tuple(map(_demangled_frame, record.device_stack)),
+        host_stack=tuple(map(_demangled_frame, record.host_stack)),
+        other_access=tuple(map(_demangled_frame, record.other_access)),
     )
-    return replace(finding.record, device_stack=device, host_stack=host, other_access=other)
+    return finding if renamed == record else identify(renamed)
 
 
 def demangler(findings: Iterable[Finding]) -> Callable[[Finding], Finding]:
-    """Look up all of these findings' names in one call. With no demangler, they stay mangled."""
-    names = {frame.function for each in findings for stack in _stacks(each) for frame in stack}
-    symbols = {name: without_static_prefix(name) for name in names if name and name.isascii()}
-    mangled = sorted(name for name, symbol in symbols.items() if symbol.startswith("_Z"))
-    program = mangled and (shutil.which("cu++filt") or shutil.which("c++filt"))
-    if not program:
-        return lambda finding: finding
-    text = "".join(f"{symbols[name]}\n" for name in mangled)
-    answer = subprocess.run([program], input=text, capture_output=True, text=True).stdout
-    plain = dict(zip(mangled, answer.splitlines(), strict=False))
-
-    # Version 1 left a name with the prefix of a static function mangled.
-    unprefixed = {name: each for name, each in plain.items() if name.startswith("_Z")}
-
-    def demangle(finding: Finding) -> Finding:
-        first = fingerprint_v1(_renamed(finding, unprefixed))
-        return replace(identify(_renamed(finding, plain)), fingerprint_v1=first)
-
-    return demangle
+    """Return the function that demangles each of these findings."""
+    return demangled
