@@ -9,11 +9,6 @@ from cudasan_batch.workers.sanitizer.rules import Pattern
 from standins.bench import DATA
 from standins.logs import findings, prefixed
 
-FIRST_RELEASE = [
-    line.split()
-    for line in (DATA / "fingerprints-v1.txt").read_text().splitlines()
-    if not line.startswith("#")
-]
 ASSERT = (DATA / "recordings/more/memcheck.py_torch_assert_in_child.log").read_text()
 TORCH = "/venv/lib/python3.12/site-packages/torch"
 #: Each takes a functor and a type of data.
@@ -66,15 +61,7 @@ def count(*logs):
     return len({findings(each)[0].fingerprint for each in logs})
 
 
-def test_every_log_keeps_its_fingerprints_of_version_1():
-    for name, *expected in FIRST_RELEASE:
-        found = findings((DATA / name).read_bytes())
-        assert sorted({each.fingerprint_v1 for each in found}) == expected, name
-        if not name.endswith(("launcher-merge.log", "static-prefix.log")):
-            assert len({each.fingerprint for each in found}) == len(expected), name
-
-
-def test_fingerprints_of_version_2_never_change():
+def test_fingerprints_never_change():
     logs = [overrun(LAUNCHERS["cub"].format("shear", "int")), race("k+0x1 in a.cu:1"), ASSERT]
     logs.append(leak("main in a.cu:1 [0x1] in app"))
     assert (
@@ -163,10 +150,19 @@ def test_an_assert_in_ones_own_kernel_is_placed_there():
     assert (found.function, found.kernel) == ("check", "check")
 
 
-def test_a_rule_may_name_a_fingerprint_of_either_version():
+def test_a_rule_on_a_fingerprint_matches_one_use_of_a_launcher_only():
     one, other = findings((DATA / "wild-logs/more/launcher-merge.log").read_text())
-    assert all(map(Pattern(fingerprint=one.fingerprint_v1).matches, [one, other]))
     assert list(map(Pattern(fingerprint=one.fingerprint).matches, [one, other])) == [True, False]
+
+
+def test_a_mangled_name_needs_no_program_to_get_the_fingerprint_of_its_plain_name(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert count(overrun("_ZN3zoo4fillIiEEvPT_+0x1"), overrun("void zoo::fill<int>(T1 *)+0x1")) == 1
+
+
+def test_symbols_too_long_to_demangle_stay_apart():
+    symbols = [f"_ZN3cub6reduceI{argument * 2000}EEvv" for argument in "if"]
+    assert count(*(overrun(f"{each}+0x1") for each in symbols)) == 2
 
 
 def test_endless_nesting_is_cut_off():

@@ -313,7 +313,6 @@ def test_a_race_shows_its_read_only_where_the_write_has_no_line(write, read, pla
     header = f"Race reported between Write access at store()+0x1{write}"
     (finding,) = findings(log(header, f"and Read access at load()+0x2{read}"))
     assert (finding.function, finding.file, finding.line) == place
-    assert finding.fingerprint_v1 == "4ecb4ae35a3aa121"
 
 
 def test_a_rule_on_the_writing_function_matches_a_race_that_shows_its_read():

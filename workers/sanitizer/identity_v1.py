@@ -1,7 +1,6 @@
 """The first version of a fingerprint, by which older stores and settings name their defects."""
 
 import hashlib
-from collections.abc import Iterable
 from dataclasses import replace
 
 from cudasan_batch.workers.model.finding import Kind, Record, Stack
@@ -11,11 +10,6 @@ from .ownership import device_site, name_of, own_host_frames
 
 #: Version 1 took nvcc's prefix for a part of a static function's name, so it is disguised here.
 _STATIC, _DISGUISED = "__nv_static_", "__nv_static_\2"
-
-
-def digest(record: Record, parts: Iterable[str | None]) -> str:
-    identity = "\n".join([record.kind, record.subtype, *(part or "" for part in parts)])
-    return hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:16]
 
 
 def _disguised(stack: Stack) -> Stack:
@@ -40,4 +34,6 @@ def _names(record: Record) -> list[str]:
 
 
 def fingerprint_v1(record: Record) -> str:
-    return digest(record, (name.replace(_DISGUISED, _STATIC) for name in _names(record)))
+    names = [name.replace(_DISGUISED, _STATIC) for name in _names(record)]
+    identity = "\n".join([record.kind, record.subtype, *names])
+    return hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:16]

@@ -74,7 +74,7 @@ def is_test_runner(function: str | None) -> bool:
 
 
 def is_interpreter(frame: Frame) -> bool:
-    """Such a frame is no place to show, though fingerprints of version 1 include it."""
+    """Tell whether the frame is in a language's interpreter, which is no place to show."""
     return _matches(_INTERPRETER, frame.module and library_name(frame.module))
 
 
