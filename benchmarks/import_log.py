@@ -20,16 +20,17 @@ NAMES = [
 ]
 
 
+def template(record):
+    """Turn a record into a format string, with a field for an address and one for a thread."""
+    record = re.sub(r"(?<=hread )\(\d+,", "({1},", record)
+    return re.sub(r"0x7f[0-9a-f]{10}", "0x{0:012x}", record)
+
+
 def recorded():
-    """Recorded records, with other addresses, threads and kernels."""
+    """Yield recorded records, with other addresses, threads and kernels."""
     rng = random.Random(0)
-    templates = [
-        re.sub(
-            r"0x7f[0-9a-f]{10}", "0x{0:012x}", re.sub(r"(?<=hread )\(\d+,", "({1},", record)
-        ).replace("zoo::", f"n{n}::")
-        for n in range(KERNELS)
-        for record in (records(str(DATA / "recordings/2025.3" / name))[0] for name in NAMES)
-    ]
+    originals = [template(records(str(DATA / "recordings/2025.3" / name))[0]) for name in NAMES]
+    templates = [each.replace("zoo::", f"n{n}::") for n in range(KERNELS) for each in originals]
     while True:
         yield rng.choice(templates).format(rng.getrandbits(47), rng.randrange(1024))
 
@@ -55,12 +56,14 @@ CASES = {
     "long-frames": (long_frames(), 10**7, 1),
 }
 
-if unknown := set(sys.argv[1:]) - CASES.keys():
+unknown = set(sys.argv[1:]) - CASES.keys()
+if unknown:
     sys.exit(f"no such case: {', '.join(sorted(unknown))}. There are: {', '.join(CASES)}")
 for case in sys.argv[1:] or CASES:
     pieces, size, defects = CASES[case]
     with scratch_bench(standins=False) as bench:
-        written = count = 0
+        written = 0
+        count = 0
         with open(bench.path / "big.log", "w") as log:
             while written < size:
                 written += log.write(next(pieces))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Launch(NamedTuple):
-    #: As the sanitizer prints it, which is mangled.
+    #: The kernel's mangled name, as the sanitizer prints it.
     symbol: str
     shape: int
     #: Whether a filter kept it from being checked.
@@ -22,21 +22,28 @@ class Launched:
     shapes: int = 0
 
     def __add__(self, other: "Launched") -> "Launched":
-        counts = self.count + other.count, self.excluded + other.excluded
-        return Launched(*counts, self.shapes | other.shapes)
+        return Launched(
+            count=self.count + other.count,
+            excluded=self.excluded + other.excluded,
+            shapes=self.shapes | other.shapes,
+        )
 
     def __reduce__(self) -> tuple[object, ...]:
         return Launched, (self.count, self.excluded, self.shapes)
 
 
-#: By symbol.
+#: The launches of each kernel, by its symbol.
 Launches = dict[str, Launched]
 
 
 def with_launch(launches: Launches | None, launch: Launch) -> Launches:
+    """Add a launch to these, in place unless they are empty, and return them."""
     launches = launches or {}
-    if (launched := launches.get(launch.symbol)) is None:
-        launched = launches[sys.intern(launch.symbol)] = Launched()
+    launched = launches.get(launch.symbol)
+    if launched is None:
+        launched = Launched()
+        # Thousands of tests launch the same kernels, and their symbols are long.
+        launches[sys.intern(launch.symbol)] = launched
     if launch.excluded:
         launched.excluded += 1
     else:

@@ -34,7 +34,7 @@ _BUILD_HASH = re.compile(
 #: Catch2 and doctest number the bodies of a file's tests.
 _TEST_BODY = r"(?:CATCH2_INTERNAL|C_A_T_C_H|DOCTEST_ANON)_[A-Z_]*"
 
-#: Those, and the kernels that TorchInductor generates, get new numbers when others are added.
+#: Those bodies and TorchInductor's kernels get new numbers when others are added.
 _NUMBERED = re.compile(rf"({_TEST_BODY}|^triton_[a-z]{{3}}_fused\w*_)\d+\b")
 
 _GENERATED_FILE = re.compile(
@@ -42,70 +42,115 @@ _GENERATED_FILE = re.compile(
     r"|^\d+(?=\.py$)|(?<=^<ipython-input-).*"
 )
 
+# While a name is shortened, characters that no name holds stand in for parts of its operators.
+_OPERATOR_MARK = "\0"
+_MARKED_OPERATOR = re.compile(r"\0(\d+)\0")
+_OPERATOR_SPACE = "\1"
+_WORD_OPERATOR = re.compile(r"\boperator ")
+
+_LIBRARY_SUFFIX = re.compile(r"\.(?:cpython-|abi3|so\b|dll$|exe$).*")
+
+_TEMPORARY_MODULE = re.compile(r"tmp\w{6,}")
+
+#: A wheel gives each library that it bundles a hash.
+_WHEEL_HASH = re.compile(r"-[0-9a-f]{8,}$")
+
+_MAX_FILE_NAME_CHARS = 255
+
 
 def without_static_prefix(name: str) -> str:
-    """With separate compilation, nvcc names a static function `__nv_static_N_<N chars>_NAME`."""
-    if match := _STATIC_PREFIX.match(name):
-        rest = name[match.end() + int(match[1]) :]
-        if rest.startswith("_") and len(rest) > 1:
-            return rest[1:]
-    return name
+    """Drop `__nv_static_N_<N chars>_`, which separate compilation puts before a static function."""
+    prefix = _STATIC_PREFIX.match(name)
+    if not prefix:
+        return name
+    rest = name[prefix.end() + int(prefix[1]) :]
+    return rest[1:] if rest.startswith("_") and len(rest) > 1 else name
 
 
 def bracketed(name: str) -> Iterator[tuple[int, int]]:
-    """The start and end of each outermost bracketed part. One that is never closed ends last."""
-    expected: list[str] = []
+    """Yield the start and end of each outermost bracketed part. An unclosed one runs to the end."""
+    closers: list[str] = []
     start = 0
     for match in _BRACKET.finditer(name):
         bracket = match.group()
-        if expected and bracket == expected[-1]:
-            expected.pop()
-            if not expected:
+        awaited = closers[-1] if closers else None
+        if bracket == awaited:
+            closers.pop()
+            if not closers:
                 yield start, match.end()
         # Between parentheses, "<" may be a comparison.
-        elif bracket in _CLOSER and (bracket != "<" or expected[-1:] != [")"]):
-            start = start if expected else match.start()
-            expected.append(_CLOSER[bracket])
-    if expected:
+        elif bracket in _CLOSER and not (bracket == "<" and awaited == ")"):
+            if not closers:
+                start = match.start()
+            closers.append(_CLOSER[bracket])
+    if closers:
         yield start, len(name)
 
 
-def _drop_brackets(name: str) -> str:
-    edges = [0, *(edge for part in bracketed(name) for edge in part), len(name)]
-    return "".join(name[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+def _without_brackets(name: str) -> str:
+    kept = []
+    position = 0
+    for start, end in bracketed(name):
+        kept.append(name[position:start])
+        position = end
+    kept.append(name[position:])
+    return "".join(kept)
+
+
+def _mark_operators(signature: str) -> tuple[str, list[str]]:
+    """Replace the symbols of operators, which look like brackets, by their index in a list."""
+    operators: list[str] = []
+
+    def mark(match: re.Match[str]) -> str:
+        operators.append(match[1])
+        return f"operator{_OPERATOR_MARK}{len(operators) - 1}{_OPERATOR_MARK}"
+
+    marked = _OPERATOR.sub(mark, signature.replace(_OPERATOR_MARK, ""))
+    return marked, operators
+
+
+def _without_return_type(name: str) -> str:
+    name = _WORD_OPERATOR.sub(f"operator{_OPERATOR_SPACE}", name)
+    _, _, last_word = name.rpartition(" ")
+    return last_word.lstrip("*&")
+
+
+def _without_build_details(name: str) -> str:
+    """Drop the suffixes, scopes and hashes that differ between two builds of one function."""
+    scopes = _COMPILER_SUFFIX.sub("", name).split("::")
+    stable = (scope for scope in scopes if not _UNSTABLE_SCOPE.fullmatch(scope))
+    return "::".join(_BUILD_HASH.sub("", scope) for scope in stable)
 
 
 @lru_cache(maxsize=4096)
 def bare_name(signature: str) -> str:
-    """`void zoo::f<int>(T1 *) [clone .isra.0]` becomes `zoo::f`."""
+    """Shorten `void zoo::f<int>(T1 *) [clone .isra.0]` to `zoo::f`."""
     signature = without_static_prefix(signature)
-    operators = _OPERATOR.findall(signature)
-    numbers = iter(range(len(operators)))
-    name = _OPERATOR.sub(lambda _: f"operator\0{next(numbers)}\0", signature.replace("\0", ""))
-    name = _LAMBDA.sub(lambda match: "lambda" + match.group()[0], _ANONYMOUS.sub("", name))
-    name = _QUALIFIER.sub("", _drop_brackets(name).strip())
-    name = re.sub(r"\boperator ", "operator\1", name).rpartition(" ")[2].lstrip("*&")
-    scopes = _COMPILER_SUFFIX.sub("", name).split("::")
-    name = "::".join(
-        _BUILD_HASH.sub("", scope) for scope in scopes if not _UNSTABLE_SCOPE.fullmatch(scope)
-    )
-    name = re.sub(r"\0(\d+)\0", lambda match: operators[int(match[1])], name)
-    return name.replace("\1", " ") or signature
+    name, operators = _mark_operators(signature)
+    name = _ANONYMOUS.sub("", name)
+    # The word moves out of its brackets, so that it outlasts them.
+    name = _LAMBDA.sub(lambda match: "lambda" + match.group()[0], name)
+    name = _without_brackets(name).strip()
+    name = _QUALIFIER.sub("", name)
+    name = _without_return_type(name)
+    name = _without_build_details(name)
+    name = _MARKED_OPERATOR.sub(lambda match: operators[int(match[1])], name)
+    return name.replace(_OPERATOR_SPACE, " ") or signature
 
 
 def stable_name(name: str) -> str:
-    """A bare name without the number that its place in a file gave it."""
+    """Drop from a bare name the number that its place in a file gave it."""
     return _NUMBERED.sub(r"\1", name.replace("_NV_ANON_NAMESPACE::", ""))
 
 
 def is_ambiguous(name: str) -> bool:
-    """Whether many files have a function of this stable name."""
+    """Tell whether many files have a function of this stable name."""
     return name == "<module>" or re.search(_TEST_BODY, name) is not None
 
 
 def stable_file(path: str) -> str:
-    """Its base name, without what a JIT compiler made up."""
-    return _GENERATED_FILE.sub("", base_name(path)[-255:])
+    """Return a file's base name, without what a JIT compiler made up."""
+    return _GENERATED_FILE.sub("", base_name(path)[-_MAX_FILE_NAME_CHARS:])
 
 
 def base_name(path: str) -> str:
@@ -113,11 +158,13 @@ def base_name(path: str) -> str:
 
 
 def library_name(module: str) -> str:
-    """`/usr/lib/libfoo.so.12` becomes `libfoo`, and every temporary module becomes `tmp`."""
-    name = re.sub(r"\.(?:cpython-|abi3|so\b|dll$|exe$).*", "", base_name(module))
-    return "tmp" if re.fullmatch(r"tmp\w{6,}", name) else re.sub(r"-[0-9a-f]{8,}$", "", name)
+    """Shorten `/usr/lib/libfoo.so.12` to `libfoo`, and every temporary module to `tmp`."""
+    name = _LIBRARY_SUFFIX.sub("", base_name(module))
+    if _TEMPORARY_MODULE.fullmatch(name):
+        return "tmp"
+    return _WHEEL_HASH.sub("", name)
 
 
 def matches(name: str, glob: str) -> bool:
-    """A name matches itself, even if it has brackets in it."""
+    """Match a name against a glob. A name matches itself, even if it has brackets in it."""
     return name == glob or fnmatchcase(name, glob)

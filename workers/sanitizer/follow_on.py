@@ -1,6 +1,6 @@
 """Drops the records that only repeat an earlier one, and tells when the context has died."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from cudasan_batch.workers.model.finding import Finding, Kind, Record, Severity
 
@@ -29,7 +29,7 @@ _UNCONFINED_SUBTYPES = (TENSOR_MEMORY, USE_BEFORE_ALLOCATION_EXCEPTION)
 
 
 class Sink(Protocol):
-    """`place` is the test that was running when the record began."""
+    """Takes what a parser reads. `place` is the test that was running when the record began."""
 
     def finding(self, finding: Finding, place: str | None) -> None: ...
 
@@ -56,59 +56,78 @@ def is_memory_fault(record: Record) -> bool:
     return not unconfined
 
 
-class FollowOnFilter:
-    """The state of one sanitizer run. With `past_faults`, a memory fault ends only its kernel."""
+class _Explanation(NamedTuple):
+    """From 2026.1, a failed call also gets a line of the driver's log, before or after it."""
 
-    def __init__(self, sink: Sink, past_faults: bool = False) -> None:
-        self._sink, self._past_faults = sink, past_faults
-        self._faulted = self._dead = False
-        self._errors: set[int] = set()
+    finding: Finding
+    place: str | None
+
+
+class FollowOnFilter:
+    """Filters one run of the sanitizer. With `past_faults`, a memory fault ends only its kernel."""
+
+    def __init__(self, sink: Sink, *, past_faults: bool = False) -> None:
+        self._sink = sink
+        self._past_faults = past_faults
+        self._fault_reported = False
+        self._context_dead = False
+        self._error_codes_seen: set[int] = set()
+        #: The previous record, if it was a failed call.
         self._last_call: Finding | None = None
-        self._explanation: tuple[Finding, str | None] | None = None
+        #: It waits for the record of its call, which would replace it.
+        self._explanation: _Explanation | None = None
 
     def push(self, finding: Finding, place: str | None) -> None:
         record = finding.record
         if record.kind is Kind.API_ERROR and not record.api:
-            self._explain(finding, place)
+            self._push_explanation(finding, place)
             return
-        if self._explanation and record.api and _same_call(self._explanation[0], finding):
+        if record.api and self._is_explained(finding):
             self._explanation = None
         self.flush()
         self._last_call = finding if record.api else None
-        self._dead |= is_fault(record) and not (self._past_faults and is_memory_fault(record))
-        if self._is_follow_on(record):
+        faulted = is_fault(record)
+        if faulted and not (self._past_faults and is_memory_fault(record)):
+            self._context_dead = True
+        is_follow_on = self._is_follow_on(record)
+        if record.api:
+            self._error_codes_seen.add(record.api.code)
+        if is_follow_on:
             return
         self._sink.finding(finding, place)
-        if is_fault(record):
-            self._fault(record.message, place)
+        if faulted:
+            self._fault_reported = True
+            self._sink.notice(Notice.FAULT, record.message, place)
 
     def flush(self) -> None:
-        """Report an extended API error that no failed call has followed."""
+        """Report an explanation that no failed call has followed."""
         if self._explanation:
-            self._sink.finding(*self._explanation)
+            self._sink.finding(self._explanation.finding, self._explanation.place)
             self._explanation = None
 
-    def _explain(self, finding: Finding, place: str | None) -> None:
-        """From 2026.1, a failed call also gets an explanation, before or after its own record."""
+    def _is_explained(self, call: Finding) -> bool:
+        return self._explanation is not None and _same_call(self._explanation.finding, call)
+
+    def _push_explanation(self, finding: Finding, place: str | None) -> None:
         if finding.record.subtype.startswith("sticky error"):
-            if not self._faulted:
+            if not self._fault_reported:
                 self._sink.notice(Notice.FAULT, finding.record.message, place)
-        elif not (self._last_call and _same_call(finding, self._last_call)):
-            if self._explanation and not _same_call(self._explanation[0], finding):
-                self.flush()
-            self._explanation = finding, place
+            return
+        if self._last_call and _same_call(finding, self._last_call):
+            return
+        if not self._is_explained(finding):
+            self.flush()
+        self._explanation = _Explanation(finding, place)
 
     def _is_follow_on(self, record: Record) -> bool:
-        if not record.api:
-            return self._dead and record.kind is Kind.LEAK
-        repeated = record.api.name in _ERROR_QUERIES and record.api.code in self._errors
-        self._errors.add(record.api.code)
-        return repeated or (self._faulted and record.api.code in STICKY_ERRORS)
-
-    def _fault(self, message: str, place: str | None) -> None:
-        self._faulted = True
-        self._sink.notice(Notice.FAULT, message, place)
+        call = record.api
+        if not call:
+            # Nothing can be freed in a dead context.
+            return self._context_dead and record.kind is Kind.LEAK
+        repeats_error = call.name in _ERROR_QUERIES and call.code in self._error_codes_seen
+        repeats_fault = self._fault_reported and call.code in STICKY_ERRORS
+        return repeats_error or repeats_fault
 
 
 def _same_call(one: Finding, other: Finding) -> bool:
-    return (one.function, one.line) == (other.function, other.line)
+    return one.function == other.function and one.line == other.line

@@ -33,7 +33,7 @@ def _name_and_file(frame: Frame) -> str:
 
 
 def _device_part(site: Frame, kernel: Frame, record: Record) -> str:
-    """Name a place on the device, with the code that its kernel ran if the place says too little."""
+    """Name a place on the device, and the code that its kernel ran if the place is vague."""
     words = [_name_and_file(site), _name(kernel)]
     # An overrun in a library's algorithm comes from the sizes that its caller gave.
     is_overrun = record.kind is Kind.INVALID_ACCESS and record.subtype.startswith("global")

@@ -9,8 +9,6 @@ from enum import Enum, auto
 
 
 class Notice(Enum):
-    """What the sanitizer says about its own run."""
-
     BANNER = auto()
     SUMMARY = auto()
     NO_CUDA = auto()
@@ -20,9 +18,9 @@ class Notice(Enum):
     FAULT = auto()
     #: A launch or some records of the running test went unchecked or unprinted.
     TEST_UNCHECKED = auto()
-    #: The same, because the sanitizer itself was short of GPU memory.
+    #: A launch went unchecked, because the sanitizer itself was short of GPU memory.
     OUT_OF_MEMORY = auto()
-    #: The same, because racecheck reached its cap on hazards.
+    #: Races went unprinted, because racecheck reached its cap on hazards.
     HAZARD_CAP = auto()
     #: No test of this process can be taken as checked.
     PROCESS_UNCHECKED = auto()
@@ -31,7 +29,7 @@ class Notice(Enum):
 
     @property
     def is_loss(self) -> bool:
-        """Whether a defect may have gone unseen, although the program ran on."""
+        """Tell whether a defect may have gone unseen, although the program ran on."""
         return self in (
             Notice.TEST_UNCHECKED,
             Notice.OUT_OF_MEMORY,
@@ -54,8 +52,11 @@ class Counted(Enum):
 
 
 class RecordCount:
+    """Counts the records that were printed, to compare them with the summary's total."""
+
     def __init__(self) -> None:
-        self._errors = self._information = 0
+        self._errors = 0
+        self._information = 0
 
     def add(self, counted: Counted) -> None:
         if counted is Counted.AS_ERROR:
@@ -66,26 +67,32 @@ class RecordCount:
     def settle(self, summary: str) -> str | None:
         """Say what is missing, if anything. Any surplus is left for another process's summary."""
         total = sum(int(number.replace(",", "")) for number in _TOTAL.findall(summary))
-        printed = self._errors + (0 if summary.startswith("RACECHECK") else self._information)
-        self._errors, self._information = max(printed - total, 0), 0
+        printed = self._errors
+        if not summary.startswith("RACECHECK"):
+            printed += self._information
+        self._errors = max(printed - total, 0)
+        self._information = 0
         if total > printed:
             return f"the sanitizer counted {total} records and printed {printed}"
         return None
 
 
-CAP_VARIABLE, DEFAULT_CAP = "NV_COMPUTE_SANITIZER_MAX_RACECHECK_HAZARDS", 10_000_000
+#: racecheck reports no further race once a process has had this many hazards.
+DEFAULT_CAP = 10_000_000
+CAP_VARIABLE = "NV_COMPUTE_SANITIZER_MAX_RACECHECK_HAZARDS"
 
-_COUNT = re.compile(r" \[(\d[\d,]{0,20}) hazards?\]$")
+_HAZARD_COUNT = re.compile(r" \[(\d[\d,]{0,20}) hazards?\]$")
 
 
 def capped(total: int, cap: int | None) -> str | None:
-    """With no cap known, a total beyond the default shows that it was raised."""
+    """Say that racecheck has reached its cap, if this total of hazards does."""
+    # Where the cap is unknown, a total beyond the default shows that it was raised.
     reached = total == DEFAULT_CAP if cap is None else total >= cap
     return f"racecheck reached its cap of {cap or total:,} hazards" if reached else None
 
 
 def hazards_in(line: str) -> int:
-    found = _COUNT.search(line)
+    found = _HAZARD_COUNT.search(line)
     return int(found[1].replace(",", "")) if found else 0
 
 
@@ -221,7 +228,7 @@ _ANY_RULE = re.compile("|".join(rule.pattern.pattern for rule in _RULES))
 
 
 def notice_rule(header: str) -> NoticeRule | None:
-    """None for a finding."""
+    """Return the rule for a message about the sanitizer, or None for a finding's header."""
     if not _ANY_RULE.match(header):
         return None
     return next(rule for rule in _RULES if rule.pattern.match(header))

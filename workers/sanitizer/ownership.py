@@ -64,7 +64,7 @@ def name_of(frame: Frame) -> str | None:
     return bare_name(frame.function) if frame.function else None
 
 
-def _is_cudas(frame: Frame) -> bool:
+def _is_cuda_code(frame: Frame) -> bool:
     file = frame.file and base_name(frame.file)
     return _matches(_CUDA_HEADER, file) or _matches(_CUDA_FUNCTION, name_of(frame))
 
@@ -122,31 +122,41 @@ def is_in_library_kernel(record: Record) -> bool:
 
 
 def innermost(frames: Sequence[Frame]) -> Frame | None:
+    """Return the first frame that has a source line, or else the first that has a name."""
     with_line = (frame for frame in frames if frame.line is not None)
-    return next(with_line, None) or next((frame for frame in frames if frame.function), None)
+    with_name = (frame for frame in frames if frame.function)
+    return next(with_line, None) or next(with_name, None)
 
 
 def device_site(stack: Stack) -> Frame:
-    own = [frame for frame in stack if frame.function and not _is_cudas(frame)]
+    """Return the frame to show for a device stack, outside CUDA's own headers if there is one."""
+    own = [frame for frame in stack if frame.function and not _is_cuda_code(frame)]
     return innermost(own) or innermost(stack) or Frame()
 
 
+def _is_own_host_frame(frame: Frame) -> bool:
+    name = name_of(frame)
+    library = frame.module and library_name(frame.module)
+    if not (name or library):
+        return False
+    is_foreign = (
+        _is_cuda_code(frame)
+        # A user's own cudaCheck() has a source line; CUDA's entry points have none.
+        or (frame.line is None and _matches(_CUDA_API, name))
+        or _matches(_CUDA_LIBRARY, library)
+        or _matches(_ALLOCATOR, name)
+        or _matches(_RUNTIME_LIBRARY, library)
+        or _matches(_RUNTIME_FUNCTION, name)
+    )
+    return not is_foreign
+
+
 def own_host_frames(stack: Stack) -> Iterator[Frame]:
-    """The frames outside CUDA, allocators and language runtimes, up to the test runner."""
+    """Yield the frames outside CUDA, allocators and language runtimes, up to the test runner."""
     for frame in stack:
-        name, library = name_of(frame), frame.module and library_name(frame.module)
         if is_test_runner(frame.function):
             return
-        foreign = (
-            _is_cudas(frame)
-            # A user's own cudaCheck() has a source line; CUDA's entry points have none.
-            or (frame.line is None and _matches(_CUDA_API, name))
-            or _matches(_CUDA_LIBRARY, library)
-            or _matches(_ALLOCATOR, name)
-            or _matches(_RUNTIME_LIBRARY, library)
-            or _matches(_RUNTIME_FUNCTION, name)
-        )
-        if not foreign and (name or library):
+        if _is_own_host_frame(frame):
             yield frame
 
 
@@ -169,15 +179,21 @@ def _is_users_python(frame: Frame) -> bool:
     if frame.module or not frame.file:
         return False
     path = frame.file.replace("\\", "/")
-    python = path.endswith(".py") or path in ("<string>", "<stdin>")
-    return python and not (_SUPPORT_DIRECTORY.search(path) or _TORCH_FILE.fullmatch(path))
+    is_python = path.endswith(".py") or path in ("<string>", "<stdin>")
+    is_support = _SUPPORT_DIRECTORY.search(path) or _TORCH_FILE.fullmatch(path)
+    return is_python and not is_support
 
 
 def assert_site(record: Record) -> tuple[str, Frame] | None:
-    """The innermost operator, and the user's innermost Python frame if the record has any."""
+    """Return the PyTorch operator whose kernel asserted, and the user's Python line that called it.
+
+    The frame is empty if the record shows no such line.
+    """
     if not is_assert(record):
         return None
-    operators = (_OPERATOR.fullmatch(name_of(frame) or "") for frame in record.host_stack)
-    if not (operator := next(filter(None, operators), None)):
-        return None
-    return operator[1], next(filter(_is_users_python, own_host_frames(record.host_stack)), Frame())
+    for frame in record.host_stack:
+        operator = _OPERATOR.fullmatch(name_of(frame) or "")
+        if operator:
+            callers = filter(_is_users_python, own_host_frames(record.host_stack))
+            return operator[1], next(callers, Frame())
+    return None

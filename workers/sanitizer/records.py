@@ -1,6 +1,7 @@
 """Reads the lines of one text record, and the spellings of its stack frames."""
 
 import re
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from cudasan_batch.workers.model.finding import Frame, Record, Stack
@@ -29,17 +30,37 @@ _PC_IN_PARENTHESES = re.compile(rf" : {_PC}\)$")
 _PATH = re.compile(r"(?:\.{0,2}/|[A-Za-z]:[\\/]).*|\S+\.(?:so[.\d]*|dll|exe)")
 
 
+_CLONE = re.compile(r"\[clone (?P<kernel>.+)\] \S")
+
+MAX_RAW_CHARS = 16_000
+
+_RACE_SIDE = re.compile(
+    r"(?:Race reported between |and )?(?P<access>Read|Write) (?:access|Thread \(.*?\))"
+    r" at (?P<site>.*?)(?: \[[\d,]+ hazards?\])?"
+)
+
+_REASON = re.compile(
+    r"(?:Address|Access) \S.* is |(?:Uninitialized|Invalid) \w+ |during |Not written"
+)
+
+_DEADLOCK_SITE = re.compile(r"Deadlock detected.*? 0x[0-9a-f]+ at (?P<site>.+)")
+
+
 def _source_frame(text: str, module: str | None = None) -> Frame:
-    if match := _FILE_FIRST.fullmatch(text) or _FILE_LAST.fullmatch(text):
-        return Frame(match["function"].strip() or None, match["file"], int(match["line"]), module)
-    return Frame(text.strip() or None, module=module)
+    match = _FILE_FIRST.fullmatch(text) or _FILE_LAST.fullmatch(text)
+    if not match:
+        return Frame(text.strip() or None, module=module)
+    return Frame(match["function"].strip() or None, match["file"], int(match["line"]), module)
 
 
 def _without_repeated_name(text: str) -> str:
-    """`F (F` becomes `F`, where F has parentheses of its own."""
+    """Turn `F (F` into `F`, where F has parentheses of its own."""
     depth = 0
-    for index in range(len(text) - 1, -1, -1):
-        depth += (text[index] == ")") - (text[index] == "(")
+    for index in reversed(range(len(text))):
+        if text[index] == ")":
+            depth += 1
+        elif text[index] == "(":
+            depth -= 1
         if depth < 0:
             return text[:index].rstrip()
     return text
@@ -49,11 +70,15 @@ def _without_repeated_name(text: str) -> str:
 def device_frame(text: str) -> Frame:
     """Read what follows `at ` or `Device Frame:`."""
     text = text.strip()
-    if match := _PC_FIRST.fullmatch(text):
-        return _source_frame(match["rest"] or "")
-    if match := _PC_IN_PARENTHESES.search(text):
-        return _source_frame(_without_repeated_name(text[: match.start()]))
-    frame = _source_frame(_PC_AFTER_NAME.sub("", _PC_IN_BRACKETS.sub("", text), count=1))
+    pc_first = _PC_FIRST.fullmatch(text)
+    if pc_first:
+        return _source_frame(pc_first["rest"] or "")
+    pc_last = _PC_IN_PARENTHESES.search(text)
+    if pc_last:
+        return _source_frame(_without_repeated_name(text[: pc_last.start()]))
+    text = _PC_IN_BRACKETS.sub("", text)
+    text = _PC_AFTER_NAME.sub("", text, count=1)
+    frame = _source_frame(text)
     return Frame() if frame.function == "NVIDIA Internal" else frame
 
 
@@ -61,75 +86,87 @@ def device_frame(text: str) -> Frame:
 def host_frame(text: str) -> Frame:
     """Read what follows `Host Frame:`, with any second line joined on."""
     module = None
-    if match := _PC_IN_BRACKETS.search(text):
-        text, module = text[: match.start()], match["module"]
+    pc = _PC_IN_BRACKETS.search(text)
+    if pc:
+        text = text[: pc.start()]
+        module = pc["module"]
+    # cuda-memcheck starts a frame with its module, and puts no space before it.
     if module is None and not text.startswith(" "):
-        if match := _MODULE_FIRST.fullmatch(text):
-            return Frame(match["function"], module=match["module"])
+        module_first = _MODULE_FIRST.fullmatch(text)
+        if module_first:
+            return Frame(module_first["function"], module=module_first["module"])
         if _PATH.fullmatch(text) and not _FILE_FIRST.fullmatch(text):
             return Frame(module=text)
     return _source_frame(text, module or None)
 
 
-def device_stack(frames: list[Frame]) -> Stack:
+def _device_stack(frames: list[Frame]) -> Stack:
     """Drop cuda-memcheck's repeat of the first frame, and add a kernel that only a clone names."""
+    if not frames:
+        return ()
     if len(frames) > 1 and frames[0] == frames[1]:
         frames = frames[1:]
-    if frames and (clone := re.match(r"\[clone (.+)\] \S", frames[-1].function or "")):
-        frames = [*frames, Frame(clone[1])]
+    clone = _CLONE.match(frames[-1].function or "")
+    if clone:
+        frames = [*frames, Frame(clone["kernel"])]
     return tuple(frames)
 
 
-MAX_RAW_CHARS = 16_000
+@dataclass
+class _Details:
+    """The lines of a record, sorted by what they tell."""
 
-_RACE_SIDE = re.compile(
-    r"(?:Race reported between |and )?(Read|Write) (?:access|Thread \(.*?\)) at (.*?)"
-    r"(?: \[[\d,]+ hazards?\])?"
-)
+    #: The first line that says what was wrong with the access.
+    reason: str | None = None
+    device_frames: list[Frame] = field(default_factory=list)
+    #: The text of each host frame.
+    host_frames: list[str] = field(default_factory=list)
+    #: Each side of a race, as "read" or "write" and its frames.
+    sides: list[tuple[str, list[Frame]]] = field(default_factory=list)
 
-_REASON = re.compile(
-    r"(?:Address|Access) \S.* is |(?:Uninitialized|Invalid) \w+ |during |Not written"
-)
 
-_DEADLOCK_SITE = re.compile(r"Deadlock detected.*? 0x[0-9a-f]+ at (.+)")
+def _read_details(header: str, lines: list[str]) -> _Details:
+    details = _Details()
+    # A race's side takes the device frames that follow it.
+    frames = details.device_frames
+    deadlock = _DEADLOCK_SITE.match(header)
+    if deadlock:
+        frames.append(device_frame(deadlock["site"]))
+    in_backtrace = False
+    for index, line in enumerate([header, *map(str.strip, lines)]):
+        if line.startswith("Saved host backtrace"):
+            if in_backtrace:
+                break  # A second backtrace is the allocation's, not the offending call's.
+            in_backtrace = True
+        elif line.startswith("Host Frame:"):
+            details.host_frames.append(line.removeprefix("Host Frame:"))
+        elif line.startswith("in ") and details.host_frames:
+            details.host_frames[-1] += f" {line}"
+        elif line.startswith(("at ", "Device Frame:")):
+            frames.append(device_frame(line.removeprefix("at ").removeprefix("Device Frame:")))
+        elif side := _RACE_SIDE.fullmatch(line):
+            frames = [device_frame(side["site"])]
+            details.sides.append((side["access"].lower(), frames))
+        elif index > 0 and not details.reason and _REASON.match(line):
+            details.reason = line
+    return details
 
 
 def read_record(lines: list[str]) -> list[Record]:
     """Read a header and its details. A race's report yields one record for each pair."""
     severity, header = split_level(lines[0].strip())
-    reason = ""
-    sides: list[tuple[str, list[Frame]]] = []
-    device: list[Frame] = []
-    host: list[list[str]] = []
-    backtraces = 0
-    if deadlock := _DEADLOCK_SITE.match(header):
-        device.append(device_frame(deadlock[1]))
-    for line in (header, *(each.strip() for each in lines[1:])):
-        if line.startswith("Saved host backtrace"):
-            backtraces += 1
-        elif backtraces > 1:
-            break  # A second backtrace is the allocation's, not the offending call's.
-        elif line.startswith("Host Frame:"):
-            host.append([line.removeprefix("Host Frame:")])
-        elif line.startswith("in ") and host:
-            host[-1].append(line)
-        elif line.startswith(("at ", "Device Frame:")):
-            location = line.removeprefix("at ").removeprefix("Device Frame:")
-            (sides[-1][1] if sides else device).append(device_frame(location))
-        elif side := _RACE_SIDE.fullmatch(line):
-            sides.append((side[1].lower(), [device_frame(side[2])]))
-        elif not reason and line is not header and _REASON.match(line):
-            reason = f": {line}"
+    details = _read_details(header, lines[1:])
     record = make_record(
         severity,
-        header + reason,
-        device_stack(device),
-        tuple(host_frame(" ".join(parts)) for parts in host),
-        "\n".join(lines)[:MAX_RAW_CHARS],
+        message=f"{header}: {details.reason}" if details.reason else header,
+        device=_device_stack(details.device_frames),
+        host=tuple(map(host_frame, details.host_frames)),
+        raw="\n".join(lines)[:MAX_RAW_CHARS],
     )
-    if not sides:
+    if not details.sides:
         return [record]
-    first, *other_accesses = ((access, device_stack(frames)) for access, frames in sides)
-    if not other_accesses:  # Cut off after the first side.
-        other_accesses = [("write" if first[0] == "read" else "read", ())]
-    return [make_race(record, first, other_access) for other_access in other_accesses]
+    first, *others = [(access, _device_stack(frames)) for access, frames in details.sides]
+    if not others:  # The record was cut off after its first side.
+        first_access, _ = first
+        others = [("write" if first_access == "read" else "read", ())]
+    return [make_race(record, first, other) for other in others]

@@ -10,7 +10,7 @@ from .follow_on import FollowOnFilter, Sink
 from .identity import identify
 from .launches import LAUNCH_HEADER, read_launch
 from .messages import split_level
-from .notices import Counted, Notice, RecordCount, capped, hazards_in, notice_rule
+from .notices import Counted, Notice, NoticeRule, RecordCount, capped, hazards_in, notice_rule
 from .records import read_record
 
 DEFAULT_PREFIX = "========="
@@ -19,15 +19,23 @@ MAX_LINE_CHARS = 32_768
 
 MAX_RECORD_LINES = 1_000
 
+#: The pieces of a long line of output overlap by this much.
 _OVERLAP_CHARS = 1_024
 
+#: A stream-order record with this in its header has empty lines between its backtraces.
 _WITH_INNER_SEPARATORS = " on allocation of "
 
+#: The limit on the cache of records, and what an entry is taken to cost beyond its key.
 _CACHE_CHARS = 16_000_000
+_ENTRY_CHARS = 1_000
+
+#: The headers of floods. They are never notices, so the table of notices is skipped.
+_COMMON_FINDINGS = ("Invalid __", "Uninitialized __")
 
 #: Colours, and the time stamps that Buildkite hides in its logs.
 TERMINAL_ESCAPE = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|_[^\x07\x1b\n]*\x07)")
 
+# A record's shape is its text without addresses and threads. These three say what to leave out.
 _VARYING = re.compile(r"0x[0-9a-f]+(?= |$)|\([\d, ]+\)")
 
 _PER_THREAD = ("by thread", "and is ", "Current Value")
@@ -37,7 +45,7 @@ _WITH_ADDRESS = ("Access ", "Address ", "Uninitialized ", "Read Thread", "Write 
 
 class Listener(Sink, Protocol):
     def output(self, line: str) -> None:
-        """A line of the program's own, or the part of one that a sanitizer line cut into."""
+        """Take a line of the program's own, or the part of one that a sanitizer line cut into."""
 
     def launch(self, launch: Launch, place: str | None) -> None: ...
 
@@ -59,9 +67,12 @@ class TextParser:
         self._listener = listener
         self._prefix = prefix
         self._past_faults = past_faults
-        self._follow_on = FollowOnFilter(listener, past_faults)
+        self._follow_on = FollowOnFilter(listener, past_faults=past_faults)
+        #: The text after the last newline.
         self._unfinished = ""
+        #: A sanitizer line that ended in a backslash, and goes on in the next line.
         self._wrapped = ""
+        # The record that is being read: its lines, its shape, and the test that it began in.
         self._lines: list[str] = []
         self._shape: list[str] = []
         self._began_at: str | None = None
@@ -75,11 +86,7 @@ class TextParser:
         if newline:
             self._read_lines(whole)
         if len(self._unfinished) > 2 * MAX_LINE_CHARS:
-            marker = self._unfinished.find(f"{self._prefix} ")
-            start = marker if marker >= 0 else len(self._unfinished) - MAX_LINE_CHARS
-            if start:
-                self._long_output(self._unfinished[: start + _OVERLAP_CHARS * (marker < 0)])
-            self._unfinished = self._unfinished[start : start + 2 * MAX_LINE_CHARS]
+            self._shorten_unfinished()
 
     def close(self) -> None:
         self.feed("\n")
@@ -87,38 +94,52 @@ class TextParser:
         self._follow_on.flush()
 
     def cut_off(self) -> None:
-        """For a killed process, where half a record would look like a new defect."""
+        """Close a killed process's stream, where half a record would look like a new defect."""
         if self._lines and _WITH_INNER_SEPARATORS not in self._lines[0]:
             self._lines = []
         self._unfinished = ""
         self.close()
 
-    def _long_output(self, line: str) -> None:
-        """In pieces that overlap, so that whatever is sought in the line is whole in one."""
+    def _shorten_unfinished(self) -> None:
+        """Pass on the start of an endless line, and keep the part that may be the sanitizer's."""
+        text = self._unfinished
+        kept_from = text.find(f"{self._prefix} ")
+        if kept_from < 0:
+            kept_from = len(text) - MAX_LINE_CHARS
+            self._output_in_pieces(text[: kept_from + _OVERLAP_CHARS])
+        elif kept_from > 0:
+            self._output_in_pieces(text[:kept_from])
+        self._unfinished = text[kept_from : kept_from + 2 * MAX_LINE_CHARS]
+
+    def _output_in_pieces(self, line: str) -> None:
+        """Pass on a line in pieces that overlap, so that whatever is sought is whole in one."""
         for start in range(0, len(line) - MAX_LINE_CHARS, MAX_LINE_CHARS - _OVERLAP_CHARS):
             self._listener.output(line[start : start + MAX_LINE_CHARS])
         self._listener.output(line[-MAX_LINE_CHARS:])
 
     def _read_lines(self, text: str) -> None:
+        """Tell the sanitizer's lines from the program's. This loop sets the speed of an import."""
         if "\x1b" in text:
             text = TERMINAL_ESCAPE.sub("", text)
-        marker, output = f"{self._prefix} ", self._listener.output
+        marker = f"{self._prefix} "
+        output = self._listener.output
         for line in text.split("\n"):
-            before, found, body = line.partition(marker)
             if self._wrapped:
-                if found:
-                    self._read_line(self._wrapped)
-                else:
-                    before, found, body = "", marker, self._wrapped + line.lstrip()
-                self._wrapped = ""
+                before, found, body = self._unwrap(line, marker)
+            else:
+                before, found, body = line.partition(marker)
             body = body.rstrip()
-            if not found or body.endswith("=="):  # The second is one of pytest's headings.
+            # A line that also ends in equals signs is one of pytest's headings.
+            if not found or body.endswith("=="):
                 if line.rstrip() == self._prefix:
                     self._read_line("")
-                (output if len(line) <= MAX_LINE_CHARS else self._long_output)(line)
+                if len(line) <= MAX_LINE_CHARS:
+                    output(line)
+                else:
+                    self._output_in_pieces(line)
                 continue
             if before:
-                self._long_output(before)
+                self._output_in_pieces(before)
             if len(body) > MAX_LINE_CHARS:
                 body = body[:MAX_LINE_CHARS]
                 self.lines_cut += 1
@@ -127,16 +148,26 @@ class TextParser:
             else:
                 self._read_line(body)
 
+    def _unwrap(self, line: str, marker: str) -> tuple[str, str, str]:
+        """Partition the line after a wrapped one. Without a marker, it continues that line."""
+        wrapped = self._wrapped
+        self._wrapped = ""
+        if marker not in line:
+            return "", marker, wrapped + line.lstrip()
+        self._read_line(wrapped)
+        return line.partition(marker)
+
     def _read_line(self, body: str) -> None:
+        """Take one of the sanitizer's lines, without its prefix."""
         lines = self._lines
         if not body:
             # Ending a record here reports a fault before its test ends. The default prefix
             # has lookalikes and a stream-order record has inner separators, so those wait.
             if self._prefix != DEFAULT_PREFIX and lines and _WITH_INNER_SEPARATORS not in lines[0]:
                 self._end_record()
-        elif body[0] != " " or body.startswith(" Unused "):
+        elif body[0] != " " or body.startswith(" Unused "):  # That header alone is indented.
             self._end_record()
-            self._begin(body)
+            self._read_header(body)
         elif lines and len(lines) < MAX_RECORD_LINES:
             lines.append(body)
             detail = body.lstrip()
@@ -148,27 +179,41 @@ class TextParser:
                 self._count_hazards(detail)
 
     def _count_hazards(self, line: str) -> None:
-        """At once, since the next test may start before the record is known to have ended."""
+        """Count them at once, since the next test may start before the record is seen to end."""
         self._hazards += hazards_in(line)
-        if reason := capped(self._hazards, self.hazard_cap):
+        reason = capped(self._hazards, self.hazard_cap)
+        if reason:
             self._listener.notice(Notice.HAZARD_CAP, reason, self._began_at)
 
-    def _begin(self, header: str) -> None:
-        if header.startswith(LAUNCH_HEADER):
-            self._lines, self._shape, self._began_at = [header], [], self.place
-            self._count.add(Counted.AS_INFORMATION)
-            self.recognised = True
-            self._listener.notice(Notice.REMARK, header, self.place)
-            return
-        rule = None
-        if not header.startswith(("Invalid __", "Uninitialized __")):
-            rule = notice_rule(split_level(header)[1])
-        if rule is None:
-            information = header.startswith(("INFO:", "Info:"))
-            self._lines = [] if information and self.skips_information else [header]
-            self._shape, self._began_at = [_VARYING.sub("", header)], self.place
-            self._count.add(Counted.AS_INFORMATION if information else Counted.AS_ERROR)
-            return
+    def _read_header(self, header: str) -> None:
+        if header.startswith(_COMMON_FINDINGS):
+            self._begin_finding(header)
+        elif header.startswith(LAUNCH_HEADER):
+            self._begin_launch(header)
+        else:
+            _, message = split_level(header)
+            rule = notice_rule(message)
+            if rule:
+                self._read_notice(rule, header)
+            else:
+                self._begin_finding(header)
+
+    def _begin_launch(self, header: str) -> None:
+        self._lines = [header]
+        self._shape = []
+        self._began_at = self.place
+        self._count.add(Counted.AS_INFORMATION)
+        self.recognised = True
+        self._listener.notice(Notice.REMARK, header, self.place)
+
+    def _begin_finding(self, header: str) -> None:
+        is_information = header.startswith(("INFO:", "Info:"))
+        self._lines = [] if is_information and self.skips_information else [header]
+        self._shape = [_VARYING.sub("", header)]
+        self._began_at = self.place
+        self._count.add(Counted.AS_INFORMATION if is_information else Counted.AS_ERROR)
+
+    def _read_notice(self, rule: NoticeRule, header: str) -> None:
         self.recognised = True
         # A remark may come between a failed call and its explanation.
         if rule.notice is not Notice.REMARK:
@@ -176,33 +221,42 @@ class TextParser:
         self._count.add(rule.counted)
         if rule.notice is Notice.BANNER:
             self._count = RecordCount()
-        elif rule.notice is Notice.SUMMARY and (missing := self._count.settle(header)):
-            # The missing records may be any test's.
-            self._listener.notice(Notice.TEST_UNCHECKED, missing, None)
-        if rule.notice in (Notice.BANNER, Notice.SUMMARY):
-            self._follow_on = FollowOnFilter(self._listener, self._past_faults)
-            self._hazards = 0
+            self._forget_process()
+        elif rule.notice is Notice.SUMMARY:
+            missing = self._count.settle(header)
+            if missing:
+                # The missing records may be any test's.
+                self._listener.notice(Notice.TEST_UNCHECKED, missing, None)
+            self._forget_process()
         self._listener.notice(rule.notice, header, self.place)
 
+    def _forget_process(self) -> None:
+        self._follow_on = FollowOnFilter(self._listener, past_faults=self._past_faults)
+        self._hazards = 0
+
     def _end_record(self) -> None:
-        if not self._lines:
+        lines = self._lines
+        if not lines:
             return
-        if self._lines[0].startswith(LAUNCH_HEADER):
-            launch, self._lines = read_launch(self._lines), []
+        self._lines = []
+        if lines[0].startswith(LAUNCH_HEADER):
+            launch = read_launch(lines)
             if launch:
                 self._listener.launch(launch, self._began_at)
             return
         shape = "\n".join(self._shape)
-        findings = self._known.get(shape)
-        if findings is None:
-            if self._known_chars > _CACHE_CHARS:
-                self._known.clear()
-                self._known_chars = 0
-            findings = self._known[shape] = [identify(each) for each in read_record(self._lines)]
-            self._known_chars += len(shape) + 1_000
-            record = findings[0].record
-            if record.kind is not Kind.OTHER or record.device_stack or record.host_stack:
-                self.recognised = True
-        self._lines = []
+        findings = self._known.get(shape) or self._read_new_shape(shape, lines)
         for finding in findings:
             self._follow_on.push(finding, self._began_at)
+
+    def _read_new_shape(self, shape: str, lines: list[str]) -> list[Finding]:
+        findings = [identify(each) for each in read_record(lines)]
+        if self._known_chars > _CACHE_CHARS:
+            self._known.clear()
+            self._known_chars = 0
+        self._known[shape] = findings
+        self._known_chars += len(shape) + _ENTRY_CHARS
+        record = findings[0].record
+        if record.kind is not Kind.OTHER or record.device_stack or record.host_stack:
+            self.recognised = True
+        return findings

@@ -1,5 +1,6 @@
 """Reads the report that `compute-sanitizer --xml --save` writes."""
 
+from collections.abc import Iterator
 from io import BufferedIOBase
 from xml.etree.ElementTree import Element, ParseError, tostring
 
@@ -19,9 +20,16 @@ MAX_RECORD_BYTES = 16 * 2**20
 
 _DEFAULT_PRINT_LIMIT = 100
 
+_ROOT_TAGS = ("ComputeSanitizerOutput", "CudaMemcheckOutput")
+
+#: The sides of a race, in an analysis and in a hazard.
+_SIDE_TAGS = ("source", "destination", "thread0", "thread1")
+
+_MAX_LINE_DIGITS = 9
+
 
 def _is_pattern(frame: Element) -> bool:
-    """A suppression file has a report's format, with regular expressions for its frames."""
+    """Tell a frame of a suppression file, which has a report's format but regular expressions."""
     names = (frame.findtext(tag, "") for tag in ("func", "path", "module"))
     return frame.find("pc") is None and any(".*" in name for name in names)
 
@@ -29,19 +37,40 @@ def _is_pattern(frame: Element) -> bool:
 def _frame(element: Element) -> Frame:
     if _is_pattern(element):
         raise Unreadable("it is a suppression file, not a report: its frames are patterns")
-    line = element.findtext("line", "")
-    number = int(line) if line.isdecimal() and len(line) < 10 else None
-    file = element.findtext("path") if number else None
-    return Frame(element.findtext("func") or None, file, number or None, element.findtext("module"))
+    digits = element.findtext("line", "")
+    line = int(digits) if digits.isdecimal() and len(digits) <= _MAX_LINE_DIGITS else 0
+    return Frame(
+        function=element.findtext("func") or None,
+        file=element.findtext("path") if line else None,
+        line=line or None,
+        module=element.findtext("module"),
+    )
 
 
 def _device_stack(element: Element) -> Stack:
-    return tuple(map(_frame, [*element.findall("where"), *element.findall("deviceStack/frame")]))
+    frames = [*element.findall("where"), *element.findall("deviceStack/frame")]
+    return tuple(map(_frame, frames))
+
+
+def _host_stack(element: Element) -> Stack:
+    """Read the first backtrace. A second is the allocation's, not the offending call's."""
+    backtrace = element.find("hostStack")
+    if backtrace is None:
+        return ()
+    return tuple(map(_frame, backtrace.findall("frame")))
+
+
+def _race_sides(element: Element) -> Iterator[tuple[str, Stack]]:
+    for tag in _SIDE_TAGS:
+        for side in element.iterfind(f"what/{tag}"):
+            access = side.findtext("direction") or side.findtext("access", "")
+            yield access.lower(), _device_stack(side)
 
 
 def _message(element: Element) -> str:
     text = element.findtext("what/text") or element.findtext("what/exception") or ""
-    kind, detail = element.findtext("kind", "Unnamed"), element.findtext("what/type")
+    kind = element.findtext("kind", "Unnamed")
+    detail = element.findtext("what/type")
     if kind == "Synccheck" and detail:
         return f"{text}: {detail}"
     if detail == "deviceheap":
@@ -50,68 +79,81 @@ def _message(element: Element) -> str:
 
 
 def _records(element: Element) -> list[Record]:
-    level = element.findtext("level", "Error")
-    backtrace = element.find("hostStack")
+    """Read one `<record>`. A race's report yields one record for each pair."""
+    is_mild = element.findtext("level") in ("Warning", "Info")
     record = make_record(
-        Severity.WARNING if level in ("Warning", "Info") else Severity.ERROR,
-        _message(element),
-        _device_stack(element),
-        () if backtrace is None else tuple(map(_frame, backtrace.findall("frame"))),
-        tostring(element, encoding="unicode")[:MAX_RAW_CHARS],
+        Severity.WARNING if is_mild else Severity.ERROR,
+        message=_message(element),
+        device=_device_stack(element),
+        host=_host_stack(element),
+        raw=tostring(element, encoding="unicode")[:MAX_RAW_CHARS],
     )
-    sides = [
-        ((side.findtext("direction") or side.findtext("access", "")).lower(), _device_stack(side))
-        for tag in ("source", "destination", "thread0", "thread1")
-        for side in element.iterfind(f"what/{tag}")
-    ]
-    return [make_race(record, sides[0], other_access) for other_access in sides[1:]] or [record]
+    sides = list(_race_sides(element))
+    if len(sides) < 2:
+        return [record]
+    first, *others = sides
+    return [make_race(record, first, other) for other in others]
 
 
-class _Bounded:
-    """Refuses to read on when one record, or one endless line, would fill memory."""
+class _Report:
+    """Yields a report's `<record>` elements, and never holds more than one in memory."""
 
     def __init__(self, stream: BufferedIOBase) -> None:
         self._stream = stream
-        self.since_record = 0
+        self._bytes_since_record = 0
+        self.root: Element | None = None
 
     def read(self, size: int = 0) -> bytes:
-        if self.since_record > MAX_RECORD_BYTES:
+        """Feed the XML parser, unless one record or one endless line would fill memory."""
+        if self._bytes_since_record > MAX_RECORD_BYTES:
             raise Unreadable(f"an XML record is larger than {MAX_RECORD_BYTES >> 20} MiB")
-        data = self._stream.read(max(size, self.since_record))
-        self.since_record += len(data)
+        # The parser scans an unfinished token again after each read, so reads grow with it.
+        data = self._stream.read(max(size, self._bytes_since_record))
+        self._bytes_since_record += len(data)
         return data
+
+    def elements(self) -> Iterator[Element]:
+        for event, element in iterparse(self, ("start", "end"), forbid_dtd=True):
+            if self.root is None:
+                self.root = element
+                if element.tag not in _ROOT_TAGS:
+                    raise Unreadable(f"no sanitizer output: the XML root is <{element.tag}>")
+            elif event == "end" and element.tag == "record":
+                yield element
+                self.root.clear()
+                self._bytes_since_record = 0
+
+
+def _pass_on(record: Record, sink: Sink, follow_on: FollowOnFilter) -> None:
+    _, message = split_level(record.message)
+    rule = notice_rule(message)
+    if rule:
+        sink.notice(rule.notice, record.message, None)
+    else:
+        follow_on.push(identify(record), None)
 
 
 def read_xml(stream: BufferedIOBase, sink: Sink) -> None:
-    """Report each record, then a summary if the document was whole."""
-    follow_on, source, root = FollowOnFilter(sink), _Bounded(stream), None
+    """Report each record, then a summary if the document was whole. Raises Unreadable."""
+    report = _Report(stream)
+    follow_on = FollowOnFilter(sink)
     count = 0
     try:
-        for event, element in iterparse(source, ("start", "end"), forbid_dtd=True):
-            if root is None:
-                root = element
-                if root.tag not in ("ComputeSanitizerOutput", "CudaMemcheckOutput"):
-                    raise Unreadable(f"no sanitizer output: the XML root is <{root.tag}>")
-            elif event == "end" and element.tag == "record":
-                for record in _records(element):
-                    if rule := notice_rule(split_level(record.message)[1]):
-                        sink.notice(rule.notice, record.message, None)
-                    else:
-                        follow_on.push(identify(record), None)
-                root.clear()
-                count += 1
-                source.since_record = 0
+        for element in report.elements():
+            count += 1
+            for record in _records(element):
+                _pass_on(record, sink, follow_on)
     except DefusedXmlException:
         raise Unreadable("XML with a DTD or entities is not a sanitizer's report") from None
     except RecursionError:
         raise Unreadable("the XML is nested too deeply for a sanitizer's report") from None
     except (ParseError, LookupError, ValueError) as error:
-        if root is None:
+        if report.root is None:
             raise Unreadable(f"not well-formed XML: {error}") from None
         follow_on.flush()
         sink.notice(Notice.TEST_UNCHECKED, f"the report breaks off: {error}", None)
-    else:
-        if count == _DEFAULT_PRINT_LIMIT:  # The report does not say when it has reached the limit.
-            sink.notice(Notice.TEST_UNCHECKED, "the report ends at the default print limit", None)
-        follow_on.flush()
-        sink.notice(Notice.SUMMARY, "", None)
+        return
+    if count == _DEFAULT_PRINT_LIMIT:  # The report does not say when it has reached the limit.
+        sink.notice(Notice.TEST_UNCHECKED, "the report ends at the default print limit", None)
+    follow_on.flush()
+    sink.notice(Notice.SUMMARY, "", None)
