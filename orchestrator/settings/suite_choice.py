@@ -1,6 +1,5 @@
 """What the SUITE arguments and `--shard` stand for."""
 
-import contextlib
 import glob
 import hashlib
 import os
@@ -12,7 +11,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.workers.frameworks.registry import framework
+from cudasan_batch.workers.frameworks.capabilities import Trait
+from cudasan_batch.workers.frameworks.registry import traits
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.suites.model import Source
 from cudasan_batch.workers.suites.search import find
@@ -24,6 +24,7 @@ MAX_SHARDS = 10_000
 
 @dataclass(frozen=True)
 class Shard:
+    #: The first shard has the index 1.
     index: int
     count: int
 
@@ -44,11 +45,12 @@ class Shard:
         return f"--shard {self}"
 
     def holds(self, suite: str, test: str) -> bool:
+        """Tell whether a test is in this shard, which depends on nothing but the two names."""
         digest = hashlib.sha256(ascii([suite, test]).encode()).digest()
         return int.from_bytes(digest[:8]) % self.count + 1 == self.index
 
 
-#: A suite, after the directory that its paths start from.
+#: The directory that a suite's paths start from, and the suite.
 Rooted = tuple[str, Suite]
 
 
@@ -61,17 +63,51 @@ class SuiteChoice:
     searched: frozenset[int] = frozenset()
 
     def only(self, index: int) -> tuple[str, ...]:
+        """Return the names that are wanted from one of `suites`, or none if all of it is."""
         return self.names if index in self.searched else ()
 
 
-def _is_glob_or_command(argument: str, cwd: str) -> bool:
-    if argument.startswith(("/", "./", "../", "~/")) or "::" in argument:
-        return True
-    with contextlib.suppress(ValueError, IndexError):
-        program = shlex.split(argument)[0]
-        if shutil.which(os.path.join(cwd, program) if "/" in program else program):
-            return True
-    return bool(glob.glob(argument, root_dir=cwd, recursive=True))
+def choose_suites(
+    arguments: Sequence[str],
+    cwd: str,
+    tables: Sequence[Rooted],
+    source_of: Callable[[str, Suite], Source],
+) -> SuiteChoice:
+    """Match the SUITE arguments to the `[[suite]]` tables. With no argument, take every table.
+
+    An argument that is a table's name or path gets that table's settings.
+    """
+    if "" in arguments:
+        raise UsageError("a SUITE argument is empty")
+    tables_of = {argument: _tables_named(argument, cwd, tables) for argument in arguments}
+    unknown = [
+        argument
+        for argument in arguments
+        if not tables_of[argument] and not os.path.exists(os.path.join(cwd, argument))
+    ]
+    present = [table for table in tables if _is_present(source_of(*table))] if unknown else []
+    names = _suite_names_among(unknown, cwd, [source_of(*table) for table in present])
+
+    whole: list[Rooted] = []
+    for argument in arguments:
+        if argument not in names:
+            whole += tables_of[argument] or [(cwd, Suite(path=argument))]
+    if not names:
+        return SuiteChoice(whole or list(tables))
+    # The tables keep their order, which decides the names of their suites.
+    suites = present + [suite for suite in whole if suite not in present]
+    searched = frozenset(index for index, suite in enumerate(suites) if suite not in whole)
+    return SuiteChoice(suites, tuple(names), searched)
+
+
+def _tables_named(argument: str, cwd: str, tables: Sequence[Rooted]) -> list[Rooted]:
+    path = os.path.abspath(os.path.join(cwd, argument))
+    return [
+        (root, suite)
+        for root, suite in tables
+        if argument == suite.name
+        or (suite.path and os.path.abspath(os.path.join(root, suite.path)) == path)
+    ]
 
 
 def _is_present(source: Source) -> bool:
@@ -82,47 +118,32 @@ def _is_present(source: Source) -> bool:
     return True
 
 
-def _names_among(arguments: Sequence[str], cwd: str, configured: Sequence[Source]) -> list[str]:
-    """A CTest directory's names are not known until it is listed, so beside one, any argument that
-    has no other meaning is taken for a name.
+def _suite_names_among(arguments: Sequence[str], cwd: str, sources: Sequence[Source]) -> list[str]:
+    """Return the arguments that name a suite which one of these sources leads to.
+
+    The suites of a CTest directory are not known until it is listed. If there is such a directory,
+    any argument that has no other meaning is therefore taken for a name.
     """
-    found = find(configured, os.environ)
-    names = {each.name for each in found}
-    has_more = any(framework(each.program.kind).names_suites for each in found)
-    return [a for a in arguments if a in names or (has_more and not _is_glob_or_command(a, cwd))]
-
-
-def choose_suites(
-    arguments: Sequence[str],
-    cwd: str,
-    tables: Sequence[Rooted],
-    source_of: Callable[[str, Suite], Source],
-) -> SuiteChoice:
-    """An argument that is a table's name or path gets that table's settings."""
-
-    def tables_of(argument: str) -> list[Rooted]:
-        path = os.path.abspath(os.path.join(cwd, argument))
-        return [
-            (root, suite)
-            for root, suite in tables
-            if argument == suite.name
-            or (suite.path and os.path.abspath(os.path.join(root, suite.path)) == path)
-        ]
-
-    if "" in arguments:
-        raise UsageError("a SUITE argument is empty")
-    unknown = [a for a in arguments if not (tables_of(a) or os.path.exists(os.path.join(cwd, a)))]
-    present = [table for table in tables if unknown and _is_present(source_of(*table))]
-    names = _names_among(unknown, cwd, [source_of(*table) for table in present])
-    whole = [
-        each
+    candidates = find(sources, os.environ)
+    known = {found.name for found in candidates}
+    may_be_more = any(Trait.NAMES_SUITES in traits(found.program.kind) for found in candidates)
+    return [
+        argument
         for argument in arguments
-        if argument not in names
-        for each in tables_of(argument) or [(cwd, Suite(path=argument))]
+        if argument in known or (may_be_more and not _has_another_meaning(argument, cwd))
     ]
-    if not names:
-        return SuiteChoice(whole or list(tables))
-    # The tables keep their order, which decides the names of their suites.
-    suites = [*present, *(each for each in whole if each not in present)]
-    searched = frozenset(index for index, each in enumerate(suites) if each not in whole)
-    return SuiteChoice(suites, tuple(names), searched)
+
+
+def _has_another_meaning(argument: str, cwd: str) -> bool:
+    """Tell whether an argument is a path, a node id, a command or a glob."""
+    if argument.startswith(("/", "./", "../", "~/")) or "::" in argument:
+        return True
+    return _is_command(argument, cwd) or bool(glob.glob(argument, root_dir=cwd, recursive=True))
+
+
+def _is_command(argument: str, cwd: str) -> bool:
+    try:
+        program = shlex.split(argument)[0]
+    except (ValueError, IndexError):
+        return False
+    return shutil.which(os.path.join(cwd, program) if "/" in program else program) is not None

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from cudasan_batch.workers.frameworks.ctest import ctest_repeat
 from cudasan_batch.workers.frameworks.registry import framework, program_of_repeat, runs_python
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.test import Program
@@ -150,4 +151,4 @@ def test_a_repeated_node_id_leads_to_its_file_and_a_ctest_command_to_no_program(
     pytest_command = ("python3", "-m", "pytest")
     repeat = [*pytest_command, "test_a.py::test_it[a::b]"]
     assert program_of_repeat(repeat, "/") == (*pytest_command, "test_a.py")
-    assert program_of_repeat(["ctest", "-V", "-R", "^(entry)$"], "/") is None
+    assert program_of_repeat(ctest_repeat(["entry"]), "/") is None

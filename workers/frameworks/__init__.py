@@ -1,12 +1,12 @@
-"""Finding, listing and selecting the tests of each framework.
+"""Each module here finds, lists and selects the tests of one framework.
 
-These names are what another package needs to add one. See docs/frameworks.md.
+The names below are what another package needs to add one. See docs/frameworks.md.
 """
 
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.test import Group, Outcome, Program, Test
+from cudasan_batch.workers.python.programs import binary_holds
 
-from .arguments import binary_holds
 from .base import (
     TOKENS,
     Capture,

@@ -1,32 +1,20 @@
-"""What a framework is asked, and the events by which it tells of its tests."""
+"""What every framework provides, what it is given, and the events by which it reports tests."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from cudasan_batch.workers.cgroups import usable_cores
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.finding import Stack
 from cudasan_batch.workers.model.test import Group, Outcome, Program, Test, numbered
-from cudasan_batch.workers.node.limits import usable_cores
+from cudasan_batch.workers.python.programs import files_run_by
 
-from .arguments import files_run_by
-
+#: The name of the pipe, in a process's scratch directory, that holds a byte for each test.
 TOKENS = "tokens"
 
 LISTING_THREADS = min(8, usable_cores())
-
-
-def suite_names(suite: str, entry: str) -> Iterator[str]:
-    """The names to try, when CTest entries run tests of one name in different ways."""
-    yield suite
-    yield f"{suite}[{entry}]"
-    yield from (f"{suite}[{entry} #{number}]" for number in itertools.count(3))
-
-
-def may_be_named(suite: str, only: Sequence[str]) -> bool:
-    """Whether it is worth listing. Its final name may have a directory or an entry added."""
-    return not only or any(suite in name for name in only)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +24,11 @@ class Started:
 
 @dataclass(frozen=True, slots=True)
 class Ended:
-    #: None for whichever test is running.
+    #: None stands for whichever test is running.
     test: str | None
     outcome: Outcome
     reason: str | None = None
-    #: It counts as passed, but stopped at a failure that was expected.
+    #: The test counts as passed, but stopped at a failure that was expected.
     ended_early: bool = False
 
 
@@ -53,26 +41,14 @@ class Trouble:
 
 TestEvent = Started | Ended | Trouble
 
+#: Takes one line of a process's output, and returns the event that the line reports.
 EventReader = Callable[[str], TestEvent | None]
 
 #: Runs a program without the sanitizer, and returns its exit status, output and errors.
 Capture = Callable[[Program], tuple[int, str, str]]
 
-#: Lists a program once however often it is asked, and gives its tests by `own_name`.
+#: Lists a program once however often it is asked, and returns its tests by `own_name`.
 CasesOf = Callable[[Program], Mapping[str, Sequence[Test]]]
-
-
-def with_unique_names(read: EventReader, tests: Sequence[Test]) -> EventReader:
-    """Reads the events of a batch that has at most one test of each `own_name`."""
-    names = {test.shared_name: test.name for test in tests if test.shared_name}
-
-    def renamed(line: str) -> TestEvent | None:
-        event = read(line)
-        if isinstance(event, Started | Ended) and event.test and event.test in names:
-            return replace(event, test=names[event.test])
-        return event
-
-    return renamed if names else read
 
 
 @dataclass(frozen=True)
@@ -80,9 +56,9 @@ class Target:
     """A file or directory that holds tests, and the settings of its suite."""
 
     path: Path
-    #: What followed `::`.
+    #: What followed `::`, if the user named a node id.
     node: str
-    #: Everything but the command: `argv` is the suite's `args`.
+    #: A program that lacks only its command. Its `argv` is the suite's `args`.
     template: Program
     #: The suite's `python` setting.
     python: str
@@ -98,7 +74,7 @@ class ListRequest:
     suite: str
     program: Program
     capture: Capture
-    #: What `program.env` changes.
+    #: The variables that the program inherits, before `program.env` changes them.
     environment: Mapping[str, str]
     labels: tuple[str, ...] = ()
     exclude_labels: tuple[str, ...] = ()
@@ -106,99 +82,92 @@ class ListRequest:
     only: tuple[str, ...] = ()
 
     def groups(self, tests: Sequence[Test]) -> list[Group]:
+        """Make the groups of a suite that has just these tests."""
         return Group(self.suite, self.program.listing(tests), tuple(tests)).separated()
 
 
 class Framework:
-    """A new framework is one subclass, named in `registry` or by an entry point.
+    """A framework is one subclass, which `registry` or an entry point names.
 
-    One instance serves every suite, from several threads, so it keeps no state.
+    One instance serves every suite, from several threads, so it keeps no state. What only some
+    frameworks can do is in `capabilities`.
     """
 
-    #: Whether its process takes a byte from the pipe `scratch / TOKENS` for each test, in the
-    #: order given, and ends normally when none is left. The worker can then take tests back.
-    takes_tokens = False
-    #: Whether `select` can only be given one test at a time.
-    isolates = False
-    #: Whether it runs its tests side by side by itself, so that a CTest entry's RUN_SERIAL
-    #: does not mean that each test needs a node to itself.
-    runs_tests_in_parallel = False
-    #: Whether it understands `FILE::NODE`.
-    takes_node_ids = False
-    #: Whether a directory that it claims is searched for other frameworks' tests too.
-    shares_directories = False
-    #: Whether `list_groups` may give suites other names than the one that it was asked for.
-    names_suites = False
-
-    def detects(self, argv: Sequence[str]) -> bool:
-        """Whether this command runs its tests. Tell by reading, never by running."""
-        return False
-
-    def claims(self, path: Path) -> bool:
-        """Whether this file or directory holds its tests, for `program_for` to run."""
-        return False
-
-    def program_for(self, target: Target) -> Program | None:
-        """The program that runs a path's tests. None if the path is a program or holds some."""
-        return None
-
-    def targets_in(self, argv: Sequence[str], cwd: str) -> tuple[str, ...]:
-        """The `Program.targets` of a command that the user wrote."""
-        return ()
-
     def list_tests(self, program: Program, capture: Capture) -> list[Test]:
-        """Raises Unlistable. Tests with one name are numbered afterwards."""
+        """Return every test, or raise Unlistable. Tests that share a name are numbered later."""
         raise NotImplementedError
 
-    def list_groups(self, request: ListRequest) -> list[Group]:
-        return request.groups(numbered(self.list_tests(request.program, request.capture)))
-
-    def split_entry(self, program: Program, cases_of: CasesOf) -> tuple[Program, list[Test]]:
-        """A CTest entry's program without its selection, and the tests that it selects.
-
-        Entries that leave the same program are batched together.
-        """
-        return program, [test for tests in cases_of(program).values() for test in tests]
-
-    def suite_of_entry(self, program: Program, entry: str) -> str:
-        """The suite that a CTest entry's tests belong to."""
-        return Path(program.argv[0]).name
-
-    def bundles(self, programs: Sequence[Program]) -> list[list[int]]:
-        """The indices of these programs, in sets that `list_together` can take."""
-        return [[index] for index in range(len(programs))]
-
-    def list_together(
-        self, programs: Sequence[Program], capture: Capture
-    ) -> list[list[Test] | None]:
-        """What `list_tests` would give for each program, or None where it has to be asked."""
-        return [None] * len(programs)
-
-    def files(self, program: Program, tests: Sequence[Test]) -> set[str]:
-        """The files that must not change while these tests are swept."""
-        return files_run_by(program.argv, program.cwd)
-
     def select(self, program: Program, tests: Sequence[Test], scratch: Path) -> Program:
-        """The program, set to run these tests once each and to print their test events."""
+        """Set the program to run these tests once each, and to print their events."""
         raise NotImplementedError
 
     def event_reader(self, program: Program, tests: Sequence[Test]) -> EventReader:
+        """Return a reader for the output of one process that runs these tests."""
         raise NotImplementedError
 
     def repeat(self, program: Program, test: Test) -> list[str]:
-        """What a person would type to run one test."""
+        """Return the command that a person would type to run one test."""
         raise NotImplementedError
 
+    def list_groups(self, request: ListRequest) -> list[Group]:
+        """List the tests, in groups that may share a process."""
+        tests = self.list_tests(request.program, request.capture)
+        return request.groups(numbered(tests))
+
+    def files(self, program: Program, tests: Sequence[Test]) -> set[str]:
+        """Return the files that must not change while these tests are swept."""
+        return files_run_by(program.argv, program.cwd)
+
+    # The planner and the worker read the following from every framework. `capabilities`
+    # describes them.
+    takes_tokens = False
+    isolates = False
+    takes_node_ids = False
+    names_suites = False
+
     def body_of(self, test: Test) -> str | None:
-        """The name by which `body_in` would know this test."""
         return None
 
     def body_in(self, host_stack: Stack) -> str | None:
-        """The test body that a host stack passes through."""
         return None
 
 
 def listing_failed(status: int, output: str) -> Unlistable:
+    """Make the error for a listing that ended badly, with the end of what it printed."""
     ending = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
-    last_words = " ".join(output.strip().splitlines()[-4:])[-500:]
-    return Unlistable(f"listing its tests {ending}" + (f": {last_words}" if last_words else ""))
+    last_lines = output.strip().splitlines()[-4:]
+    last_words = " ".join(last_lines)[-500:]
+    if not last_words:
+        return Unlistable(f"listing its tests {ending}")
+    return Unlistable(f"listing its tests {ending}: {last_words}")
+
+
+def with_unique_names(read: EventReader, tests: Sequence[Test]) -> EventReader:
+    """Make events carry numbered names. The batch has at most one test of each `own_name`."""
+    unique_names = {test.shared_name: test.name for test in tests if test.shared_name}
+    if not unique_names:
+        return read
+
+    def read_and_rename(line: str) -> TestEvent | None:
+        event = read(line)
+        if isinstance(event, Started | Ended) and event.test and event.test in unique_names:
+            return replace(event, test=unique_names[event.test])
+        return event
+
+    return read_and_rename
+
+
+def suite_names(suite: str, entry: str) -> Iterator[str]:
+    """Yield the names to try for a suite, when CTest entries run one test in different ways."""
+    yield suite
+    yield f"{suite}[{entry}]"
+    for number in itertools.count(3):
+        yield f"{suite}[{entry} #{number}]"
+
+
+def may_be_named(suite: str, only: Sequence[str]) -> bool:
+    """Tell whether a suite may end up with one of these names, once a directory or entry is added.
+
+    With no names, every suite is wanted.
+    """
+    return not only or any(suite in name for name in only)

@@ -12,7 +12,7 @@ from typing import Protocol, runtime_checkable
 from cudasan_batch.workers.model.finding import Stack
 from cudasan_batch.workers.model.test import Program, Test
 
-from .base import Capture, CasesOf, Target
+from .base import Capture, CasesOf, Framework, Target
 
 
 class Trait(StrEnum):
@@ -36,6 +36,10 @@ class Trait(StrEnum):
     IS_ONE_TEST = auto()
     #: It selects tests by adding arguments at the end, which a wrapper script may pass on.
     APPENDS_ARGUMENTS = auto()
+
+
+def traits_of(framework: Framework) -> frozenset[Trait]:
+    return frozenset(trait for trait in Trait if getattr(framework, trait, False))
 
 
 @runtime_checkable

@@ -4,20 +4,13 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cudasan_batch.workers.model.errors import Unlistable
-from cudasan_batch.workers.model.test import (
-    Constraints,
-    Expectation,
-    Group,
-    Program,
-    Test,
-    numbered,
-)
+from cudasan_batch.workers.model.test import Expectation, Group, Program, Test, numbered
 
 from .base import (
     LISTING_THREADS,
@@ -28,142 +21,24 @@ from .base import (
     may_be_named,
     suite_names,
 )
-from .command import COMMAND, compile_regex
+from .capabilities import NamesEntrySuites, SplitsEntries, Trait, traits_of
 from .ctest_entries import Entry, read_entries
 from .ctest_wrappers import Detect
+from .expectations import compile_regex
 
 _FrameworkOf = Callable[[str], Framework]
 
-
-class _Binaries:
-    """Lists each binary once, however many entries run a case of it."""
-
-    def __init__(self, capture: Capture, framework: _FrameworkOf) -> None:
-        self._capture, self._framework = capture, framework
-        self._listings: dict[str, dict[str, list[Test]] | Unlistable] = {}
-
-    def _cases_of(self, program: Program) -> dict[str, list[Test]]:
-        key = repr(program)
-        if key not in self._listings:
-            try:
-                cases: dict[str, list[Test]] = {}
-                for test in numbered(
-                    self._framework(program.kind).list_tests(program, self._capture)
-                ):
-                    cases.setdefault(test.own_name, []).append(test)
-                self._listings[key] = cases
-            except Unlistable as error:
-                self._listings[key] = error
-        if isinstance(listing := self._listings[key], Unlistable):
-            raise listing
-        return listing
-
-    def suite_of(self, entry: Entry) -> str:
-        return self._framework(entry.program.kind).suite_of_entry(entry.program, entry.name)
-
-    def constraints_of(self, entry: Entry) -> Constraints:
-        if self._framework(entry.program.kind).runs_tests_in_parallel:
-            return replace(entry.constraints, serial=False)
-        return entry.constraints
-
-    def list_ahead(self, entries: Sequence[Entry]) -> None:
-        """Lists their binaries side by side, since each may take a second to set up CUDA."""
-
-        def list_one(entry: Entry) -> None:
-            with contextlib.suppress(Unlistable):  # `split` raises it again.
-                self.split(entry)
-
-        with ThreadPoolExecutor(LISTING_THREADS) as pool:
-            list(pool.map(list_one, {each.program.argv[0]: each for each in entries}.values()))
-
-    def split(self, entry: Entry) -> tuple[str, Program, list[Test]]:
-        """Its suite, its program without its selection, and the tests that it selects."""
-        framework = self._framework(entry.program.kind)
-        program = replace(entry.program, expectation=Expectation())
-        program, tests = framework.split_entry(program, self._cases_of)
-        return framework.suite_of_entry(program, entry.name), program, tests
-
-    def counted(self, group: Group) -> Group:
-        """Notes it if the entries that were merged are all that their program lists."""
-        listing = self._listings.get(repr(group.program))
-        if isinstance(listing, dict) and set().union(*listing.values()) == set(group.tests):
-            return replace(group, program=group.program.listing(group.tests))
-        return group
-
-
-def _check_command(program: Program) -> None:
-    if not program.argv:
-        raise Unlistable("CTest cannot find its executable")
-    for pattern in program.expectation.patterns:
-        try:
-            compile_regex(pattern)
-        except re.error as error:
-            raise Unlistable(
-                f"its regular expression {pattern!r} is not valid: {error.msg}"
-            ) from None
-
-
-def _groups(request: ListRequest, entries: list[Entry], binaries: _Binaries) -> Iterator[Group]:
-    """One group for each entry."""
-    for entry in entries:
-        suite, program, tests = request.suite, entry.program, [Test(entry.name)]
-        try:
-            if program.kind == COMMAND:
-                _check_command(program)
-            else:
-                suite, program, tests = binaries.split(entry)
-        except Unlistable as error:
-            tests = [Test(entry.name, broken=str(error))]
-        tests = tests or [Test(entry.name, broken="its filter matches no test")]
-        if entry.skip:
-            tests = [replace(test, skip=entry.skip, broken=None) for test in tests]
-        names = {test.name: entry.name for test in tests}
-        constraints = binaries.constraints_of(entry)
-        directory = request.program.cwd if entry.has_variables or constraints.requires else None
-        yield Group(suite, program, tuple(tests), entry.timeout, constraints, names, directory)
-
-
-def _merged(groups: Iterator[Group], depended_on: set[str]) -> list[Group]:
-    alike: dict[tuple[str, str, str], list[Group]] = defaultdict(list)
-    #: For each suite and test, how it runs and which of `alike` has it.
-    homes: dict[tuple[str, str], tuple[str, str, str]] = {}
-    for group in groups:
-        entry = next(iter(group.entries.values()))
-        how = repr((group.program, group.timeout, group.constraints))
-        alone = entry if group.program.kind == COMMAND or entry in depended_on else ""
-        for suite in suite_names(group.suite, entry):
-            key = suite, how, alone
-            held = [homes.get((suite, test.name), key) for test in group.tests]
-            # The same case with other arguments or variables is another test. An entry that
-            # others wait for must keep a test of its own.
-            if all(home[1] == how for home in held) and (not alone or key in held):
-                break
-        tests = [test for test in group.tests if homes.setdefault((suite, test.name), key) == key]
-        alike[key].append(replace(group, suite=suite, tests=tuple(tests)))
-    merged = []
-    for same in alike.values():
-        # A disabled entry must not hide one that runs the same case.
-        unique: dict[str, tuple[Test, str]] = {}
-        for group in same:
-            for test in group.tests:
-                if test.name not in unique or not test.skip:
-                    unique[test.name] = test, group.entries[test.name]
-        entries = {name: entry for name, (_, entry) in unique.items()}
-        merged.append(replace(same[0], tests=tuple(t for t, _ in unique.values()), entries=entries))
-    return merged
-
-
-def is_ctest_repeat(argv: Sequence[str]) -> bool:
-    return tuple(argv[:3]) == ("ctest", "-V", "-R")
+_REPEAT = ("ctest", "-V", "-R")
 
 
 class CTest(Framework):
-    """It only lists. Each entry is run by the framework of its own program."""
+    """This framework only lists. Each entry is run by the framework of its own program."""
 
     names_suites = True
 
-    def __init__(self, detect: Detect, framework: _FrameworkOf) -> None:
-        self._detect, self._framework = detect, framework
+    def __init__(self, detect: Detect, framework_of: _FrameworkOf) -> None:
+        self._detect = detect
+        self._framework_of = framework_of
 
     def claims(self, path: Path) -> bool:
         return os.path.exists(path / "CTestTestfile.cmake")
@@ -174,13 +49,199 @@ class CTest(Framework):
         return replace(target.program(target.which("ctest")), cwd=str(target.path))
 
     def list_groups(self, request: ListRequest) -> list[Group]:
-        binaries = _Binaries(request.capture, self._framework)
+        binaries = _TestBinaries(request.capture, self._framework_of)
         entries = [
             entry
             for entry in read_entries(request, self._detect)
-            if entry.program.kind == COMMAND or may_be_named(binaries.suite_of(entry), request.only)
+            if entry.is_plain_command or may_be_named(binaries.suite_of(entry), request.only)
         ]
         binaries.list_ahead([entry for entry in entries if entry.was_wrapped])
-        depended_on = {each for entry in entries for each in entry.constraints.depends}
-        merged = _merged(_groups(request, entries, binaries), depended_on)
-        return [group for whole in merged for group in binaries.counted(whole).separated()]
+
+        depended_on = {name for entry in entries for name in entry.constraints.depends}
+        merger = _Merger()
+        for entry in entries:
+            stands_alone = entry.is_plain_command or entry.name in depended_on
+            merger.add(entry.name, _group_of(entry, request, binaries), stands_alone=stands_alone)
+        merged = [binaries.with_count(group) for group in merger.groups()]
+        return [part for group in merged for part in group.separated()]
+
+
+def ctest_repeat(entries: Iterable[str]) -> list[str]:
+    """Return the command that runs these entries, from their build directory."""
+    escaped = [re.sub(r"[][\\.*+?^$()|]", r"\\\g<0>", entry) for entry in entries]
+    return [*_REPEAT, f"^({'|'.join(escaped)})$"]
+
+
+def is_ctest_repeat(argv: Sequence[str]) -> bool:
+    return tuple(argv[: len(_REPEAT)]) == _REPEAT
+
+
+class _TestBinaries:
+    """Lists each test binary once, however many entries run a case of it."""
+
+    def __init__(self, capture: Capture, framework_of: _FrameworkOf) -> None:
+        self._capture = capture
+        self._framework_of = framework_of
+        #: The keys are the `repr` of each program.
+        self._listings: dict[str, dict[str, list[Test]] | Unlistable] = {}
+
+    def suite_of(self, entry: Entry) -> str:
+        return self._suite_name(entry.program, entry.name)
+
+    def runs_tests_in_parallel(self, entry: Entry) -> bool:
+        return Trait.RUNS_TESTS_IN_PARALLEL in traits_of(self._framework_of(entry.program.kind))
+
+    def selected_by(self, entry: Entry) -> Group:
+        """Return the tests that an entry selects, with its program less that selection."""
+        framework = self._framework_of(entry.program.kind)
+        program = replace(entry.program, expectation=Expectation())
+        if isinstance(framework, SplitsEntries):
+            program, tests = framework.split_entry(program, self._cases_of)
+        else:
+            tests = [test for tests in self._cases_of(program).values() for test in tests]
+        return Group(self._suite_name(program, entry.name), program, tuple(tests))
+
+    def list_ahead(self, entries: Sequence[Entry]) -> None:
+        """List these entries' binaries side by side, since each may take a second to start CUDA."""
+
+        def list_one(entry: Entry) -> None:
+            with contextlib.suppress(Unlistable):  # It is raised again when the entry is used.
+                self.selected_by(entry)
+
+        one_per_binary = {entry.program.argv[0]: entry for entry in entries}
+        with ThreadPoolExecutor(LISTING_THREADS) as pool:
+            list(pool.map(list_one, one_per_binary.values()))
+
+    def with_count(self, group: Group) -> Group:
+        """Set `Program.listed` if the group has every test that its program lists."""
+        listing = self._listings.get(repr(group.program))
+        if not isinstance(listing, dict):
+            return group
+        listed = {test for tests in listing.values() for test in tests}
+        if listed != set(group.tests):
+            return group
+        return replace(group, program=group.program.listing(group.tests))
+
+    def _suite_name(self, program: Program, entry: str) -> str:
+        framework = self._framework_of(program.kind)
+        if isinstance(framework, NamesEntrySuites):
+            return framework.suite_of_entry(program, entry)
+        return Path(program.argv[0]).name
+
+    def _cases_of(self, program: Program) -> dict[str, list[Test]]:
+        key = repr(program)
+        if key not in self._listings:
+            self._listings[key] = self._list(program)
+        listing = self._listings[key]
+        if isinstance(listing, Unlistable):
+            raise listing
+        return listing
+
+    def _list(self, program: Program) -> dict[str, list[Test]] | Unlistable:
+        try:
+            tests = self._framework_of(program.kind).list_tests(program, self._capture)
+        except Unlistable as error:
+            return error
+        cases: dict[str, list[Test]] = {}
+        for test in numbered(tests):
+            cases.setdefault(test.own_name, []).append(test)
+        return cases
+
+
+def _check_command(program: Program) -> None:
+    if not program.argv:
+        raise Unlistable("CTest cannot find its executable")
+    for pattern in program.expectation.patterns:
+        try:
+            compile_regex(pattern)
+        except re.error as error:
+            message = f"its regular expression {pattern!r} is not valid: {error.msg}"
+            raise Unlistable(message) from None
+
+
+def _tests_of(entry: Entry, directory_suite: str, binaries: _TestBinaries) -> Group:
+    """Return an entry's tests. If they cannot be listed, one broken test stands for them."""
+    try:
+        if entry.is_plain_command:
+            _check_command(entry.program)
+            return Group(directory_suite, entry.program, (Test(entry.name),))
+        group = binaries.selected_by(entry)
+    except Unlistable as error:
+        return Group(directory_suite, entry.program, (Test(entry.name, broken=str(error)),))
+    if not group.tests:
+        return replace(group, tests=(Test(entry.name, broken="its filter matches no test"),))
+    return group
+
+
+def _group_of(entry: Entry, request: ListRequest, binaries: _TestBinaries) -> Group:
+    """Return an entry's tests, with all that its properties say about them."""
+    group = _tests_of(entry, request.suite, binaries)
+    tests = group.tests
+    if entry.skip:
+        tests = tuple(replace(test, skip=entry.skip, broken=None) for test in tests)
+    constraints = entry.constraints
+    if binaries.runs_tests_in_parallel(entry):
+        constraints = replace(constraints, serial=False)
+    needs_ctest = entry.has_variables or constraints.requires
+    return replace(
+        group,
+        tests=tests,
+        timeout=entry.timeout,
+        constraints=constraints,
+        entries={test.name: entry.name for test in tests},
+        ctest_directory=request.program.cwd if needs_ctest else None,
+    )
+
+
+@dataclass(frozen=True)
+class _GroupKey:
+    """Entries that have the same key become one group."""
+
+    suite: str
+    #: The program, time-out and constraints, as text.
+    setup: str
+    #: The entry's name, if no other entry may join it.
+    lone_entry: str | None
+
+
+class _Merger:
+    """Joins the entries that run one program in the same way, and keeps test names unique."""
+
+    def __init__(self) -> None:
+        self._members: dict[_GroupKey, list[Group]] = defaultdict(list)
+        #: The group that has each test, by the names of the suite and the test.
+        self._owners: dict[tuple[str, str], _GroupKey] = {}
+
+    def add(self, entry: str, group: Group, *, stands_alone: bool) -> None:
+        setup = repr((group.program, group.timeout, group.constraints))
+        lone_entry = entry if stands_alone else None
+        keys = (_GroupKey(suite, setup, lone_entry) for suite in suite_names(group.suite, entry))
+        key = next(key for key in keys if self._fits(key, group.tests))
+        for test in group.tests:
+            self._owners.setdefault((key.suite, test.name), key)
+        owned = tuple(test for test in group.tests if self._owners[key.suite, test.name] == key)
+        self._members[key].append(replace(group, suite=key.suite, tests=owned))
+
+    def _fits(self, key: _GroupKey, tests: Sequence[Test]) -> bool:
+        """Tell whether these tests can go into the suite that the key names."""
+        owners = [self._owners.get((key.suite, test.name), key) for test in tests]
+        # The same case with other arguments or variables is another test, and needs another name.
+        if any(owner.setup != key.setup for owner in owners):
+            return False
+        # An entry that others wait for must keep at least one test of its own.
+        return not key.lone_entry or key in owners
+
+    def groups(self) -> list[Group]:
+        return [_joined(members) for members in self._members.values()]
+
+
+def _joined(groups: Sequence[Group]) -> Group:
+    tests: dict[str, Test] = {}
+    entries: dict[str, str] = {}
+    for group in groups:
+        for test in group.tests:
+            # A disabled entry must not hide another that runs the same case.
+            if test.name not in tests or not test.skip:
+                tests[test.name] = test
+                entries[test.name] = group.entries[test.name]
+    return replace(groups[0], tests=tuple(tests.values()), entries=entries)

@@ -10,14 +10,19 @@ from typing import Any
 
 from cudasan_batch.workers.model.test import Constraints, Expectation, Program, with_fixtures
 
-from .base import LISTING_THREADS, Capture, ListRequest, listing_failed
+from .base import LISTING_THREADS, ListRequest, listing_failed
 from .command import COMMAND
 from .ctest_wrappers import Detect, Unwrapper, without_sanitizer
 
+#: The reason for skipping an entry that has the property DISABLED.
 DISABLED = "disabled"
-#: RAPIDS' fixture. It describes one node's GPUs, for CTest to share them out.
-_RESOURCE_SPEC = "resource_spec"
-_NO_RESOURCE_SPEC = "it describes GPUs for CTest to share out, which the sweep does itself"
+
+#: RAPIDS has a fixture that describes one node's GPUs, for CTest to share them out.
+_RESOURCE_SPEC_FIXTURE = "resource_spec"
+_RESOURCE_SPEC_ENTRY = "generate_resource_spec"
+_RESOURCE_SPEC_SKIP = "it describes GPUs for CTest to share out, which the sweep does itself"
+
+#: The operations of ENVIRONMENT_MODIFICATION that keep a variable's old value.
 _JOINS = {
     "string_append": "{old}{new}",
     "string_prepend": "{new}{old}",
@@ -27,8 +32,10 @@ _JOINS = {
     "cmake_list_prepend": "{new};{old}",
 }
 
+_Json = Mapping[str, Any]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Entry:
     name: str
     program: Program
@@ -39,29 +46,112 @@ class Entry:
     constraints: Constraints
     #: Whether its properties change the environment.
     has_variables: bool
+    #: Whether `program` was found behind a wrapper.
     was_wrapped: bool = False
 
-
-def is_one_test(expected: Expectation, constraints: Constraints) -> bool:
-    """Whether the whole entry's output or status matters, which a shared process does not have."""
-    judged = expected.will_fail or expected.pass_patterns or expected.fail_patterns
-    return bool(judged or constraints.sets_up or constraints.cleans_up)
+    @property
+    def is_plain_command(self) -> bool:
+        return self.program.kind == COMMAND
 
 
-def _gpus(resource_groups: Sequence[dict[str, Any]]) -> int:
-    types = (each[".type"] for group in resource_groups for each in group["requirements"])
-    return max(1, sum("gpu" in name for name in types))
+def read_entries(request: ListRequest, detect: Detect) -> list[Entry]:
+    """Return the entries that have the wanted labels, each without its wrapper if that is known."""
+    entries = [_entry_from(test, request, detect) for test in _ask_ctest(request)]
+    entries = _without_resource_spec(entries)
+    entries = _with_labels(entries, request.labels, request.exclude_labels)
+    unwrapper = Unwrapper(detect, request.capture, request.environment)
+    with ThreadPoolExecutor(LISTING_THREADS) as pool:
+        jobs = {
+            index: pool.submit(_unwrapped, entry, unwrapper)
+            for index, entry in enumerate(entries)
+            if entry.is_plain_command
+        }
+    for index, job in jobs.items():
+        entries[index] = job.result()
+    return entries
 
 
-def _environment(properties: dict[str, Any], base: Mapping[str, str]) -> dict[str, str | None]:
-    stated = dict(each.partition("=")[::2] for each in properties.get("ENVIRONMENT", []))
-    changes: dict[str, str | None] = dict(stated)
-    for modification in properties.get("ENVIRONMENT_MODIFICATION", []):
+def must_run_whole(expected: Expectation, constraints: Constraints) -> bool:
+    """Tell whether an entry is a fixture, or is judged by the output or status of its process."""
+    is_judged_whole = expected.will_fail or expected.pass_patterns or expected.fail_patterns
+    return bool(is_judged_whole or constraints.sets_up or constraints.cleans_up)
+
+
+def _ask_ctest(request: ListRequest) -> list[_Json]:
+    status, output, errors = request.capture(request.program.with_arguments("--show-only=json-v1"))
+    if status == 0:
+        with contextlib.suppress(ValueError, KeyError):
+            document = output[output.index("{\n") :]  # CTest may print other lines first.
+            return list(json.loads(document)["tests"])
+    raise listing_failed(status, output + errors)
+
+
+def _entry_from(test: _Json, request: ListRequest, detect: Detect) -> Entry:
+    suite = request.program
+    properties = {each["name"]: each["value"] for each in test.get("properties", [])}
+    expectation = _expectation(properties)
+    constraints = _constraints(properties)
+    argv = tuple(test.get("command", ()))
+    can_be_split = argv and not must_run_whole(expectation, constraints)
+    program = Program(
+        kind=detect(argv) if can_be_split else COMMAND,
+        argv=argv,
+        cwd=properties.get("WORKING_DIRECTORY", suite.cwd),
+        env={**suite.env, **_variables(properties, request.environment)},
+        expectation=expectation,
+    )
+    return Entry(
+        name=test["name"],
+        program=program,
+        labels=tuple(properties.get("LABELS", ())),
+        skip=DISABLED if properties.get("DISABLED") else None,
+        timeout=properties.get("TIMEOUT") or None,
+        constraints=constraints,
+        has_variables=program.env != suite.env,
+    )
+
+
+def _expectation(properties: _Json) -> Expectation:
+    return Expectation(
+        will_fail=properties.get("WILL_FAIL", False),
+        skip_code=properties.get("SKIP_RETURN_CODE"),
+        skip_patterns=tuple(properties.get("SKIP_REGULAR_EXPRESSION", ())),
+        pass_patterns=tuple(properties.get("PASS_REGULAR_EXPRESSION", ())),
+        fail_patterns=tuple(properties.get("FAIL_REGULAR_EXPRESSION", ())),
+    )
+
+
+def _constraints(properties: _Json) -> Constraints:
+    gpu_requirements = [
+        requirement
+        for group in properties.get("RESOURCE_GROUPS", ())
+        for requirement in group["requirements"]
+        if "gpu" in requirement[".type"]
+    ]
+    return Constraints(
+        serial=properties.get("RUN_SERIAL", False),
+        locks=tuple(properties.get("RESOURCE_LOCK", ())),
+        sets_up=tuple(properties.get("FIXTURES_SETUP", ())),
+        requires=tuple(properties.get("FIXTURES_REQUIRED", ())),
+        cleans_up=tuple(properties.get("FIXTURES_CLEANUP", ())),
+        depends=tuple(properties.get("DEPENDS", ())),
+        gpus=max(1, len(gpu_requirements)),
+    )
+
+
+def _variables(properties: _Json, inherited: Mapping[str, str]) -> dict[str, str | None]:
+    """Return the changes that an entry's properties make to the environment."""
+    stated: dict[str, str | None] = {}
+    for assignment in properties.get("ENVIRONMENT", ()):
+        name, _, value = assignment.partition("=")
+        stated[name] = value
+    changes = dict(stated)
+    for modification in properties.get("ENVIRONMENT_MODIFICATION", ()):
         name, _, rest = modification.partition("=")
         operation, _, new = rest.partition(":")
-        old = changes.get(name, base.get(name))
+        old = changes.get(name, inherited.get(name))
         if operation == "reset":
-            changes[name] = stated.get(name, base.get(name))
+            changes[name] = stated.get(name, inherited.get(name))
         elif operation == "unset":
             changes[name] = None
         elif old and operation in _JOINS:
@@ -71,101 +161,48 @@ def _environment(properties: dict[str, Any], base: Mapping[str, str]) -> dict[st
     return changes
 
 
-def _entry(test: dict[str, Any], suite: Program, base: Mapping[str, str], detect: Detect) -> Entry:
-    properties = {each["name"]: each["value"] for each in test.get("properties", [])}
+def _with_labels(
+    entries: Sequence[Entry], wanted: Sequence[str], unwanted: Sequence[str]
+) -> list[Entry]:
+    """Keep the entries that these patterns choose by label, and the fixtures that those need."""
 
-    def listed(name: str) -> tuple[str, ...]:
-        return tuple(properties.get(name, ()))
-
-    expectation = Expectation(
-        will_fail=properties.get("WILL_FAIL", False),
-        skip_code=properties.get("SKIP_RETURN_CODE"),
-        skip_patterns=listed("SKIP_REGULAR_EXPRESSION"),
-        pass_patterns=listed("PASS_REGULAR_EXPRESSION"),
-        fail_patterns=listed("FAIL_REGULAR_EXPRESSION"),
-    )
-    argv = tuple(test.get("command", ()))
-    constraints = Constraints(
-        serial=properties.get("RUN_SERIAL", False),
-        locks=listed("RESOURCE_LOCK"),
-        sets_up=listed("FIXTURES_SETUP"),
-        requires=listed("FIXTURES_REQUIRED"),
-        cleans_up=listed("FIXTURES_CLEANUP"),
-        depends=listed("DEPENDS"),
-        gpus=_gpus(properties.get("RESOURCE_GROUPS", ())),
-    )
-    program = Program(
-        COMMAND if is_one_test(expectation, constraints) or not argv else detect(argv),
-        argv,
-        properties.get("WORKING_DIRECTORY", suite.cwd),
-        {**suite.env, **_environment(properties, base)},
-        expectation,
-    )
-    return Entry(
-        test["name"],
-        program,
-        listed("LABELS"),
-        DISABLED if properties.get("DISABLED") else None,
-        properties.get("TIMEOUT") or None,
-        constraints,
-        has_variables=program.env != suite.env,
-    )
-
-
-def _by_label(entries: list[Entry], wanted: Sequence[str], unwanted: Sequence[str]) -> list[Entry]:
-    def labelled(entry: Entry, patterns: Sequence[str]) -> bool:
+    def has_label(entry: Entry, patterns: Sequence[str]) -> bool:
         return any(re.search(pattern, label) for pattern in patterns for label in entry.labels)
 
     chosen = {
         index
         for index, entry in enumerate(entries)
-        if (not wanted or labelled(entry, wanted)) and not labelled(entry, unwanted)
+        if (not wanted or has_label(entry, wanted)) and not has_label(entry, unwanted)
     }
-    return [
-        entries[i] for i in sorted(with_fixtures([each.constraints for each in entries], chosen))
-    ]
-
-
-def _read_tests(suite: Program, capture: Capture) -> list[dict[str, Any]]:
-    status, output, errors = capture(replace(suite, argv=(*suite.argv, "--show-only=json-v1")))
-    if status == 0:
-        with contextlib.suppress(ValueError, KeyError):
-            return list(json.loads(output[output.index("{\n") :])["tests"])
-    raise listing_failed(status, output + errors)
+    needed = with_fixtures([entry.constraints for entry in entries], chosen)
+    return [entries[index] for index in sorted(needed)]
 
 
 def _without_resource_spec(entries: list[Entry]) -> list[Entry]:
-    """As a fixture, it would keep every test that uses a GPU on one node."""
+    """Take out RAPIDS' fixture, which would keep every test that uses a GPU on one node."""
 
-    def generates(entry: Entry) -> bool:
+    def is_the_fixture(entry: Entry) -> bool:
         sets_up = entry.constraints.sets_up
-        return entry.name == "generate_resource_spec" and sets_up == (_RESOURCE_SPEC,)
+        return entry.name == _RESOURCE_SPEC_ENTRY and sets_up == (_RESOURCE_SPEC_FIXTURE,)
 
-    def freed(entry: Entry) -> Entry:
-        if generates(entry):
-            return replace(entry, skip=_NO_RESOURCE_SPEC, constraints=Constraints())
+    def without_the_fixture(entry: Entry) -> Entry:
+        if is_the_fixture(entry):
+            return replace(entry, skip=_RESOURCE_SPEC_SKIP, constraints=Constraints())
         own = entry.constraints
-        requires = tuple(name for name in own.requires if name != _RESOURCE_SPEC)
+        requires = tuple(name for name in own.requires if name != _RESOURCE_SPEC_FIXTURE)
         # CTest lists a fixture's setup among the dependencies of the entries that require it.
-        depends = tuple(name for name in own.depends if name != "generate_resource_spec")
+        depends = tuple(name for name in own.depends if name != _RESOURCE_SPEC_ENTRY)
         return replace(entry, constraints=replace(own, requires=requires, depends=depends))
 
-    return list(map(freed, entries)) if any(map(generates, entries)) else entries
+    if not any(is_the_fixture(entry) for entry in entries):
+        return entries
+    return [without_the_fixture(entry) for entry in entries]
 
 
-def read_entries(request: ListRequest, detect: Detect) -> list[Entry]:
-    """Those with the labels that were asked for, each without its wrapper if that is known."""
-    suite, unwrapper = request.program, Unwrapper(detect, request.capture, request.environment)
-    tests = _read_tests(suite, request.capture)
-    entries = _without_resource_spec([_entry(t, suite, request.environment, detect) for t in tests])
-    entries = _by_label(entries, request.labels, request.exclude_labels)
-
-    def unwrapped(entry: Entry) -> Entry:
-        program = without_sanitizer(entry.program)
-        batchable = program.argv and not is_one_test(program.expectation, entry.constraints)
-        inner = unwrapper.unwrapped(program) if batchable else None
-        return replace(entry, program=inner or program, was_wrapped=bool(inner))
-
-    with ThreadPoolExecutor(LISTING_THREADS) as pool:
-        commands = pool.map(unwrapped, [e for e in entries if e.program.kind == COMMAND])
-        return [next(commands) if e.program.kind == COMMAND else e for e in entries]
+def _unwrapped(entry: Entry, unwrapper: Unwrapper) -> Entry:
+    program = without_sanitizer(entry.program)
+    if program.argv and not must_run_whole(program.expectation, entry.constraints):
+        inner = unwrapper.unwrapped(program)
+        if inner:
+            return replace(entry, program=inner, was_wrapped=True)
+    return replace(entry, program=program)

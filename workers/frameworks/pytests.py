@@ -1,4 +1,4 @@
-"""pytest, in the suite's own interpreter. The other half is plugin/cudasan_pytest.py."""
+"""pytest, in the suite's own interpreter. Its plugin is workers/python/hook/cudasan_pytest.py."""
 
 import itertools
 import json
@@ -6,15 +6,15 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.finding import Stack
 from cudasan_batch.workers.model.test import Outcome, Program, Test
+from cudasan_batch.workers.python.programs import is_python
 
 from . import pytest_projects
-from .arguments import is_python
 from .base import (
     TOKENS,
     Capture,
@@ -29,65 +29,30 @@ from .base import (
 
 _EVENT = re.compile(r'##cudasan## (started|passed|xfailed|failed|skipped) ("(?:[^"\\]|\\.)*")\s*$')
 
+#: A path after one of these is the option's value, and not a target.
+_OPTIONS_WITH_PATHS = ("-c", "-m", "--rootdir", "--ignore", "--deselect")
 
-def read_event(line: str) -> TestEvent | None:
-    match = _EVENT.search(line) if "##cudasan##" in line else None
-    if not match:
-        return None
-    try:
-        name = json.loads(match[2])
-    except ValueError:
-        return None
-    if match[1] == "xfailed":
-        return Ended(name, Outcome.PASSED, ended_early=True)
-    return Started(name) if match[1] == "started" else Ended(name, Outcome(match[1]))
-
-
-def _with_plugin(program: Program, *options: str) -> Program:
-    return replace(program, argv=(*program.argv, "-p", "cudasan_pytest", *options))
+#: pytest's exit statuses. A run that met collection errors counts as interrupted.
+_OK = 0
+_INTERRUPTED = 2
+_NO_TESTS = 5
 
 
 @dataclass(frozen=True)
 class _Collection:
-    #: Each test with the file or directory that it came from.
-    tests: list[tuple[str, Test]] = field(default_factory=list)
-    #: What pytest took for its rootdir, and for the paths to collect.
-    root: str = ""
-    targets: list[str] = field(default_factory=list)
-    failure: Unlistable | None = None
-    #: The file that was being imported when it failed.
-    culprit: str = ""
+    #: Each test, after the file or directory that it came from.
+    tests: list[tuple[str, Test]]
+    #: What pytest took for its rootdir.
+    root: str
+    #: What pytest took for the paths to collect.
+    targets: list[str]
 
 
-def _collect(program: Program, capture: Capture) -> _Collection:
-    with tempfile.TemporaryDirectory() as scratch:
-        listing, importing = Path(scratch, "tests.json"), Path(scratch, "importing")
-        importing.touch()
-        options = "--collect-only", "-qq", f"--cudasan-list={scratch}"
-        try:
-            status, output, errors = capture(_with_plugin(program, *options))
-            # 2 also follows collection errors, which are listed as broken tests. 5 is no tests.
-            if status not in (0, 2, 5) or not listing.exists():
-                raise listing_failed(status, output + errors)
-            found = json.loads(listing.read_bytes())
-            tests = [(path, Test(**test)) for path, test in found["tests"]]
-            if status == 2 and not any(test.broken for _, test in tests):
-                raise listing_failed(status, output + errors)
-        except Unlistable as error:
-            return _Collection(failure=error, culprit=os.fsdecode(importing.read_bytes()))
-    return _Collection(tests, found["root"], found["targets"])
-
-
-def _joined(programs: Sequence[Program]) -> Program:
-    first = programs[0]
-    more = tuple(target for program in programs[1:] for target in program.targets)
-    at = first.argv.index(first.targets[0]) + 1
-    argv = first.argv[:at] + more + first.argv[at:]
-    return replace(first, argv=argv, targets=first.targets + more)
-
-
-def _owner(owners: Mapping[Path, int], path: str) -> int | None:
-    return next((owners[p] for p in (Path(path), *Path(path).parents) if p in owners), None)
+@dataclass(frozen=True)
+class _FailedCollection:
+    error: Unlistable
+    #: The file that pytest was importing at the time, or an empty string.
+    importing: str
 
 
 class Pytest(Framework):
@@ -96,77 +61,17 @@ class Pytest(Framework):
     takes_node_ids = True
     shares_directories = True
 
-    def detects(self, argv: Sequence[str]) -> bool:
-        as_module = is_python(argv) and [*argv[1:3]] == ["-m", "pytest"]
-        return as_module or Path(argv[0]).name in ("pytest", "py.test")
-
-    def claims(self, path: Path) -> bool:
-        if path.is_dir():
-            return any(any(path.rglob(name)) for name in ("test_*.py", "*_test.py"))
-        return path.suffix == ".py"
-
-    def program_for(self, target: Target) -> Program:
-        # Relative, because pytest takes a "[" anywhere in an argument for a parameter's id.
-        path = os.path.relpath(target.path, target.template.cwd)
-        word = f"{path}::{target.node}" if target.node else path
-        program = target.program(target.which(target.python), "-m", "pytest", word)
-        return replace(program, targets=(word,))
-
-    def targets_in(self, argv: Sequence[str], cwd: str) -> tuple[str, ...]:
-        # After an option, a path may be that option's value.
-        return tuple(
-            word
-            for before, word in itertools.pairwise(argv)
-            if before not in ("-c", "-m", "--rootdir", "--ignore", "--deselect")
-            and os.path.exists(os.path.join(cwd, word.partition("::")[0]))
-        )
-
-    def suite_of_entry(self, program: Program, entry: str) -> str:
-        return entry
-
     def list_tests(self, program: Program, capture: Capture) -> list[Test]:
         collection = _collect(program, capture)
-        if collection.failure:
-            raise collection.failure
+        if isinstance(collection, _FailedCollection):
+            raise collection.error
         return [test for _, test in collection.tests]
 
-    def bundles(self, programs: Sequence[Program]) -> list[list[int]]:
-        return pytest_projects.bundles(programs)
-
-    def list_together(
-        self, programs: Sequence[Program], capture: Capture
-    ) -> list[list[Test] | None]:
-        alone: list[list[Test] | None] = [None] * len(programs)
-        if len(programs) < 2:
-            return alone
-        joined = _joined(programs)
-        collection = _collect(joined, capture)
-        owners = {p: i for i, each in enumerate(programs) for p in pytest_projects.paths_of(each)}
-        if (culprit := _owner(owners, collection.culprit)) is not None:
-            rest = self.list_together([*programs[:culprit], *programs[culprit + 1 :]], capture)
-            return [*rest[:culprit], None, *rest[culprit:]]
-        # Options can add paths, or move the rootdir so that ids depend on the other paths.
-        as_asked = sorted(collection.targets) == sorted(joined.targets)
-        if not as_asked or not all(path.is_relative_to(collection.root) for path in owners):
-            return alone
-        owner_of = {path: _owner(owners, path) for path in {path for path, _ in collection.tests}}
-        listed: list[list[Test]] = [[] for _ in programs]
-        for path, test in collection.tests:
-            if (owner := owner_of[path]) is None:
-                return alone
-            listed[owner].append(test)
-        # Another suite's file may have caused a collection error.
-        return [
-            tests if tests and not any(test.broken for test in tests) else None for tests in listed
-        ]
-
-    def files(self, program: Program, tests: Sequence[Test]) -> set[str]:
-        return {test.file for test in tests if test.file}
-
     def select(self, program: Program, tests: Sequence[Test], scratch: Path) -> Program:
-        selection = [(t.name, t.file, t.own_name.partition("::")[2], t.occurrence) for t in tests]
-        (scratch / "tests.json").write_text(json.dumps(selection))
-        options = [f"--cudasan-select={scratch / 'tests.json'}"]
+        file = scratch / "tests.json"
+        selection = [(test.name, test.file, _node_of(test), test.occurrence) for test in tests]
+        file.write_text(json.dumps(selection))
+        options = [f"--cudasan-select={file}"]
         if (scratch / TOKENS).exists():
             options.append(f"--cudasan-tokens={scratch / TOKENS}")
         return _with_plugin(program, *options)
@@ -175,16 +80,163 @@ class Pytest(Framework):
         return read_event
 
     def repeat(self, program: Program, test: Test) -> list[str]:
-        # Run with the suite's own paths, pytest would collect far more than this test.
-        kept = [each for each in program.argv if each not in program.targets]
-        node = test.own_name.partition("::")[2]
-        return [*kept, f"{os.path.relpath(test.file, program.cwd)}::{node}"]
+        # With the suite's own paths, pytest would collect far more than this test.
+        file = os.path.relpath(test.file, program.cwd)
+        return [*program.without_targets(), f"{file}::{_node_of(test)}"]
+
+    def files(self, program: Program, tests: Sequence[Test]) -> set[str]:
+        return {test.file for test in tests if test.file}
+
+    def detects(self, argv: Sequence[str]) -> bool:
+        as_module = is_python(argv) and tuple(argv[1:3]) == ("-m", "pytest")
+        return as_module or Path(argv[0]).name in ("pytest", "py.test")
+
+    def claims(self, path: Path) -> bool:
+        if path.is_dir():
+            return any(path.rglob("test_*.py")) or any(path.rglob("*_test.py"))
+        return path.suffix == ".py"
+
+    def program_for(self, target: Target) -> Program:
+        # The path is relative, because pytest takes any "[" in an argument for a parameter's id.
+        path = os.path.relpath(target.path, target.template.cwd)
+        word = f"{path}::{target.node}" if target.node else path
+        program = target.program(target.which(target.python), "-m", "pytest", word)
+        return replace(program, targets=(word,))
+
+    def targets_in(self, argv: Sequence[str], cwd: str) -> tuple[str, ...]:
+        return tuple(
+            word
+            for previous, word in itertools.pairwise(argv)
+            if previous not in _OPTIONS_WITH_PATHS
+            and os.path.exists(os.path.join(cwd, word.partition("::")[0]))
+        )
+
+    def suite_of_entry(self, program: Program, entry: str) -> str:
+        return entry
+
+    def bundles(self, programs: Sequence[Program]) -> list[list[int]]:
+        return pytest_projects.bundles(programs)
+
+    def list_together(
+        self, programs: Sequence[Program], capture: Capture
+    ) -> list[list[Test] | None]:
+        listed = _list_together(dict(enumerate(programs)), capture)
+        return [listed.get(index) for index in range(len(programs))]
 
     def body_of(self, test: Test) -> str | None:
-        return f"{Path(test.file).name}:{test.own_name.partition('[')[0].rpartition('::')[2]}"
+        without_parameters = test.own_name.partition("[")[0]
+        function = without_parameters.rpartition("::")[2]
+        return f"{Path(test.file).name}:{function}"
 
     def body_in(self, host_stack: Stack) -> str | None:
         for frame, caller in itertools.pairwise(host_stack):
             if caller.function == "pytest_pyfunc_call" and frame.file:
                 return f"{Path(frame.file).name}:{frame.function}"
         return None
+
+
+def read_event(line: str) -> TestEvent | None:
+    if "##cudasan##" not in line:  # This rejects most lines faster than the pattern does.
+        return None
+    match = _EVENT.search(line)
+    if not match:
+        return None
+    status, quoted_name = match.groups()
+    try:
+        name = json.loads(quoted_name)
+    except ValueError:
+        return None
+    if status == "started":
+        return Started(name)
+    if status == "xfailed":
+        return Ended(name, Outcome.PASSED, ended_early=True)
+    return Ended(name, Outcome(status))
+
+
+def _node_of(test: Test) -> str:
+    """Return the part of a node id that follows its file."""
+    return test.own_name.partition("::")[2]
+
+
+def _with_plugin(program: Program, *options: str) -> Program:
+    return program.with_arguments("-p", "cudasan_pytest", *options)
+
+
+def _collect(program: Program, capture: Capture) -> _Collection | _FailedCollection:
+    with tempfile.TemporaryDirectory() as scratch:
+        importing = Path(scratch, "importing")
+        importing.touch()
+        try:
+            return _collect_into(Path(scratch), program, capture)
+        except Unlistable as error:
+            return _FailedCollection(error, os.fsdecode(importing.read_bytes()))
+
+
+def _collect_into(scratch: Path, program: Program, capture: Capture) -> _Collection:
+    collecting = _with_plugin(program, "--collect-only", "-qq", f"--cudasan-list={scratch}")
+    status, output, errors = capture(collecting)
+    listing = scratch / "tests.json"
+    if status not in (_OK, _INTERRUPTED, _NO_TESTS) or not listing.exists():
+        raise listing_failed(status, output + errors)
+    found = json.loads(listing.read_bytes())
+    tests = [(path, Test(**fields)) for path, fields in found["tests"]]
+    # The plugin lists each collection error as a broken test.
+    if status == _INTERRUPTED and not any(test.broken for _, test in tests):
+        raise listing_failed(status, output + errors)
+    return _Collection(tests, found["root"], found["targets"])
+
+
+def _with_all_targets(programs: Sequence[Program]) -> Program:
+    """Add the targets of the other programs to the first."""
+    first, *others = programs
+    added = tuple(target for program in others for target in program.targets)
+    position = first.argv.index(first.targets[0]) + 1
+    argv = first.argv[:position] + added + first.argv[position:]
+    return replace(first, argv=argv, targets=first.targets + added)
+
+
+def _owner_of(path: str, owners: Mapping[Path, int]) -> int | None:
+    """Return the index of the program that has this path, or a directory above it, as a target."""
+    for each in (Path(path), *Path(path).parents):
+        if each in owners:
+            return owners[each]
+    return None
+
+
+def _list_together(programs: Mapping[int, Program], capture: Capture) -> dict[int, list[Test]]:
+    """List programs in one process. The result lacks each that has to be listed alone."""
+    if len(programs) < 2:
+        return {}
+    owners = {
+        path: index
+        for index, program in programs.items()
+        for path in pytest_projects.paths_of(program)
+    }
+    joined = _with_all_targets(list(programs.values()))
+    collection = _collect(joined, capture)
+    if isinstance(collection, _FailedCollection):
+        culprit = _owner_of(collection.importing, owners)
+        if culprit is None:
+            return {}
+        others = {index: program for index, program in programs.items() if index != culprit}
+        return _list_together(others, capture)
+    # Options can add paths, or move the rootdir so that node ids depend on the other paths.
+    has_other_targets = sorted(collection.targets) != sorted(joined.targets)
+    if has_other_targets or not all(path.is_relative_to(collection.root) for path in owners):
+        return {}
+    return _tests_by_owner(collection, owners)
+
+
+def _tests_by_owner(collection: _Collection, owners: Mapping[Path, int]) -> dict[int, list[Test]]:
+    paths = {path for path, _ in collection.tests}
+    owner_by_path = {path: _owner_of(path, owners) for path in paths}
+    listed: dict[int, list[Test]] = {}
+    for path, test in collection.tests:
+        owner = owner_by_path[path]
+        if owner is None:
+            return {}
+        listed.setdefault(owner, []).append(test)
+    # Another suite's file may have caused a collection error.
+    return {
+        owner: tests for owner, tests in listed.items() if not any(test.broken for test in tests)
+    }

@@ -12,7 +12,7 @@ from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python.programs import is_python
 
 from .base import Framework
-from .capabilities import DetectsPrograms, Trait, UndoesRepeat
+from .capabilities import DetectsPrograms, Trait, UndoesRepeat, traits_of
 from .cases import CASES, Cases
 from .catch2 import Catch2
 from .command import COMMAND, Command
@@ -99,7 +99,7 @@ def frameworks() -> dict[str, Framework]:
 
 @cache
 def traits(kind: str) -> frozenset[Trait]:
-    return frozenset(trait for trait in Trait if getattr(framework(kind), trait, False))
+    return traits_of(framework(kind))
 
 
 @cache

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Self
 
-#: Changes to an environment. None removes a variable.
+#: Changes to an environment, in which None removes a variable.
 Changes = Mapping[str, str | None]
 
+#: The time that a framework spends on a selection grows with the square of its length. From this
+#: many tests on, it is worth leaving out a selection that names them all.
 _LONG_SELECTION = 200
 
 
@@ -34,7 +36,7 @@ class Test:
     shared_name: str = ""
     #: Its place, from 0, among the tests that the framework picks when asked for this one.
     occurrence: int = 0
-    #: How many those are, if only a process of its own can tell it from them.
+    #: How many tests the framework picks. Above 1, this test needs a process of its own.
     among: int = 1
 
     @property
@@ -42,21 +44,29 @@ class Test:
         return self.shared_name or self.name
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A batch carries thousands, and a dataclass with slots is slow to pickle by default."""
-        identity = self.shared_name, self.occurrence, self.among
-        return Test, (self.name, self.file, self.skip, self.broken, *identity)
+        # A batch carries thousands of tests, and a dataclass with slots pickles slowly by default.
+        fields = (
+            self.name,
+            self.file,
+            self.skip,
+            self.broken,
+            self.shared_name,
+            self.occurrence,
+            self.among,
+        )
+        return Test, fields
 
 
 def numbered(tests: Sequence[Test]) -> list[Test]:
-    """Tests that share a name become `name`, `name #2` and so on."""
+    """Rename the tests that share a name to `name`, `name #2` and so on."""
     listed = {test.name for test in tests}
-    last: dict[str, int] = {}
+    last_number: dict[str, int] = {}
     unique = []
     for test in tests:
-        number = last.get(test.name, 0) + 1
+        number = last_number.get(test.name, 0) + 1
         while number > 1 and f"{test.name} #{number}" in listed:
             number += 1
-        last[test.name] = number
+        last_number[test.name] = number
         if number > 1:
             test = replace(test, name=f"{test.name} #{number}", shared_name=test.name)
         unique.append(test)
@@ -65,7 +75,7 @@ def numbered(tests: Sequence[Test]) -> list[Test]:
 
 @dataclass(frozen=True)
 class Expectation:
-    """How CTest judges a plain command."""
+    """The properties by which CTest judges a plain command."""
 
     will_fail: bool = False
     skip_code: int | None = None
@@ -80,7 +90,7 @@ class Expectation:
 
 @dataclass(frozen=True)
 class Runner:
-    """How to list the cases of a program that no framework knows, and tell that one has run."""
+    """Says how to list the cases of a program that no framework knows, and to see that one ran."""
 
     list_command: tuple[str, ...]
     list_pattern: str | None = None
@@ -97,10 +107,10 @@ class Program:
     expectation: Expectation = Expectation()
     #: The arguments that are files, directories or node ids to take tests from.
     targets: tuple[str, ...] = ()
-    #: How many tests it runs as it stands, if a batch of that many can only be those.
+    #: How many tests it runs when none is selected, or 0 if its group does not have them all.
     listed: int = 0
     runner: Runner | None = None
-    #: Once it is listed, the index of the source that it came from.
+    #: The index of the source that it came from, which is set when it is listed.
     source: int | None = field(default=None, compare=False, repr=False)
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -108,12 +118,26 @@ class Program:
         merged = {**inherited, **self.env}
         return {name: value for name, value in merged.items() if value is not None}
 
+    def with_arguments(self, *arguments: str) -> Self:
+        return replace(self, argv=(*self.argv, *arguments))
+
+    def with_variables(self, changes: Changes) -> Self:
+        return replace(self, env={**self.env, **changes})
+
+    def without_variables(self, names: Iterable[str]) -> Self:
+        return self.with_variables(dict.fromkeys(names))
+
+    def without_targets(self) -> list[str]:
+        """Return the words of the command, apart from the paths and node ids of its tests."""
+        return [word for word in self.argv if word not in self.targets]
+
     def listing(self, tests: Iterable[Test]) -> Self:
+        """Record that these are all of the program's tests."""
         return replace(self, listed=sum(not test.skip for test in tests))
 
     def needs_no_selection(self, tests: Sequence[Test]) -> bool:
-        """The time that a framework spends on a selection grows with the square of its length."""
-        return len(tests) == self.listed >= _LONG_SELECTION
+        """Tell whether these are all of the program's tests, and too many to be worth naming."""
+        return len(tests) == self.listed and len(tests) >= _LONG_SELECTION
 
 
 @dataclass(frozen=True)
@@ -137,22 +161,24 @@ def with_fixtures(constraints: Sequence[Constraints], chosen: set[int]) -> set[i
     """Add to these indices the setups and cleanups that they need, as CTest does."""
     while True:
         required = {name for index in chosen for name in constraints[index].requires}
-        helpers = {
-            i for i, each in enumerate(constraints) if required & {*each.sets_up, *each.cleans_up}
+        fixtures = {
+            index
+            for index, each in enumerate(constraints)
+            if required.intersection(each.sets_up + each.cleans_up)
         }
-        if helpers <= chosen:
+        if fixtures <= chosen:
             return chosen
-        chosen = chosen | helpers
+        chosen = chosen | fixtures
 
 
 @dataclass(frozen=True)
 class Variant:
-    """A group's program with one tool's own arguments."""
+    """What a group's program lists when it is given one tool's own arguments."""
 
     args: tuple[str, ...]
-    #: The `own_name` of each test that it lists with them.
+    #: The `own_name` of each test that is listed.
     names: frozenset[str] = frozenset()
-    #: Why it cannot be listed with them.
+    #: Why the program cannot be listed with these arguments.
     broken: str | None = None
 
 
@@ -167,23 +193,20 @@ class Group:
     constraints: Constraints = Constraints()
     #: The CTest entry that runs each test.
     entries: Mapping[str, str] = field(default_factory=dict)
-    #: Set where only CTest can recreate the tests' surroundings.
+    #: The build directory, if only CTest can give the tests their variables or fixtures.
     ctest_directory: str | None = None
-    #: Tools under which another source runs these tests, so that this group's source must not.
+    #: The tools under which another source runs these tests, so that this group does not.
     taken_tools: frozenset[str] = frozenset()
-    #: For each tool that has arguments of its own.
+    #: The keys are the tools that have arguments of their own.
     variants: Mapping[str, Variant] = field(default_factory=dict)
 
+    def with_only(self, tests: Sequence[Test]) -> Self:
+        """Narrow the group to some of its tests."""
+        entries = {test.name: self.entries[test.name] for test in tests} if self.entries else {}
+        return replace(self, tests=tuple(tests), entries=entries)
+
     def separated(self) -> list[Self]:
-        """With a group of its own for each test that cannot share a process."""
-        parts = [[test for test in self.tests if test.among == 1]]
-        parts += [[test] for test in self.tests if test.among > 1]
-        return [
-            replace(
-                self,
-                tests=tuple(tests),
-                entries={test.name: self.entries[test.name] for test in tests if self.entries},
-            )
-            for tests in parts
-            if tests
-        ]
+        """Give each test that cannot share a process a group of its own."""
+        sharing = [test for test in self.tests if test.among == 1]
+        groups = [self.with_only(sharing)] if sharing else []
+        return groups + [self.with_only([test]) for test in self.tests if test.among > 1]

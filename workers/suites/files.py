@@ -1,4 +1,4 @@
-"""The files that tests depend on, whose they are, and whether they have changed."""
+"""The files that tests depend on, which of them are the project's, and whether they changed."""
 
 import hashlib
 import os
@@ -14,71 +14,99 @@ from typing import Self
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.test import Program, Test
 
-#: A directory with one of these is a system, an environment or a toolkit.
+LIBRARY_PATH = "LD_LIBRARY_PATH"
+
+#: A directory that holds one of these is a prefix: a system, an environment or a toolkit.
 _PREFIX_MARKS = (
     "pyvenv.cfg",
     "conda-meta",
-    *(f"bin/{name}" for name in ("env", "python3", "nvcc", "mpirun", "cmake")),
+    "bin/env",
+    "bin/python3",
+    "bin/nvcc",
+    "bin/mpirun",
+    "bin/cmake",
 )
 
+#: Software is installed into these directories of a prefix.
 _PREFIX_PARTS = ("bin", "sbin", "lib", "lib64", "libexec", "share", "include", "etc")
 
 #: Too much lies below these for them to be a project.
 _TOO_WIDE = ("/", "/usr", "/opt", "/home", "/var")
 
-
-def is_prefix(directory: Path) -> bool:
-    marks = (directory / mark for mark in _PREFIX_MARKS)
-    return directory == Path("/usr/local") or any(map(os.path.exists, marks))
+_LDD_LINE = re.compile(r"^\t(?:\S+ => )?(.*/.*) \(0x[0-9a-f]+\)$", re.MULTILINE)
+_LDD_SECONDS = 60
 
 
-def is_installed(path: str) -> bool:
-    above = (Path(path), *Path(path).parents)
-    return any(each.name in _PREFIX_PARTS and is_prefix(each.parent) for each in above)
+def files_of(program: Program, tests: Sequence[Test]) -> set[str]:
+    """Return the files that must not change while these tests are swept."""
+    return framework(program.kind).files(program, tests)
 
 
-def _above_with(path: str, name: str) -> list[Path]:
-    return [each for each in (Path(path), *Path(path).parents) if os.path.exists(each / name)]
+def _path_and_parents(path: str) -> tuple[Path, ...]:
+    return (Path(path), *Path(path).parents)
+
+
+def _parents_holding(path: str, name: str) -> list[Path]:
+    """Return the directories at or above a path that hold this name, the nearest first."""
+    return [each for each in _path_and_parents(path) if os.path.exists(each / name)]
 
 
 def repository_of(directory: str) -> Path | None:
-    return next(iter(_above_with(directory, ".git")), None)
+    repositories = _parents_holding(directory, ".git")
+    return repositories[0] if repositories else None
+
+
+def is_prefix(directory: Path) -> bool:
+    """Tell whether software is installed under this directory, as it is under /usr."""
+    has_mark = any(os.path.exists(directory / mark) for mark in _PREFIX_MARKS)
+    return has_mark or directory == Path("/usr/local")
+
+
+def is_installed(path: str) -> bool:
+    return any(
+        each.name in _PREFIX_PARTS and is_prefix(each.parent) for each in _path_and_parents(path)
+    )
 
 
 @dataclass(frozen=True)
 class Project:
+    """The directories that hold the user's own files, as opposed to installed software."""
+
     directories: frozenset[str] = frozenset()
 
     @classmethod
     def at(cls, root: str) -> Self:
-        """The repository that holds this directory, or else the directory."""
+        """Make a project of this directory, and of the repository that holds it."""
         return cls().including(root, repository_of(root) or root)
 
     def including(self, *directories: str | Path) -> Self:
-        both = {form(each) for each in directories for form in (os.path.abspath, os.path.realpath)}
-        return type(self)(self.directories | both.difference(_TOO_WIDE))
+        added = {os.path.abspath(directory) for directory in directories}
+        added |= {os.path.realpath(directory) for directory in directories}
+        return replace(self, directories=self.directories | added.difference(_TOO_WIDE))
 
     def around(self, path: str) -> Self:
-        """With the build that a suite's program or directory belongs to, wherever that is."""
+        """Add the build that a suite's program or directory belongs to, wherever that is."""
         if is_installed(path):
             return self
-        here = Path(path) if os.path.isdir(path) else Path(path).parent
-        beside = here.parent / "lib", here.parent / "lib64", Path(path).resolve().parent
-        near = beside if os.path.isfile(path) else ()
-        return self.including(here, *near, *_above_with(path, "CMakeCache.txt"))
+        directory = Path(path) if os.path.isdir(path) else Path(path).parent
+        added = [directory, *_parents_holding(path, "CMakeCache.txt")]
+        if os.path.isfile(path):
+            link_target = Path(path).resolve()
+            added += [directory.parent / "lib", directory.parent / "lib64", link_target.parent]
+        return self.including(*added)
 
     def holds(self, path: str) -> bool:
-        above = map(str, (Path(path), *Path(path).parents))
-        return not self.directories.isdisjoint(above) and not is_installed(path)
+        is_inside = any(str(each) in self.directories for each in _path_and_parents(path))
+        return is_inside and not is_installed(path)
 
 
 @dataclass(frozen=True)
 class FileState:
-    #: The SHA-256 of its content, or None if it cannot be read.
+    #: The SHA-256 of the file's content, or None if it cannot be read.
     digest: str | None
-    #: Its size, modification time, change time and inode. Empty if it cannot be read.
+    #: Its size, modification time, change time and inode, or nothing if it cannot be read.
     signature: tuple[int, ...]
-    #: In a listing, the project's own libraries that it loads.
+    #: The project's own libraries that it loads. Only a listing fills these in.
     libraries: Mapping[str, "FileState"] = field(default_factory=dict, compare=False)
     #: The directory and the variables with which it loads those. Its tests may have others, since
     #: the settings can give one tool, or some tests, another build of a library on purpose.
@@ -86,17 +114,18 @@ class FileState:
 
 
 def signature_of(path: str) -> tuple[int, ...]:
+    """Return numbers that change whenever a file does, without reading it."""
     try:
         status = os.stat(path)
     except OSError:
         return ()
-    if stat.S_ISDIR(status.st_mode):  # Its times change whenever a test writes a file.
+    if stat.S_ISDIR(status.st_mode):  # A directory's times change whenever a test writes a file.
         return (status.st_ino,)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def file_state(path: str, known: FileState | None = None) -> FileState:
-    """The file is read only if its signature is not that of `known`."""
+    """Return a file's state. The file is read only if its signature is not that of `known`."""
     signature = signature_of(path)
     if known and known.signature == signature:
         return known
@@ -108,29 +137,26 @@ def file_state(path: str, known: FileState | None = None) -> FileState:
 
 
 def with_libraries(files: Mapping[str, FileState]) -> dict[str, FileState]:
-    return {**{p: each for state in files.values() for p, each in state.libraries.items()}, **files}
+    """Return these files together with the libraries that they load."""
+    libraries: dict[str, FileState] = {}
+    for state in files.values():
+        libraries.update(state.libraries)
+    return {**libraries, **files}
 
 
 class KnownFiles:
-    """Reads a file once, however many threads ask: every program of a build may load it."""
+    """Reads a file once, however many threads ask, since every program of a build may load it."""
 
     def __init__(self) -> None:
         self._states: dict[str, FileState] = {}
         self._locks: dict[str, threading.Lock] = {}
 
     def state(self, path: str, likely: FileState | None = None) -> FileState:
+        """Return a file's state. If it still has the signature of `likely`, it is not read."""
         with self._locks.setdefault(path, threading.Lock()):
-            state = self._states[path] = file_state(path, self._states.get(path, likely))
+            state = file_state(path, self._states.get(path, likely))
+            self._states[path] = state
         return state
-
-
-def files_of(program: Program, tests: Sequence[Test]) -> set[str]:
-    return framework(program.kind).files(program, tests)
-
-
-LIBRARY_PATH = "LD_LIBRARY_PATH"
-
-_FOUND = re.compile(r"^\t(?:\S+ => )?(.*/.*) \(0x[0-9a-f]+\)$", re.MULTILINE)
 
 
 def is_elf(path: str | os.PathLike[str]) -> bool:
@@ -142,43 +168,47 @@ def is_elf(path: str | os.PathLike[str]) -> bool:
 
 
 def loaded_by(path: str, cwd: str, environment: Mapping[str, str]) -> list[str]:
-    """As the loader spells them. It only looks them up: none of their code runs."""
+    """Return a program's libraries as the loader spells them. None of their code runs."""
     if not is_elf(path):
         return []
-    env = {name: environment[name] for name in [LIBRARY_PATH] if name in environment}
+    env = {name: value for name, value in environment.items() if name == LIBRARY_PATH}
     # A program's $ORIGIN is where its links lead, but ldd takes the path as it is.
     command = ["ldd", os.path.realpath(path)]
     try:
-        answer = subprocess.run(command, cwd=cwd, env=env, capture_output=True, timeout=60)
+        ldd = subprocess.run(command, cwd=cwd, env=env, capture_output=True, timeout=_LDD_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         return []
-    return [os.path.join(cwd, each) for each in _FOUND.findall(os.fsdecode(answer.stdout))]
+    return [os.path.join(cwd, library) for library in _LDD_LINE.findall(os.fsdecode(ldd.stdout))]
 
 
 def own_libraries(
     path: str, cwd: str, environment: Mapping[str, str], project: Project
 ) -> list[str]:
-    """Those in the project or in the program's build, and those that it finds through $ORIGIN."""
+    """Return a program's libraries that are in the project, in its build or under its $ORIGIN."""
     if not is_elf(path) or is_installed(path):
         return []
-    project, origin = project.around(path), os.path.dirname(os.path.realpath(path))
-    return [
-        library
-        for spelt in loaded_by(path, cwd, environment)
-        if project.holds(library := os.path.normpath(spelt))
-        or (spelt.startswith(f"{origin}/") and not is_installed(library))
-    ]
+    project = project.around(path)
+    origin = os.path.dirname(os.path.realpath(path))
+    own = []
+    for spelling in loaded_by(path, cwd, environment):
+        library = os.path.normpath(spelling)
+        found_through_origin = spelling.startswith(f"{origin}/")
+        if project.holds(library) or (found_through_origin and not is_installed(library)):
+            own.append(library)
+    return own
 
 
 def state_with_libraries(
-    path: str, program: Program, base: Mapping[str, str], project: Project, known: KnownFiles
+    path: str, program: Program, inherited: Mapping[str, str], project: Project, known: KnownFiles
 ) -> FileState:
-    """Of a file that this program runs."""
-    own = own_libraries(path, program.cwd, program.environment(base), project)
+    """Return the state of a file that a program runs, and of the own libraries that it loads."""
+    libraries = own_libraries(path, program.cwd, program.environment(inherited), project)
     env = {name: value for name, value in program.env.items() if name == LIBRARY_PATH}
-    listed_as = Program("", (path,), program.cwd, env, source=program.source)
-    libraries = {each: known.state(each) for each in own}
-    return replace(known.state(path), libraries=libraries, listed_as=listed_as)
+    return replace(
+        known.state(path),
+        libraries={library: known.state(library) for library in libraries},
+        listed_as=Program(kind="", argv=(path,), cwd=program.cwd, env=env, source=program.source),
+    )
 
 
 class Loader:
@@ -191,13 +221,18 @@ class Loader:
     def wrong_library(
         self, path: str, cwd: str, environment: Mapping[str, str], wanted: Mapping[str, FileState]
     ) -> str | None:
-        """The first of `wanted` that the program would not load here with that content."""
-        key = path, cwd, environment.get(LIBRARY_PATH)
-        if wanted and key not in self._loaded:
+        """Return the first of `wanted` that the program would not load here with that content."""
+        if not wanted:
+            return None
+        key = (path, cwd, environment.get(LIBRARY_PATH))
+        if key not in self._loaded:
             self._loaded[key] = loaded_by(path, cwd, environment)
-        loaded = self._loaded.get(key, ())
-        for library, state in wanted.items() if loaded else ():
-            namesakes = (e for e in loaded if os.path.basename(e) == os.path.basename(library))
-            if all(self._known.state(each, state).digest != state.digest for each in namesakes):
+        loaded = self._loaded[key]
+        if not loaded:  # ldd gave no answer, so there is nothing to compare.
+            return None
+        for library, state in wanted.items():
+            name = os.path.basename(library)
+            namesakes = [each for each in loaded if os.path.basename(each) == name]
+            if not any(self._known.state(each, state).digest == state.digest for each in namesakes):
                 return library
         return None

@@ -9,8 +9,9 @@ from cudasan_batch.workers.model.test import Changes, Program, Runner
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """Relative paths start at `root`."""
+    """One SUITE argument or `[[suite]]` table, which may stand for several suites."""
 
+    #: Relative paths start here.
     root: str
     path: str | None = None
     command: tuple[str, ...] = ()
@@ -23,34 +24,37 @@ class Source:
     labels: tuple[str, ...] = ()
     exclude_labels: tuple[str, ...] = ()
     runner: Runner | None = None
-    #: Globs for libraries that it loads by itself. None if its kernels are not to be listed.
+    #: Globs for the libraries that it loads by itself, or None if its kernels are not wanted.
     libraries: tuple[str, ...] | None = None
     #: Further arguments, for each tool that has some.
     tool_args: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The names of the suites that are wanted from it, if not all are.
     only: tuple[str, ...] = ()
-    #: The tools that it is limited to, if any.
+    #: The tools that it is limited to, or None for every tool.
     tools: tuple[str, ...] | None = None
-    #: How its tests are to run, by key. These are only compared with another source's.
+    #: The settings for running its tests. They serve only to compare it with another source.
     settings: Mapping[str, object] = field(default_factory=dict)
 
 
-class Naming(Enum):
+class FoundBy(Enum):
+    #: The user gave the suite's own path.
     PATH = auto()
+    #: The user gave its command.
     COMMAND = auto()
-    #: By a glob, or by a directory that holds it.
+    #: The user gave a glob, or a directory that holds it.
     SEARCH = auto()
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A suite that has been found, and not yet listed. Those with one name are one suite."""
+    """A suite that has been found and not yet listed. Candidates with one name are one suite."""
 
+    #: The index of its source.
     source: int
     name: str
     program: Program
-    #: Its parents tell it from another suite with the same name.
+    #: Its absolute path. The directories in it tell it from another suite of the same name.
     origin: str
-    naming: Naming = Naming.PATH
+    found_by: FoundBy = FoundBy.PATH
     #: How many other suites its source stands for.
     siblings: int = 0
