@@ -35,7 +35,10 @@ from cudasan_batch.workers.sanitizer.launches import shape_bits
 from standins.nights import begin, finish, result
 from standins.repository import Repository
 
-SUITES, KERNELS, BATCH, BUDGET = 100, 20_000, 500, 1200
+SUITES = 100
+KERNELS = 20_000
+BATCH = 500
+BUDGET = 1200
 SYMBOLS = [f"_ZN7library11kernel{n // 10:05d}ILi{n % 10}EEEvPKfPfi" for n in range(KERNELS)]
 
 
@@ -54,7 +57,7 @@ def compiled(changed=None):
             suites=suites,
             file=f"/repo/src/file{n // 100}.cu",
             line=n % 100,
-            digest=f"{n + (n == changed):016x}",
+            digest=f"{n + 1 if n == changed else n:016x}",
         )
         for n, (symbol, name) in enumerate(zip(SYMBOLS, map(name_of_kernel, SYMBOLS), strict=True))
     ]
@@ -70,7 +73,8 @@ def launches_of_a_test(rng, weights, shapes):
 
 
 def store(path, commit):
-    rng, inventing = random.Random(1), 0.0
+    rng = random.Random(1)
+    inventing = 0.0
     weights = list(itertools.accumulate(1 / n for n in range(1, KERNELS + 1)))
     shapes = [shape_bits(str(2**n), str(threads)) for n in range(12) for threads in (32, 128, 256)]
     writer = begin(path / "store", coverage=True, git_commit=commit, git_branch="main")
@@ -93,7 +97,7 @@ def store(path, commit):
 
 
 def chosen(path, commit, kernels=(), **flags):
-    """As far as the first tests that are handed to the scheduler."""
+    """Choose tests, up to the point where the first of them are handed to the scheduler."""
     work = []
     for suite in range(SUITES):
         tests = {name: Test(name) for name in names_in(suite)}
@@ -137,5 +141,6 @@ with scratch_bench(standins=False) as bench:
         process = subprocess.Popen([sys.executable, *sys.argv, "--step", step, bench.path, commit])
         _, status, usage = os.wait4(process.pid, 0)
         assert not status, f"{step} failed"
-        cpu, wall = usage.ru_utime + usage.ru_stime, time.monotonic() - began
+        cpu = usage.ru_utime + usage.ru_stime
+        wall = time.monotonic() - began
         print(f"{step}: {cpu:.1f} s of CPU, {wall:.1f} s in all, {usage.ru_maxrss / 1024:.0f} MB")

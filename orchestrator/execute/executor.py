@@ -1,4 +1,7 @@
-"""What the loop needs of whatever runs its workers. An `id` is one worker's, and so one GPU's."""
+"""What the loop needs from whatever runs its workers.
+
+Each worker has one GPU, so an `id` stands for both.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,7 +34,7 @@ class Left:
     id: int
     name: str
     cause: str
-    #: Otherwise it was found unfit, and is not replaced.
+    #: A worker that died is replaced. One that was found unfit is not.
     died: bool
 
 
@@ -45,22 +48,22 @@ class Executor(Protocol):
 
     @property
     def supplying(self) -> bool:
-        """Whether a node is getting the suites."""
+        """Whether the suites are being sent to a node."""
 
     @property
     def can_grow(self) -> bool:
         """Whether GPUs that do not exist yet could still join."""
 
     def listen(self, timeout: float) -> list[WorkerEvent]:
-        """Returns as soon as something has happened, or after `timeout` seconds."""
+        """Return as soon as something has happened, or after `timeout` seconds."""
 
     def send(self, order: Order) -> None: ...
 
     def list_suites(self, id: int, sources: Sequence[Source]) -> None:
-        """The listings come in that worker's updates."""
+        """Have a worker list the suites. The listings come in its updates."""
 
     def retire(self, id: int) -> None:
-        """Ends its processes. Nothing more is heard from it."""
+        """End a worker's processes. Nothing more is heard from that worker."""
 
     def close(self) -> None: ...
 
@@ -70,14 +73,14 @@ class Elastic(Protocol):
     """An executor whose GPUs are a cluster's, where other jobs could use them."""
 
     def want(self, demand: Demand) -> float:
-        """Asks for GPUs, or withdraws requests. Returns how many are worth keeping."""
+        """Ask for GPUs or withdraw requests, and return how many GPUs are worth keeping."""
 
     def give_back(self, id: int) -> None:
-        """An idle worker ends, and frees its GPU. Nothing more is heard from it."""
+        """End an idle worker and free its GPU. Nothing more is heard from that worker."""
 
 
 def worker_call(order: Order) -> tuple[str, *tuple[object, ...]]:
-    """The `Worker` method that carries out an order, and its arguments."""
+    """Return the name of the `Worker` method that carries out an order, and its arguments."""
     match order:
         case Start(_, batch):
             return "start", batch

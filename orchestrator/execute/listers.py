@@ -2,6 +2,7 @@
 
 import queue
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -15,50 +16,59 @@ from cudasan_batch.workers.suites.model import Source
 
 from .executor import Executor, Joined, Left, Updated, WorkerEvent
 
+#: A suite that one node could not list waits this long for another node to join and try.
+_GRACE_SECONDS = 15
 
-def difference_from_ours(theirs: Mapping[str, FileState]) -> str | None:
+
+def _differs_here(path: str, state: FileState) -> bool:
+    """Return whether this machine has the file too, but with other content."""
+    digest = file_state(path, state).digest
+    return digest is not None and digest != state.digest
+
+
+def _difference_from_ours(theirs: Mapping[str, FileState]) -> str | None:
     for path, state in with_libraries(theirs).items():
-        if file_state(path, state).digest not in (None, state.digest):
-            return f"{path} {'has other content' if state.digest else 'is missing'} there"
+        if _differs_here(path, state):
+            return f"{path} has other content there" if state.digest else f"{path} is missing there"
     return None
 
 
 def was_rebuilt(path: str, files: Mapping[str, FileState]) -> bool:
-    """For a file that a worker has found changed: whether it has changed here too."""
-    listed = with_libraries(files)[path]
-    return file_state(path, listed).digest not in (None, listed.digest)
+    """Return whether a file that a worker has found changed has changed on this machine too."""
+    return _differs_here(path, with_libraries(files)[path])
 
 
-#: How long a flawed listing waits for a node that can do better.
-_GRACE_SECONDS = 15
-
-
-class Lister:
+class Lister(ABC):
     #: Whether every suite's listing has been taken.
     done = False
-    #: Whether one is being made.
+    #: Whether a listing is being made.
     busy = False
 
     def on_event(self, event: WorkerEvent) -> str | None:
-        """Returns why that worker's node must be left out, if it must."""
+        """Take note of a worker's event. Returns why its node must be left out, if it must."""
         return None
 
+    @abstractmethod
     def take(self, wait: float = 0) -> list[Listing]:
-        """The listings that have become ready. Raises NotFound."""
-        raise NotImplementedError
+        """Return the listings that have become ready. Raises NotFound if a suite is missing."""
 
 
 class _LocalLister(Lister):
     def __init__(self, listings: Iterator[Listing], pool: ThreadPoolExecutor) -> None:
         self._ready: queue.SimpleQueue[Listing] = queue.SimpleQueue()
-        self._job = pool.submit(lambda: list(map(self._ready.put, listings)))
+        self._job = pool.submit(self._collect, listings)
         self.busy = True
+
+    def _collect(self, listings: Iterator[Listing]) -> None:
+        for listing in listings:
+            self._ready.put(listing)
 
     def take(self, wait: float = 0) -> list[Listing]:
         time.sleep(wait)
         if self._job.done():
-            self._job.result()
-            self.done, self.busy = True, False
+            self._job.result()  # This raises whatever the listing raised.
+            self.done = True
+            self.busy = False
         return [self._ready.get() for _ in range(self._ready.qsize())]
 
 
@@ -69,68 +79,93 @@ def listing_here(sources: Sequence[Source], environment: Mapping[str, str]) -> I
 
 
 class ClusterLister(Lister):
-    """One node lists at a time. What it cannot list, the next one tries."""
+    """Has one node list at a time. What that node cannot list, the next one tries."""
 
     def __init__(self, sources: Sequence[Source], executor: Executor) -> None:
-        self._sources, self._executor = sources, executor
-        self._nodes: dict[int, str] = {}
-        self._tried: set[str] = set()
-        self._lister: int | None = None
+        self._sources = sources
+        self._executor = executor
+        self._node_of_worker: dict[int, str] = {}
+        self._tried_nodes: set[str] = set()
+        self._listing_worker: int | None = None
         self._ready: list[Listing] = []
-        self._sound: set[int] = set()
-        self._flawed: dict[int, Listing] = {}
+        #: How many listings there are, and the indices of those that have been accepted.
         self._total = 0
-        self._error: NotFound | None = None
-        self._first_end = 0.0
+        self._accepted: set[int] = set()
+        #: The listings that failed, by index. They are accepted if no node does better.
+        self._failed: dict[int, Listing] = {}
+        self._first_error: NotFound | None = None
+        self._grace_ends: float | None = None
 
     def on_event(self, event: WorkerEvent) -> str | None:
         match event:
             case Joined(id, _, node):
-                self._nodes[id] = node
+                self._node_of_worker[id] = node
             case Left(id):
-                self._nodes.pop(id, None)
-                self._lister = None if id == self._lister else self._lister
-            case Updated(id, update) if id == self._lister:
+                self._node_of_worker.pop(id, None)
+                if id == self._listing_worker:
+                    self._listing_worker = None
+            case Updated(id, update) if id == self._listing_worker:
                 for item in update.listings:
                     if not isinstance(item, Listing):
-                        self._tried.add(self._nodes[id])
-                        self._lister, self._error = None, self._error or item
-                        self._first_end = self._first_end or time.monotonic()
-                    elif fault := self._adopt(item):
-                        return fault
+                        self._on_node_finished(id, error=item)
+                    elif objection := self._on_listing(item):
+                        return objection
         return None
+
+    def _on_node_finished(self, worker: int, error: NotFound | None) -> None:
+        self._tried_nodes.add(self._node_of_worker[worker])
+        self._listing_worker = None
+        self._first_error = self._first_error or error
+        if self._grace_ends is None:
+            self._grace_ends = time.monotonic() + _GRACE_SECONDS
+
+    def _on_listing(self, listing: Listing) -> str | None:
+        """Keep a listing, or return why its node must be left out."""
+        if listing.total != self._total:
+            if self._accepted:
+                return "it has other suites than the node that listed first"
+            self._total = listing.total
+            self._failed = {}
+        if difference := _difference_from_ours(listing.files):
+            return difference
+        if listing.unlisted:
+            self._failed.setdefault(listing.index, listing)
+        else:
+            self._accept(listing)
+        return None
+
+    def _accept(self, listing: Listing) -> None:
+        if listing.index not in self._accepted:
+            self._accepted.add(listing.index)
+            self._ready.append(listing)
 
     @property
     def _all_listed(self) -> bool:
-        return 0 < self._total == len(self._sound)
+        return self._total > 0 and len(self._accepted) == self._total
 
-    def _adopt(self, listing: Listing) -> str | None:
-        if not self._sound and listing.total != self._total:
-            self._total, self._flawed = listing.total, {}
-        if listing.total != self._total:
-            return "it has other suites than the node that listed first"
-        if fault := difference_from_ours(listing.files):
-            return fault
-        if listing.unlisted:
-            self._flawed.setdefault(listing.index, listing)
-        elif listing.index not in self._sound:
-            self._sound.add(listing.index)
-            self._ready.append(listing)
-        return None
+    @property
+    def _in_grace_period(self) -> bool:
+        return self._grace_ends is not None and time.monotonic() <= self._grace_ends
+
+    def _try_next_node(self) -> None:
+        """Ask a node that has not tried yet. If there is none to wait for, accept the failures."""
+        for worker, node in self._node_of_worker.items():
+            if node not in self._tried_nodes:
+                self._listing_worker = worker
+                self._executor.list_suites(worker, self._sources)
+                return
+        if not self._tried_nodes or (self._in_grace_period and self._executor.expecting):
+            return
+        if self._first_error and not self._total:
+            raise self._first_error
+        for listing in self._failed.values():
+            self._accept(listing)
 
     def take(self, wait: float = 0) -> list[Listing]:
-        untried = [id for id, node in self._nodes.items() if node not in self._tried]
-        waited = self._first_end and time.monotonic() - self._first_end > _GRACE_SECONDS
-        if self._lister is None and not self._all_listed:
-            if untried:
-                self._lister = untried[0]
-                self._executor.list_suites(self._lister, self._sources)
-            elif self._tried and (waited or not self._executor.expecting):
-                if self._error and not self._total:
-                    raise self._error
-                self._ready += [each for i, each in self._flawed.items() if i not in self._sound]
-                self._sound |= self._flawed.keys()
+        if self._listing_worker is None and not self._all_listed:
+            self._try_next_node()
         self.done = self._all_listed
-        self.busy = not self.done and (self._lister is not None or bool(self._tried and not waited))
-        ready, self._ready = self._ready, []
+        self.busy = not self.done and (self._listing_worker is not None or self._in_grace_period)
+        ready = self._ready
+        self._ready = []
         return ready

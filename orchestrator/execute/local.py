@@ -21,29 +21,36 @@ _POLL_SECONDS = 0.1
 
 
 class InProcessExecutor:
-    can_grow = supplying = False
+    can_grow = False
+    supplying = False
 
     def __init__(self, setup: Setup, gpus: Sequence[str]) -> None:
         self._events: queue.SimpleQueue[WorkerEvent] = queue.SimpleQueue()
         self._workers: dict[int, Worker] = {}
-        self._threads = []
+        self._threads: list[threading.Thread] = []
         self.expecting = True
         for id, gpu in enumerate(gpus):
-            name = f"{socket.gethostname()} GPU {gpu}"
-            try:
-                worker = self._workers[id] = Worker(setup, gpu, setup.environment or os.environ)
-            except (GpuError, OptionError, SanitizerError) as error:
-                self._events.put(Left(id, name, str(error), died=False))
-                continue
-            info = replace(worker.info(), gpus_on_host=len(gpus))
-            self._events.put(Joined(id, name, "here", info))
-            self._threads.append(threading.Thread(target=self._poll, args=(id, name, worker)))
-            self._threads[-1].start()
+            self._start_worker(id, gpu, setup, gpus_on_host=len(gpus))
+
+    def _start_worker(self, id: int, gpu: str, setup: Setup, gpus_on_host: int) -> None:
+        name = f"{socket.gethostname()} GPU {gpu}"
+        try:
+            worker = Worker(setup, gpu, setup.environment or os.environ)
+        except (GpuError, OptionError, SanitizerError) as error:
+            self._events.put(Left(id, name, str(error), died=False))
+            return
+        self._workers[id] = worker
+        info = replace(worker.info(), gpus_on_host=gpus_on_host)
+        self._events.put(Joined(id, name, "here", info))
+        thread = threading.Thread(target=self._poll, args=(id, name, worker))
+        self._threads.append(thread)
+        thread.start()
 
     def _poll(self, id: int, name: str, worker: Worker) -> None:
         try:
             while id in self._workers:
-                if (update := worker.poll(_POLL_SECONDS)).unfit:
+                update = worker.poll(_POLL_SECONDS)
+                if update.unfit:
                     self._events.put(Left(id, name, update.unfit, died=False))
                     return
                 self._events.put(Updated(id, update))

@@ -15,46 +15,48 @@ from .target import Placement
 
 
 @contextmanager
-def canaries_here(target: Placement) -> Iterator[list[tuple[str, str]]]:
-    """Yields a list that gains a GPU's UUID and a tool as each canary passes.
+def _early_canaries(placement: Placement) -> Iterator[list[tuple[str, str]]]:
+    """Run canaries while Ray starts. The list gains a GPU's UUID and a tool as each one passes.
 
     A failure is not reported: the GPU's worker runs every canary that is not on the list.
     """
+    setup = placement.setup
+    sanitizer = placement.sanitizer
     passed: list[tuple[str, str]] = []
-    if not (target.setup.early_canaries and (sanitizer := target.sanitizer)):
+    if not (setup.early_canaries and sanitizer):
         yield passed
         return
-    wanted = {(gpu, checks.tool) for gpu in target.gpus for checks in target.setup.checks}
+    canaries = {(gpu, checks.tool) for gpu in placement.gpus for checks in setup.checks}
     with (
-        ThreadPoolExecutor(len(wanted) or 1) as pool,
-        closing(Processes(target.setup.environment or {})) as processes,
+        ThreadPoolExecutor(len(canaries) or 1) as pool,
+        closing(Processes(setup.environment or {})) as processes,
     ):
 
-        def attempt(gpu: str, tool: str) -> None:
+        def run(gpu: str, tool: str) -> None:
             result = run_canary(tool, sanitizer, gpu, processes, CANARY_TIMEOUTS[0])
             if not canary_failure(tool, result):
                 passed.append((gpu, tool))
 
-        for gpu, tool in wanted:
-            pool.submit(attempt, gpu, tool)
+        for gpu, tool in canaries:
+            pool.submit(run, gpu, tool)
         yield passed
 
 
 @contextmanager
-def open_executor(target: Placement, node_timeout: float) -> Iterator[Executor]:
-    """Raises ClusterError."""
-    setup = target.setup
+def open_executor(placement: Placement, node_timeout: float) -> Iterator[Executor]:
+    """Start the workers of a sweep. Raises ClusterError if Ray cannot be started or reached."""
+    setup = placement.setup
     with ExitStack() as stack:
-        if target.in_process:
-            yield stack.enter_context(closing(InProcessExecutor(setup, target.gpus)))
+        if placement.in_process:
+            yield stack.enter_context(closing(InProcessExecutor(setup, placement.gpus)))
             return
-        if target.address:
-            stack.enter_context(cluster_ray(target.address))
+        if placement.address:
+            stack.enter_context(cluster_ray(placement.address))
         else:
-            passed = stack.enter_context(canaries_here(target))
-            stack.enter_context(local_ray(target.gpus))
+            passed = stack.enter_context(_early_canaries(placement))
+            stack.enter_context(local_ray(placement.gpus))
             setup = replace(setup, canaries_passed=frozenset(passed))
+        # This imports Ray, which must first see the variables that have just been set.
         from .ray_executor import RayExecutor
 
-        executor = RayExecutor(setup, target, node_timeout)
-        yield stack.enter_context(closing(executor))
+        yield stack.enter_context(closing(RayExecutor(setup, placement, node_timeout)))

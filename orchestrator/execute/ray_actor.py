@@ -1,14 +1,21 @@
-"""The Ray actor around a `Worker`."""
+"""The Ray actor around a `Worker`.
+
+Nodes import this module, so it imports nothing else of the orchestrator.
+"""
 
 import os
 import pickle
+import socket
 from typing import Any
 
 import ray
 
 
 def node_environment() -> dict[str, str]:
-    """What `ray start` was given: a worker's own has Ray's additions, such as OMP_NUM_THREADS=1."""
+    """Return the environment that `ray start` was given.
+
+    A worker's own environment has Ray's additions, such as OMP_NUM_THREADS=1.
+    """
     import psutil
 
     raylet = psutil.Process(int(os.environ.get("RAY_RAYLET_PID") or os.getppid()))
@@ -16,25 +23,25 @@ def node_environment() -> dict[str, str]:
 
 
 def actor_class() -> Any:
-    # Defined in a function so that it travels by value: a node that lacks this product, or has
-    # another release of it, can then say so instead of failing to start the actor.
+    # The class is defined in a function so that it travels by value. A node that lacks this
+    # product, or has another release of it, can then say so instead of failing to start the actor.
     # Only bytes pass in and out, so Ray Client's server on the head needs no product either.
     class GpuActor:
         def join(self, version: str, pickled_setup: bytes) -> bytes:
-            return pickle.dumps(self._join(version, pickled_setup))
+            """Answer with the node's id, the worker's name, and what `_start_worker` returns."""
+            node = ray.get_runtime_context().get_node_id()
+            gpu = str(ray.get_gpu_ids()[0])
+            name = f"{socket.gethostname()} GPU {gpu}"
+            return pickle.dumps((node, name, self._start_worker(gpu, version, pickled_setup)))
 
-        def _join(self, version: str, pickled_setup: bytes) -> tuple[str, str, Any]:
-            """Returns the node's id, its name, and a WorkerInfo or why there is none."""
-            import socket
-
-            node, gpu = ray.get_runtime_context().get_node_id(), str(ray.get_gpu_ids()[0])
-            where = node, f"{socket.gethostname()} GPU {gpu}"
+        def _start_worker(self, gpu: str, version: str, pickled_setup: bytes) -> Any:
+            """Return the new worker's WorkerInfo, or a sentence on why there is no worker."""
             try:
                 import cudasan_batch
             except ImportError:
-                return *where, "cudasan-batch is not installed for its Ray"
+                return "cudasan-batch is not installed for its Ray"
             if cudasan_batch.__version__ != version:
-                return *where, f"it has cudasan-batch {cudasan_batch.__version__}, not {version}"
+                return f"it has cudasan-batch {cudasan_batch.__version__}, not {version}"
             from cudasan_batch.orchestrator.execute.ray_actor import node_environment
             from cudasan_batch.workers.model.errors import GpuError, OptionError, SanitizerError
             from cudasan_batch.workers.node.worker import Worker
@@ -43,8 +50,8 @@ def actor_class() -> Any:
             try:
                 self.worker = Worker(setup, gpu, setup.environment or node_environment())
             except (GpuError, OptionError, SanitizerError) as error:
-                return *where, str(error)
-            return *where, self.worker.info()
+                return str(error)
+            return self.worker.info()
 
         def call(self, method: str, arguments: bytes) -> bytes:
             return pickle.dumps(getattr(self.worker, method)(*pickle.loads(arguments)))

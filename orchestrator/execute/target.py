@@ -12,25 +12,27 @@ from cudasan_batch.workers.node.worker import Setup
 from cudasan_batch.workers.sanitizer.flags import Sanitizer, describe, locate
 from cudasan_batch.workers.suites.search import find
 
-from .supply import Supplier
+from .sending import SuiteSender
 from .turns import in_use
 
 
 @dataclass(frozen=True)
 class Placement:
     setup: Setup
-    #: A Ray cluster's. Without one, Ray is started here on `gpus`.
+    #: The address of a Ray cluster. Without one, the sweep runs on this machine.
     address: str | None = None
+    #: The UUIDs of this machine's GPUs that the sweep uses.
     gpus: tuple[str, ...] = ()
+    #: The largest number of a cluster's GPUs to use.
     limit: int | None = None
-    #: Why nothing can be checked here.
+    #: The reasons why nothing can be checked on this machine.
     obstacles: tuple[str, ...] = ()
-    #: This machine's, unless the sweep runs elsewhere or from recordings.
+    #: This machine's sanitizer, unless the sweep runs elsewhere or from recordings.
     sanitizer: Sanitizer | None = None
     #: Whether this machine's workers run in the driver's process, without Ray.
     in_process: bool = False
     #: Sends a cluster's nodes the suites that they lack.
-    supplier: Supplier | None = None
+    sender: SuiteSender | None = None
 
 
 def choose_placement(
@@ -39,33 +41,51 @@ def choose_placement(
     limit: int | None,
     replay: tuple[tuple[str, ...], Gpu] | None = None,
 ) -> Placement:
-    timeout = 2 * request.settings.node_timeout
-    setup = Setup(request.every_checks(), request.sanitizer, heartbeat_timeout=timeout)
+    """`replay` is a command that stands in for the sanitizer, and the GPU that it recorded."""
+    heartbeat_timeout = 2 * request.settings.node_timeout
+    setup = Setup(request.every_checks(), request.sanitizer, heartbeat_timeout=heartbeat_timeout)
     if address and address != "local":
-        supplier = Supplier(request) if request.settings.ship else None
-        return Placement(setup, address, limit=limit, supplier=supplier)
+        sender = SuiteSender(request) if request.settings.ship else None
+        return Placement(setup, address, limit=limit, sender=sender)
     setup = replace(setup, environment=dict(os.environ), replay=replay)
-    find(request.sources(), os.environ)
+    find(request.sources(), os.environ)  # A missing suite is reported before anything starts.
     if replay:
-        return Placement(setup, gpus=(replay[1].uuid,))
-    obstacles, gpus = [], []
+        _, recorded_gpu = replay
+        return Placement(setup, gpus=(recorded_gpu.uuid,))
+    return _on_this_machine(setup, request.sanitizer, limit)
+
+
+def _local_gpus(limit: int | None) -> list[Gpu]:
+    gpus = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if not limit:
+        return gpus
+    free_first = sorted(gpus, key=lambda gpu: in_use(gpu.uuid))
+    return free_first[:limit]
+
+
+def _on_this_machine(setup: Setup, stated_sanitizer: str | None, limit: int | None) -> Placement:
+    obstacles = []
+    gpus = []
     try:
-        gpus = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
-        gpus = sorted(gpus, key=lambda gpu: in_use(gpu.uuid))[:limit] if limit else gpus
+        gpus = _local_gpus(limit)
     except GpuError as error:
         obstacles.append(str(error))
-    path, sanitizer = None, None
+    path = None
+    sanitizer = None
     try:
-        path = locate(request.sanitizer, os.environ)
+        path = locate(stated_sanitizer, os.environ)
         sanitizer = describe([path], os.environ)
         for checks in setup.checks:
-            sanitizer.flags(checks)
+            sanitizer.flags(checks)  # This raises if the release lacks an option.
     except SanitizerError as error:
-        if request.sanitizer and not path:
+        if stated_sanitizer and not path:
             raise UsageError(str(error)) from None
         obstacles.append(str(error))
-    uuids = tuple(gpu.uuid for gpu in gpus)
-    setup = replace(setup, early_canaries=not any(gpu.exclusive for gpu in gpus))
+    # An exclusive GPU admits one process at a time, and early canaries run side by side.
+    early_canaries = not any(gpu.exclusive for gpu in gpus)
     return Placement(
-        replace(setup, sanitizer=path), gpus=uuids, obstacles=tuple(obstacles), sanitizer=sanitizer
+        replace(setup, sanitizer=path, early_canaries=early_canaries),
+        gpus=tuple(gpu.uuid for gpu in gpus),
+        obstacles=tuple(obstacles),
+        sanitizer=sanitizer,
     )

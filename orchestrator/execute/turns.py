@@ -9,6 +9,7 @@ import fcntl
 import os
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from cudasan_batch.orchestrator.schedule.scheduler import Scheduler
@@ -20,11 +21,14 @@ LOCK_DIRECTORY = "CUDASAN_LOCK_DIR"
 
 
 class _Lock:
-    """The kernel frees it when its holder dies. A directory, since any user may lock that."""
+    """A lock that the kernel frees when its holder dies.
+
+    It is a lock on a directory, since any user may take that.
+    """
 
     def __init__(self, name: str) -> None:
-        # Not under $TMPDIR, which CI runners set for each job.
-        path = Path(os.environ.get(LOCK_DIRECTORY) or "/tmp", name)
+        # All sweeps must find it, so it is not under $TMPDIR, which CI runners set for each job.
+        path = Path(os.environ.get(LOCK_DIRECTORY) or "/tmp", f"cudasan-{name}")
         with contextlib.suppress(FileExistsError):
             path.mkdir(parents=True)
             path.chmod(0o755)
@@ -42,7 +46,7 @@ class _Lock:
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
             self.held = False
 
-    def is_another_sweeps(self) -> bool:
+    def is_held_by_another(self) -> bool:
         free = self.take()
         self.release()
         return not free
@@ -52,66 +56,87 @@ class _Lock:
 
 
 def in_use(uuid: str) -> bool:
-    """Whether another sweep has this GPU."""
-    with contextlib.suppress(OSError), contextlib.closing(_Lock(f"cudasan-{uuid}")) as lock:
-        return lock.is_another_sweeps()
+    """Return whether another sweep has this GPU."""
+    with contextlib.suppress(OSError), contextlib.closing(_Lock(uuid)) as lock:
+        return lock.is_held_by_another()
     return False
 
 
-class Turns:
-    """Each GPU has a lock for the sweep that uses it, and one for the sweep that is next."""
+@dataclass(frozen=True)
+class _GpuLocks:
+    #: The sweep that uses the GPU holds this.
+    using: _Lock
+    #: The sweep whose turn is next holds this.
+    waiting: _Lock
 
+
+class Turns:
     def __init__(self, uuids: Sequence[str], say: Callable[[str], None]) -> None:
         self._opened = contextlib.ExitStack()
-        self._locks: dict[str, tuple[_Lock, _Lock]] = {}
+        self._locks: dict[str, _GpuLocks] = {}
         self._turn_ends = 0.0
         try:
             for uuid in sorted(uuids):
-                self._locks[uuid] = self._open(uuid), self._open(f"{uuid}.next")
-            taken = self._exchange(busy=(), has_work=True)
+                self._locks[uuid] = _GpuLocks(self._open(uuid), self._open(f"{uuid}.next"))
+            unavailable = self._take_turns(busy=(), has_work=True)
         except OSError as error:
             self.close()
-            self._locks, taken = {}, []
+            self._locks = {}
+            unavailable = []
             say(
                 f"warning: other sweeps may use the same GPUs, since these cannot be locked"
                 f" ({error}): set {LOCK_DIRECTORY} to a local directory that has flock"
             )
-        for uuid in taken:
+        for uuid in unavailable:
             say(f"{uuid} is in use by another sweep, so the two will take turns")
-        self.began_with_all = not taken
+        self.began_with_all = not unavailable
 
     def _open(self, name: str) -> _Lock:
-        return self._opened.enter_context(contextlib.closing(_Lock(f"cudasan-{name}")))
+        return self._opened.enter_context(contextlib.closing(_Lock(name)))
 
-    def _exchange(self, busy: Collection[str], has_work: bool) -> list[str]:
-        """Returns the GPUs on which nothing may start."""
-        taken = []
-        for uuid, (using, next_up) in self._locks.items():
-            if using.held:
-                if time.monotonic() > self._turn_ends and next_up.is_another_sweeps():
-                    taken.append(uuid)
-                    if uuid not in busy:
-                        using.release()
-            elif has_work and next_up.take() and using.take():
-                next_up.release()
-                # One clock for all, or two sweeps that need a pair might swap halves for ever.
-                self._turn_ends = time.monotonic() + TURN_SECONDS
+    def _take_turns(self, busy: Collection[str], has_work: bool) -> list[str]:
+        """Take and hand over GPUs. Returns the UUIDs of those on which nothing may start."""
+        unavailable = []
+        for uuid, locks in self._locks.items():
+            if locks.using.held:
+                is_ours = self._keep(locks, is_busy=uuid in busy)
             else:
-                taken.append(uuid)
-                if not has_work:
-                    next_up.release()
-        return taken
+                is_ours = self._acquire(locks, has_work=has_work)
+            if not is_ours:
+                unavailable.append(uuid)
+        return unavailable
+
+    def _keep(self, locks: _GpuLocks, *, is_busy: bool) -> bool:
+        """Return whether our turn goes on. If not, the GPU is handed over once it is idle."""
+        if time.monotonic() <= self._turn_ends or not locks.waiting.is_held_by_another():
+            return True
+        if not is_busy:
+            locks.using.release()
+        return False
+
+    def _acquire(self, locks: _GpuLocks, *, has_work: bool) -> bool:
+        """Wait in line for a GPU while there is work for it. Returns whether our turn has come."""
+        if not has_work:
+            locks.waiting.release()
+            return False
+        if not (locks.waiting.take() and locks.using.take()):
+            return False
+        locks.waiting.release()
+        # All GPUs share one clock, or two sweeps that need a pair might swap halves for ever.
+        self._turn_ends = time.monotonic() + TURN_SECONDS
+        return True
 
     def apply(self, scheduler: Scheduler) -> bool:
-        """Tells the scheduler which GPUs it may use. Returns whether it must wait for any."""
+        """Tell the scheduler which GPUs it may use. Returns whether it must wait for any."""
         if not self._locks:
             return False
         gpus = {gpu.worker.gpu.uuid: gpu for gpu in scheduler.gpus.values()}
         busy = [uuid for uuid, gpu in gpus.items() if gpu.batches]
-        taken = self._exchange(busy, any(queue.next_need for queue in scheduler.queues.values()))
+        has_work = any(queue.next_need for queue in scheduler.queues.values())
+        unavailable = self._take_turns(busy, has_work=has_work)
         for uuid, gpu in gpus.items():
-            gpu.ours = uuid not in taken
-        return not gpus.keys().isdisjoint(taken)
+            gpu.ours = uuid not in unavailable
+        return any(not gpu.ours for gpu in gpus.values())
 
     def close(self) -> None:
         self._opened.close()

@@ -1,4 +1,4 @@
-"""What this machine can check."""
+"""`doctor`: finds out whether this machine can run a sweep."""
 
 import os
 import platform
@@ -31,10 +31,11 @@ class Check:
     detail: str
 
 
-def _described(gpu: Gpu) -> str:
+def _describe_gpu(gpu: Gpu) -> str:
     facts = [gpu.name, f"driver {gpu.driver_version}", f"CUDA {gpu.cuda_version}"]
     if gpu.capability:
-        facts.append("compute capability {}.{}".format(*gpu.capability))
+        major, minor = gpu.capability
+        facts.append(f"compute capability {major}.{minor}")
     if gpu.exclusive:
         facts.append("exclusive-process mode, so one process at a time")
     if in_use(gpu.uuid):
@@ -42,7 +43,7 @@ def _described(gpu: Gpu) -> str:
     return ", ".join(facts)
 
 
-def _gpu(gpu: Gpu, sanitizer: Sanitizer | None) -> Iterator[Check]:
+def _check_gpu(gpu: Gpu, sanitizer: Sanitizer | None) -> Iterator[Check]:
     try:
         check_health(gpu)
     except GpuError as error:
@@ -51,13 +52,13 @@ def _gpu(gpu: Gpu, sanitizer: Sanitizer | None) -> Iterator[Check]:
     if sanitizer and (unsupported := why_unsupported(sanitizer.version, gpu)):
         yield Check(gpu.uuid, "failed", unsupported)
         return
-    yield Check(gpu.uuid, "ok", _described(gpu))
-    # There, a canary could take the GPU between two of the sweep's processes, and fail the second.
+    yield Check(gpu.uuid, "ok", _describe_gpu(gpu))
+    # On an exclusive GPU, a canary between two of a sweep's processes could make the second fail.
     if sanitizer and not (gpu.exclusive and in_use(gpu.uuid)):
-        yield from _canaries(gpu, sanitizer)
+        yield from _check_canaries(gpu, sanitizer)
 
 
-def _canaries(gpu: Gpu, sanitizer: Sanitizer) -> Iterator[Check]:
+def _check_canaries(gpu: Gpu, sanitizer: Sanitizer) -> Iterator[Check]:
     at_once = 1 if gpu.exclusive else len(TOOLS)
     with closing(Processes(os.environ)) as processes, ThreadPoolExecutor(at_once) as pool:
 
@@ -71,24 +72,43 @@ def _canaries(gpu: Gpu, sanitizer: Sanitizer) -> Iterator[Check]:
         yield from pool.map(check, TOOLS)
 
 
-def _store(store: Path) -> Check:
+def _check_store(store: Path) -> Check:
     try:
         check_format(store)
     except StoreError as error:
         return Check("store", "failed", str(error))
-    nearest = next(each for each in (store, *store.absolute().parents) if each.exists())
+    nearest = next(path for path in (store, *store.absolute().parents) if path.exists())
     if not os.access(nearest, os.W_OK):
         return Check("store", "failed", f"{nearest} is not writable")
-    free = shutil.disk_usage(nearest).free / 1e9
-    return Check("store", "ok", f"{store}: {len(run_directories(store))} runs, {free:,.1f} GB free")
+    runs = len(run_directories(store))
+    free_gb = shutil.disk_usage(nearest).free / 1e9
+    return Check("store", "ok", f"{store}: {runs} runs, {free_gb:,.1f} GB free")
+
+
+def _check_packages() -> Check:
+    versions = [f"{name} {version(name)}" for name in ("ray", "duckdb", "pyarrow")]
+    versions.append(f"Python {platform.python_version()}")
+    return Check("packages", "ok", ", ".join(versions))
+
+
+def _check_host() -> Check:
+    free_gib = HostMemory().available() / 2**30
+    detail = f"{usable_cores()} usable cores, {free_gib:,.1f} GiB of memory available"
+    return Check("host", "ok", detail)
+
+
+def _check_optional_program(names: list[str], needed_for: str) -> Check:
+    """Look for a program that goes by any of these names."""
+    for name in names:
+        if path := shutil.which(name):
+            return Check(names[0], "ok", path)
+    return Check(names[0], "absent", f"needed only for {needed_for}")
 
 
 def check_up(stated_sanitizer: str | None, store: Path) -> Iterator[Check]:
-    packages = [f"{name} {version(name)}" for name in ("ray", "duckdb", "pyarrow")]
-    yield Check("packages", "ok", ", ".join([*packages, f"Python {platform.python_version()}"]))
-    free = HostMemory().available() / 2**30
-    yield Check("host", "ok", f"{usable_cores()} usable cores, {free:,.1f} GiB of memory available")
-    yield _store(store)
+    yield _check_packages()
+    yield _check_host()
+    yield _check_store(store)
     sanitizer = None
     try:
         sanitizer = describe([locate(stated_sanitizer, os.environ)], os.environ)
@@ -98,12 +118,8 @@ def check_up(stated_sanitizer: str | None, store: Path) -> Iterator[Check]:
         yield Check("compute-sanitizer", "failed", str(error))
     try:
         for gpu in visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES")):
-            yield from _gpu(gpu, sanitizer)
+            yield from _check_gpu(gpu, sanitizer)
     except GpuError as error:
         yield Check("GPUs", "failed", str(error))
-    for names, use in [
-        (["ctest"], "CTest directories"),
-        (["cu++filt", "c++filt"], "mangled names"),
-    ]:
-        path = next(filter(None, map(shutil.which, names)), None)
-        yield Check(names[0], "ok" if path else "absent", path or f"needed only for {use}")
+    yield _check_optional_program(["ctest"], needed_for="CTest directories")
+    yield _check_optional_program(["cu++filt", "c++filt"], needed_for="mangled names")

@@ -1,37 +1,42 @@
 """Turns signals, a deadline and the caller's event into a request to stop."""
 
+import math
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
 BUDGET_SPENT = "the budget was spent"
 
-#: Of a budget, this share is kept for shutting down and publishing, up to this many seconds.
-_RESERVE_SHARE, _MAX_RESERVE = 0.1, 15
+#: This share of a budget is kept for shutting down and publishing, up to a limit.
+_RESERVE_SHARE = 0.1
+_MAX_RESERVE_SECONDS = 15
+
+
+def _signals_to_handle() -> list[signal.Signals]:
+    if threading.current_thread() is not threading.main_thread():
+        return []  # Only the main thread may set handlers.
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a hang-up is not for us.
+        signals.append(signal.SIGHUP)
+    return signals
 
 
 class Stop:
     def __init__(self, max_duration: float | None, asked: threading.Event | None) -> None:
         self._asked = asked
         self._began = time.monotonic()
-        self._deadline = self._began + (max_duration or float("inf"))
-        self._budget_ends = float("inf")
-        self._signal: int | None = None
-        # Under nohup, a hang-up is not meant for us.
-        self._signals = [
-            n for n in _SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN
-        ]
-        if threading.current_thread() is not threading.main_thread():
-            self._signals = []
+        self._deadline = self._began + (max_duration or math.inf)
+        self._budget_ends = math.inf
+        self._signals = _signals_to_handle()
+        self._received_signal: int | None = None
 
     @property
     def reason(self) -> str | None:
-        if self._signal:
-            return f"interrupted by {signal.Signals(self._signal).name}"
+        """Why the sweep must stop, or None while it may go on."""
+        if self._received_signal:
+            return f"interrupted by {signal.Signals(self._received_signal).name}"
         if self._asked and self._asked.is_set():
             return "stopped by the caller"
         if time.monotonic() > self._deadline:
@@ -39,16 +44,18 @@ class Stop:
         return BUDGET_SPENT if self.budget_left() <= 0 else None
 
     def set_budget(self, seconds: float) -> None:
-        self._budget_ends = self._began + seconds - min(_RESERVE_SHARE * seconds, _MAX_RESERVE)
+        reserve = min(_RESERVE_SHARE * seconds, _MAX_RESERVE_SECONDS)
+        self._budget_ends = self._began + seconds - reserve
 
     def budget_left(self) -> float:
         return self._budget_ends - time.monotonic()
 
     def request(self, number: int, frame: object = None) -> None:
-        self._signal = number
+        """Handle a signal."""
+        self._received_signal = number
 
     def listen(self) -> None:
-        """Ray installs its own SIGTERM handler when it starts, so this is called again then."""
+        """Install the handlers. Call this again after starting Ray, which replaces SIGTERM's."""
         for number in self._signals:
             signal.signal(number, self.request)
 

@@ -15,9 +15,10 @@ def prepare(store: Path, upload: bool = True) -> None:
 
 
 def upload(store: Path, run_id: str) -> str | None:
-    """Returns why the run could not be uploaded, if it could not."""
+    """Upload a run if its store is in a bucket. Returns a message if that fails."""
     run = store / "runs" / run_id
-    if not ((bucket := bucket_of(store)) and transfer.awaits_upload(run)):
+    bucket = bucket_of(store)
+    if not bucket or not transfer.awaits_upload(run):
         return None
     try:
         transfer.upload(bucket, run)
@@ -30,5 +31,5 @@ def upload(store: Path, run_id: str) -> str | None:
 
 
 def without_upload(code: Exit) -> Exit:
-    """History would silently lack the run, so the job must not pass."""
+    """Return the exit code after a failed upload. History lacks the run, so it must not pass."""
     return Exit.UNCHECKED if code in (Exit.OK, Exit.TEST_FAILED) else code

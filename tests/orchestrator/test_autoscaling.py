@@ -20,7 +20,8 @@ def test_a_sweep_grows_from_no_gpu_to_its_limit_and_lets_the_nodes_go(bench):
 
         def has(count):
             time.sleep(0.2)
-            ever.update(now := nodes())
+            now = nodes()
+            ever.update(now)
             return len(now) == count
 
         assert has(0)
@@ -49,12 +50,12 @@ def test_a_sweep_grows_from_no_gpu_to_its_limit_and_lets_the_nodes_go(bench):
         (Demand(), None, 6, 0, 6),
         (Demand(), 4, 6, 0, 4),
         (Demand(), 8, 0, 1, 0),  # The next node would have the same fault.
-        (Demand(500, 1, False), 8, 1, 0, 8),
-        (Demand(3, 1, False), 8, 1, 0, 3),
-        (Demand(500, 1, False), None, 6, 0, 6),
-        (Demand(500, 20, False), None, 6, 0, 20),
-        (Demand(2, 1, False), None, 6, 0, 2),
-        (Demand(2, 2, True), None, 6, 0, 6),  # Two GPUs must be on one node.
+        (Demand(500, 1, open_ended=False), 8, 1, 0, 8),
+        (Demand(3, 1, open_ended=False), 8, 1, 0, 3),
+        (Demand(500, 1, open_ended=False), None, 6, 0, 6),
+        (Demand(500, 20, open_ended=False), None, 6, 0, 20),
+        (Demand(2, 1, open_ended=False), None, 6, 0, 2),
+        (Demand(2, 2, open_ended=True), None, 6, 0, 6),  # Two GPUs must be on one node.
     ],
 )
 def test_what_is_asked_for(demand, limit, at_hand, unfit, asked):
@@ -62,6 +63,8 @@ def test_what_is_asked_for(demand, limit, at_hand, unfit, asked):
 
 
 def test_a_short_lull_gives_no_gpu_back():
-    recent, busy, quiet = RecentDemand(), Demand(9, 2, False), Demand(1, 1, False)
+    recent = RecentDemand()
+    busy = Demand(usable=9, worthwhile=2, open_ended=False)
+    quiet = Demand(usable=1, worthwhile=1, open_ended=False)
     readings = [(busy, 0), (quiet, 4), (quiet, 6)]
     assert [recent.after(*each) for each in readings] == [busy, busy, quiet]

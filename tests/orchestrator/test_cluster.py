@@ -31,7 +31,7 @@ def cluster(nodes_bench):
 
 @pytest.fixture
 def bench(tmp_path, nodes_bench, cluster):
-    """With the state of the cluster's stand-ins, and with no GPU of its own."""
+    """The submitter shares the state of the cluster's stand-ins, and has no GPU of its own."""
     bench = Bench(tmp_path / "café bench [1]")
     bench.state = nodes_bench.state
     bench.env = nodes_bench.env | {"RAY_ADDRESS": cluster.address, "STANDIN_GPUS": "0"}
@@ -105,8 +105,9 @@ def test_unfit_nodes_are_left_out_with_the_cause_named(bench, cluster):
     cluster.add_node([2], PYTHONPATH=f"{bench.path}/old:{bench.env['PYTHONPATH']}")
     waits = "sh touch began.$CUDA_VISIBLE_DEVICES; until [ -e go ]; do sleep 0.1; done"
     suite = bench.gtest({f"A.{n}": [CLEAN, waits] for n in range(4)})
+    errors = bench.path / "errors"
     with (
-        open(errors := bench.path / "errors", "w") as file,
+        open(errors, "w") as file,
         bench.start("submit", suite, "--isolate", "--procs-per-gpu", 1, stderr=file) as driver,
     ):
         try:
@@ -166,7 +167,8 @@ def undisturbed(tmp_path_factory):
 
 
 def test_a_test_program_that_is_killed_in_mid_sweep_changes_nothing(tmp_path, undisturbed):
-    bench, cases = Bench(tmp_path), mixed_suite(40, 0)
+    bench = Bench(tmp_path)
+    cases = mixed_suite(40, 0)
     cases["S2.T25"].append("sh if mkdir struck; then kill -9 $PPID; fi")
     assert sweep(bench, bench.gtest(cases)).code == 1
     assert (contents(bench), (bench.path / "struck").exists()) == (undisturbed, True)
@@ -188,12 +190,13 @@ def test_a_fault_in_mid_sweep_changes_nothing(bench, cluster, undisturbed, victi
         wait_until(lambda: time.sleep(0.5) or bench.results())
         bench.write("armed", "")
         wait_until((bench.path / "paused").exists)
-        {
+        faults = {
             "actor": lambda: cluster.actors(victim_node)[0].kill(),
             "node": lambda: cluster.kill_node(victim_node),
             "frozen node": lambda: cluster.freeze(victim_node),
             "driver": driver.kill,
-        }[victim]()
+        }
+        faults[victim]()
         bench.write("struck", "")
         output, errors = driver.communicate(timeout=180)
     assert driver.returncode == (-9 if victim == "driver" else 1), errors

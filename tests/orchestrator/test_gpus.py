@@ -58,7 +58,8 @@ def test_an_exclusive_gpu_runs_one_process_at_a_time_canaries_included(bench, ex
 
 
 def test_no_test_starts_on_an_exclusive_gpu_while_suites_are_listed(bench, exclusive):
-    _, slow = (bench.gtest({"A.T": CLEAN}, name) for name in ("quick", "slow"))
+    bench.gtest({"A.T": CLEAN}, "quick")
+    slow = bench.gtest({"A.T": CLEAN}, "slow")
     waits = "until [ -e admitted ]; do sleep 0.02; done; touch listed"
     bench.script("wrapper", f'case "$*" in *list*) {waits};; esac; "{slow}" "$@"')
 

@@ -46,7 +46,8 @@ def site(tmp_path_factory):
         hosts.start_ray(
             hosts.head, [], f"--include-dashboard={HAS_JOBS}", f"--dashboard-host={HEAD}"
         )
-        one, two = hosts.add_host("one"), hosts.add_host("two")
+        one = hosts.add_host("one")
+        two = hosts.add_host("two")
         hosts.start_ray(one, [0])
         hosts.start_ray(two, [1])
         laptop = hosts.add_host("laptop", submits=True)
@@ -59,7 +60,8 @@ def submit(site, host, address, **options):
 
 
 def test_suites_are_sent_once_and_give_a_local_sweeps_rows_though_a_link_is_cut(site):
-    bench, hosts = site.bench, site.hosts
+    bench = site.bench
+    hosts = site.hosts
     armed = bench.write(".state/armed", "")
     with submit(site, hosts.head, f"{HEAD}:6379") as driver:
         try:
@@ -103,7 +105,8 @@ def test_a_wrong_token_is_refused(site):
 
 
 def test_ray_client_leaves_a_run_to_resume_when_its_server_dies(site):
-    env, head = {**site.bench.env, "RAY_CLIENT_RECONNECT_GRACE_PERIOD": "0"}, site.hosts.head
+    env = {**site.bench.env, "RAY_CLIENT_RECONNECT_GRACE_PERIOD": "0"}
+    head = site.hosts.head
     with submit(site, site.laptop, f"ray://{HEAD}:10001", env=env) as driver:
         assert any("tests to run" in line for line in driver.stderr)
         servers = [pid for pid, each in head.processes().items() if "specific-server" in each]

@@ -59,8 +59,10 @@ def test_a_worker_that_dies_while_it_lists_costs_no_suite_and_doubles_none(liste
 
 
 def test_a_node_with_other_suites_or_other_content_is_refused(lister, tmp_path):
-    (program := tmp_path / "suite").write_text("ours")
-    ours, theirs = ({str(program): each} for each in (file_state(program), FileState("0", ())))
+    program = tmp_path / "suite"
+    program.write_text("ours")
+    ours = {str(program): file_state(program)}
+    theirs = {str(program): FileState("0", ())}
     assert "has other content" in hear(lister, 1, listing(0, files=theirs))
     assert hear(lister, 1, listing(0, files=ours)) is None
     assert "other suites" in hear(lister, 1, listing(1, total=3))

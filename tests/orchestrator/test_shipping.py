@@ -17,9 +17,9 @@ from cudasan_batch.orchestrator.execute.ray_session import (
     cluster_ray,
     private_variables,
 )
-from cudasan_batch.orchestrator.execute.supply import Supplier
+from cudasan_batch.orchestrator.execute.sending import SuiteSender
 from cudasan_batch.workers.node.held_directory import held
-from cudasan_batch.workers.node.shipping.copies import OutputRestorer
+from cudasan_batch.workers.node.shipping.paths import OutputRestorer
 from cudasan_batch.workers.node.shipping.site import Site
 from cudasan_batch.workers.process.batch import Batch
 from cudasan_batch.workers.sanitizer.checks import Checks
@@ -104,7 +104,8 @@ def rows(swept):
 @pytest.mark.parametrize("kind", [gtest, python, ctest, cudf, lit, cases, script])
 def test_copies_give_the_same_rows_and_logs_name_the_submitters_files(node, kind):
     settings = kind(node.project)
-    there, here = node.sweep(settings), node.sweep_here(settings)
+    there = node.sweep(settings)
+    here = node.sweep_here(settings)
     assert there.sent and rows(there) == rows(here)
     assert "clean" in {row.verdict for row in there.rows}
     assert not [row for row in there.rows if row.log and str(node.cache) in there.log(row.test)]
@@ -143,7 +144,8 @@ def test_coverage_finds_the_libraries_of_copies_under_the_same_names(node, bench
 
 def test_the_copies_of_a_killed_sweep_are_removed_by_the_next(node):
     node.project.script("check", f"echo {CLEAN}")
-    (killed := node.cache / "sweeps/killed").mkdir(parents=True)
+    killed = node.cache / "sweeps/killed"
+    killed.mkdir(parents=True)
     (killed / "cudasan.lock").touch()
     with held(node.cache / "sweeps/running") as running:
         node.sweep(CHECK)
@@ -151,7 +153,8 @@ def test_the_copies_of_a_killed_sweep_are_removed_by_the_next(node):
 
 
 def test_only_content_that_the_cache_lacks_is_sent(node):
-    project, settings = node.project, CHECK + "data = ['data']"
+    project = node.project
+    settings = CHECK + "data = ['data']"
     project.script("check", f"echo {CLEAN}; cmp data/large data/twin && echo more >>data/large")
     content = os.urandom(9 * 2**20)
     project.write("data/empty", "")
@@ -159,7 +162,8 @@ def test_only_content_that_the_cache_lacks_is_sent(node):
         (project.path / "data" / name).write_bytes(content)
     project.write("undeclared", "stays here")
     # What the test appends to its copy must reach neither the cache nor the other copy.
-    assert [(each.sent, each.code) for each in map(node.sweep, [settings] * 2)] == [(3, 0), (0, 0)]
+    sweeps = [node.sweep(settings), node.sweep(settings)]
+    assert [(each.sent, each.code) for each in sweeps] == [(3, 0), (0, 0)]
     project.write("data/empty", "now full")
     assert node.sweep(settings).sent == 1
     (node.cache / "by-content" / files.file_state(project.path / "check").digest).write_text("bad")
@@ -196,11 +200,16 @@ def test_a_node_with_the_same_content_is_sent_nothing_and_one_with_an_old_librar
 
 
 def test_a_shared_file_system_is_told_without_reading_a_file(node):
-    supplier = Supplier(request_for(node.project, with_library(node.project, CASES, ".")))
-    site, sent = Site({}), []
+    sender = SuiteSender(request_for(node.project, with_library(node.project, CASES, ".")))
+    site = Site({})
+    sent = []
+
+    def call(method, *arguments):
+        return getattr(site, method)(*arguments)
+
     with patch("builtins.open", side_effect=AssertionError):
-        fault = supplier.supply("", "", lambda step, *a: getattr(site, step)(*a), sent.append)
-    assert (fault, sent) == (None, [])
+        failure = sender.send_to("node", "host", call, sent.append)
+    assert (failure, sent) == (None, [])
 
 
 @pytest.mark.parametrize("other", ["lib/libanswer.so", "later.so"])
@@ -227,7 +236,8 @@ def test_a_node_whose_own_variable_leads_to_another_library_is_noticed(bench):
 
 
 def test_two_libraries_of_one_name_are_not_taken_for_each_other(bench):
-    library(namesake := bench.path / "plugins/libanswer.so", answer=41)
+    namesake = bench.path / "plugins/libanswer.so"
+    library(namesake, answer=41)
     settings = with_library(bench, CASES, ".", "-Wl,--no-as-needed", str(namesake))
     assert set(sweep(bench, settings=settings).not_clean) == {"A.Overruns"}
 
@@ -254,7 +264,12 @@ def test_a_copy_that_would_load_the_nodes_own_library_is_refused(node):
 
 def test_a_program_that_is_rebuilt_while_it_is_sent_is_refused(node):
     node.project.script("check", f"echo {CLEAN}")
-    node.before = lambda step: step == "expect" and node.project.script("check", "echo @cudb")
+
+    def rebuild(step):
+        if step == "expect":
+            node.project.script("check", "echo @cudb")
+
+    node.before = rebuild
     swept = node.sweep(CHECK)
     assert swept.code == 3
     assert "check has changed since the sweep began" in swept.run.problems[0]
@@ -281,7 +296,8 @@ def test_bad_data_and_an_unsafe_cache_are_named(node):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 100])
 def test_paths_are_restored_wherever_a_read_ends(size):
-    text, restore = b"/c/f/src/a.cu:1 /c/other //c/f/b /c/", OutputRestorer("/c/f")
+    text = b"/c/f/src/a.cu:1 /c/other //c/f/b /c/"
+    restore = OutputRestorer("/c/f")
     reads = [text[start : start + size] for start in range(0, len(text), size)]
     assert b"".join(map(restore, [*reads, b""])) == b"/src/a.cu:1 /c/other //b /c/"
 

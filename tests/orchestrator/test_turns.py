@@ -14,17 +14,18 @@ from cudasan_batch.orchestrator.execute import turns
 from standins.bench import CLEAN, wait_until
 from standins.in_process import Swept, standing_in, sweep
 
-GPU, OTHER = "GPU-00-standin", "GPU-11-standin"
+GPU = "GPU-00-standin"
+OTHER = "GPU-11-standin"
 
 
 def holding(bench, *uuids):
-    """As another sweep does, until the block ends."""
+    """Hold these GPUs as another sweep does, until the block ends."""
     with standing_in(bench):
         return closing(turns.Turns(uuids, pytest.fail))
 
 
 def run_beside(bench, suite, until=None):
-    """`sweep` sets the environment, which two threads cannot both do."""
+    """Run a sweep without setting the environment, which two threads cannot both do."""
     place = {"cwd": str(bench.path), "suites": (str(suite),), "in_process": True}
     swept = Swept(bench, until)
     request = SweepRequest(**place, procs_per_gpu=2, isolate=True)
@@ -51,7 +52,9 @@ def test_a_sweep_that_asks_gets_the_gpu_once_the_others_turn_is_over(
         elif isinstance(event, events.Progress) and event.total:
             bench.write("asked", "")
 
-    long, short, log = suite("L", 4), suite("S", 2), bench.write("order", "")
+    long = suite("L", 4)
+    short = suite("S", 2)
+    log = bench.write("order", "")
     with standing_in(bench), ThreadPoolExecutor(1) as pool:
         first = pool.submit(run_beside, bench, long)
         wait_until(lambda: log.read_text() == "LL")
@@ -62,8 +65,8 @@ def test_a_sweep_that_asks_gets_the_gpu_once_the_others_turn_is_over(
 
 def test_a_sweep_that_waits_starts_no_process_and_can_be_stopped(bench):
     with holding(bench, GPU):
-        suite, settings = bench.gtest({"A.T": CLEAN}), "gpu_wait = 0.1"
-        swept = sweep(bench, suite, settings=settings, max_duration=1)
+        suite = bench.gtest({"A.T": CLEAN})
+        swept = sweep(bench, suite, settings="gpu_wait = 0.1", max_duration=1)
     assert (swept.code, swept.batches) == (130, [])
     assert not (bench.state / "canaries").exists()
 

@@ -39,7 +39,9 @@ def _is_agent(process):
 class Cluster:
     def __init__(self, bench, variables, head):
         self._env = {**bench.env, **variables}
-        self._frozen, self._plain = [], {}
+        self._frozen = []
+        #: The nodes that `having` has made, by their GPUs.
+        self._plain = {}
         bench.env.update({k: v for k, v in variables.items() if k != "HOME"})
         with patch.dict(os.environ, self._env, clear=True):
             import ray.cluster_utils
@@ -60,7 +62,7 @@ class Cluster:
             return self._cluster.add_node(num_gpus=len(gpus), **_SMALL)
 
     def having(self, *nodes):
-        """Leaves it one node for each of these lists of GPUs. Those that it has are kept."""
+        """Leave the cluster with one node for each list of GPUs, reusing those that it has."""
         self.thaw()
         wanted = [tuple(gpus) for gpus in nodes]
         kept = {gpus: self._plain.get(gpus) for gpus in wanted}
@@ -85,7 +87,7 @@ class Cluster:
         _kill(agents)  # They would outlive it by minutes.
 
     def freeze(self, node):
-        """Its Ray processes stop. Its tests and their guard run on, as they would if Ray hung."""
+        """Stop a node's Ray processes. Its tests and their guard run on, as if Ray hung."""
         for process in [self.raylet(node), *self.raylet(node).children()]:
             with contextlib.suppress(psutil.Error):
                 process.suspend()

@@ -49,14 +49,14 @@ class Host:
         self.init = next(each for each in family if each.name() == "bash")
         self._proc = Path(f"/proc/{self.init.pid}/root/proc")
         spaces = ["--user", "--net", "--mount", "--uts", "--pid", "--preserve-credentials"]
-        #: Put before a command, it runs that on this host.
+        #: These words run the command that follows them on this host.
         self.enter = ["nsenter", f"--target={self.init.pid}", *spaces]
 
     def shell(self, script):
         subprocess.run([*self.enter, "sh", "-ec", script], check=True)
 
     def processes(self):
-        """The command line of each, by its id on this host."""
+        """Return the command line of each process, by its id on this host."""
         found = {}
         for directory in self._proc.glob("[0-9]*"):
             with contextlib.suppress(OSError):
@@ -78,10 +78,12 @@ class Host:
 
 
 class Hosts:
-    """Only those that submit see what is in the `hidden` directory."""
+    """Only the hosts that submit see what is in the `hidden` directory."""
 
     def __init__(self, bench, hidden, stack):
-        self._bench, self._hidden, self._stack = bench, hidden, stack
+        self._bench = bench
+        self._hidden = hidden
+        self._stack = stack
         variables = stack.enter_context(private_variables())
         token = bench.write("token", variables["RAY_AUTH_TOKEN"])
         kept = ["HOME", "PYTHONUSERBASE", "RAY_TMPDIR", "RAY_AUTH_MODE", "RAY_USAGE_STATS_ENABLED"]
@@ -89,7 +91,8 @@ class Hosts:
         bench.env["RAY_raylet_start_wait_time_s"] = "60"
         self._switch = stack.enter_context(contextlib.closing(Host("switch", _UNSHARE + _AS_ROOT)))
         self._switch.shell("ip link add name switch type bridge; ip link set dev switch up")
-        self._count, self._ray_files = 1, Path(variables["RAY_TMPDIR"], "ray")
+        self._count = 1
+        self._ray_files = Path(variables["RAY_TMPDIR"], "ray")
         self._ray_files.mkdir()
         self.head = self.add_host("head", submits=True)
 
@@ -103,7 +106,9 @@ class Hosts:
             f"ip link add name {name} type veth peer name eth0 netns {pids[-2]};"
             f" ip link set dev {name} master switch up"
         )
-        own = ["/var/tmp", "/dev/shm", self._ray_files, *([self._hidden] * (not submits))]
+        own = ["/var/tmp", "/dev/shm", self._ray_files]
+        if not submits:
+            own.append(self._hidden)
         host.shell(
             f"ip address add 198.51.100.{self._count}/24 dev eth0; ip link set eth0 up;"
             + "".join(f" mount -t tmpfs none {shlex.quote(str(each))};" for each in own)
@@ -111,11 +116,12 @@ class Hosts:
         return host
 
     def start_ray(self, host, gpus, *options):
-        """Returns once the node has joined."""
+        """Start Ray on a host, and return once the node has joined."""
         role = ["head", HEAD, "--no-monitor"] if host is self.head else ["worker", HEAD]
         command = [*host.enter, RAY_NODE, *role, f"--num-gpus={len(gpus)}", *_SMALL, *options]
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)), "PYTHONUNBUFFERED": "1"}
-        log, env = self._bench.state / f"{host.name}.log", {**self._bench.env, **visible}
+        log = self._bench.state / f"{host.name}.log"
+        env = {**self._bench.env, **visible}
         for _ in range(_START_TRIES):
             host.signal(host.processes(), signal.SIGKILL)  # What an earlier one left holds ports.
             with open(log, "w") as output:
@@ -130,7 +136,7 @@ class Hosts:
         self._switch.shell(f"ip link set dev {host.name} {state}")
 
     def start(self, host, *arguments, **options):
-        """A module of this Python, run in the hidden directory."""
+        """Run a module of this Python on a host, in the hidden directory."""
         command = [*host.enter, "env", f"--chdir={self._hidden}", sys.executable, "-m"]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
         options.setdefault("env", self._bench.env)

@@ -20,16 +20,19 @@ class OneNode:
 
     def __init__(self, bench):
         self.project = Bench(bench.path / "project")
-        self.project.env, self.project.store = bench.env, bench.store
-        self.own, self.cache = bench.path / "own", bench.path.parent / "cache"
+        self.project.env = bench.env
+        self.project.store = bench.store
+        self.own = bench.path / "own"
+        self.cache = bench.path.parent / "cache"
         self._aside = bench.path / "aside"
         #: Called before each step of sending, with its name.
         self.before = lambda step: None
 
     @contextlib.contextmanager
     def _as_the_node(self):
-        moves = [(self.project.path, self._aside), (self.own, self.project.path)]
-        moves = moves[: 1 + self.own.exists()]
+        moves = [(self.project.path, self._aside)]
+        if self.own.exists():
+            moves.append((self.own, self.project.path))
         for old, new in moves:
             os.rename(old, new)
         try:
@@ -39,8 +42,8 @@ class OneNode:
                 os.rename(new, old)
 
     @contextlib.contextmanager
-    def _open(self, target, *_, swept):
-        executor = InProcessExecutor(target.setup, ["0"])
+    def _open(self, placement, *_, announce):
+        executor = InProcessExecutor(placement.setup, ["0"])
 
         def call(step, *arguments):
             self.before(step)
@@ -51,23 +54,29 @@ class OneNode:
             return answer
 
         with contextlib.closing(executor):
-            if target.supplier and (fault := target.supplier.supply("node", "node", call, swept)):
-                executor._events.put(Left(0, "node", fault, died=False))
-            with self._as_the_node(), patch.object(listers, "file_state", self._submitters):
+            if placement.sender:
+                failure = placement.sender.send_to("node", "node", call, announce)
+                if failure:
+                    executor._events.put(Left(0, "node", failure, died=False))
+            with (
+                self._as_the_node(),
+                patch.object(listers, "file_state", self._submitters_file_state),
+            ):
                 yield executor
 
-    def _submitters(self, path, known):
+    def _submitters_file_state(self, path, known):
         return file_state(path.replace(str(self.project.path), str(self._aside)), known)
 
     def sweep_here(self, settings, **flags):
         return sweep(self.project, settings=settings, store=self.project.store, **flags)
 
     def sweep(self, settings, **flags):
-        """`sent` has an event for each time that files were sent."""
-        sent, place = [], {"address": "node:6379", "in_process": False}
+        """Sweep on the node. The result's `sent` is the number of files that were sent."""
+        sent = []
+        place = {"address": "node:6379", "in_process": False}
 
         def opened(*arguments, **_):
-            return self._open(*arguments, swept=sent.append)
+            return self._open(*arguments, announce=sent.append)
 
         with patch.object(sweep_module, "open_executor", opened):
             swept = self.sweep_here(f"cache_dir = '{self.cache}'\n{settings}", **place, **flags)

@@ -3,7 +3,8 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 
@@ -12,9 +13,17 @@ from cudasan_batch.workers.model.gpu import SLICE_PREFIX, Gpu
 
 T = TypeVar("T")
 
+#: On an exclusive GPU, a killed process or another user's short job has this long to leave.
+WAIT_SECONDS = 30
+
+_POLL_SECONDS = 0.05
+
+_LOST = "NVML reports the GPU lost or in error"
+
 
 @contextlib.contextmanager
 def _nvml(failure: str) -> Iterator[None]:
+    """Turn an error of NVML into a GpuError that starts with `failure`."""
     try:
         yield
     except pynvml.NVMLError as error:
@@ -28,8 +37,8 @@ def _if_supported(query: Callable[..., T], *arguments: Any) -> T | None:
         if error.value in (
             pynvml.NVML_ERROR_NOT_SUPPORTED,
             pynvml.NVML_ERROR_NO_PERMISSION,
-            pynvml.NVML_ERROR_INVALID_ARGUMENT,  # A question that is only for whole GPUs.
-            pynvml.NVML_ERROR_NOT_FOUND,  # A place for a slice that has none.
+            pynvml.NVML_ERROR_INVALID_ARGUMENT,  # The question is only for whole GPUs.
+            pynvml.NVML_ERROR_NOT_FOUND,  # There is no slice at that index.
         ):
             return None
         raise
@@ -45,119 +54,156 @@ def _describe(handle: Any) -> Gpu:
     cuda = pynvml.nvmlSystemGetCudaDriverVersion()
     mode = _if_supported(pynvml.nvmlDeviceGetComputeMode, handle)
     return Gpu(
-        pynvml.nvmlDeviceGetUUID(handle),
-        pynvml.nvmlDeviceGetName(handle),
-        pynvml.nvmlSystemGetDriverVersion(),
-        f"{cuda // 1000}.{cuda % 1000 // 10}",
-        _if_supported(pynvml.nvmlDeviceGetCudaComputeCapability, _whole_gpu(handle)),
-        mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        name=pynvml.nvmlDeviceGetName(handle),
+        driver_version=pynvml.nvmlSystemGetDriverVersion(),
+        cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}",
+        capability=_if_supported(pynvml.nvmlDeviceGetCudaComputeCapability, _whole_gpu(handle)),
+        exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
     )
 
 
-def _usable_parts(handle: Any) -> list[Gpu]:
-    """The GPU itself or, in MIG mode, its slices."""
-    current, _ = _if_supported(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
-    if current != pynvml.NVML_DEVICE_MIG_ENABLE:
+@dataclass(frozen=True)
+class _Device:
+    """A physical GPU, as NVML lists it."""
+
+    index: int
+    uuid: str
+    #: The GPU itself or, in MIG mode, its slices.
+    usable: list[Gpu]
+
+    def is_named_by(self, word: str) -> bool:
+        return word == str(self.index) or (word.startswith("GPU-") and self.uuid.startswith(word))
+
+
+def _usable_gpus(handle: Any) -> list[Gpu]:
+    current_mode, _ = _if_supported(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
+    if current_mode != pynvml.NVML_DEVICE_MIG_ENABLE:
         return [_describe(handle)]
-    places = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
-    slices = (_if_supported(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, n) for n in places)
-    return [_describe(each) for each in slices if each is not None]
+    slices = []
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        slice_handle = _if_supported(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index)
+        if slice_handle is not None:
+            slices.append(_describe(slice_handle))
+    return slices
 
 
-def _all_gpus() -> dict[tuple[str, str], list[Gpu]]:
-    """By NVML's index and UUID. One that has fallen off the bus does not hide the others."""
+def _devices() -> list[_Device]:
     with _nvml("no GPU: NVML is not available"):
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
-    gpus = {}
+    devices = []
     for index in range(count):
+        # A GPU that has fallen off the bus must not hide the others.
         with contextlib.suppress(pynvml.NVMLError):
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            gpus[str(index), pynvml.nvmlDeviceGetUUID(handle)] = _usable_parts(handle)
-    return gpus
+            devices.append(_Device(index, pynvml.nvmlDeviceGetUUID(handle), _usable_gpus(handle)))
+    return devices
 
 
-def _selected(selection: str, gpus: dict[tuple[str, str], list[Gpu]]) -> list[list[Gpu]]:
-    chosen: list[list[Gpu]] = []
-    for word in map(str.strip, selection.split(",")):
-        if word.startswith(SLICE_PREFIX):
-            with _nvml(f"no GPU: NVML does not know {word}"):
-                matches = [[_describe(pynvml.nvmlDeviceGetHandleByUUID(word))]]
-        else:
-            matches = [
-                parts
-                for (index, uuid), parts in gpus.items()
-                if word == index or (word.startswith("GPU-") and uuid.startswith(word))
-            ]
-        if len(matches) != 1 or (matches[0] and matches[0] in chosen):
-            break  # As CUDA does, ignore everything from the first bad entry on.
-        chosen += matches
-    if not chosen:
-        raise GpuError(f"no GPU: CUDA_VISIBLE_DEVICES={selection!r} admits none of the {len(gpus)}")
-    return chosen
+def _named_by(word: str, devices: list[_Device]) -> list[Gpu] | None:
+    """Return what an entry of CUDA_VISIBLE_DEVICES stands for, or None if the entry is bad."""
+    if word.startswith(SLICE_PREFIX):
+        with _nvml(f"no GPU: NVML does not know {word}"):
+            return [_describe(pynvml.nvmlDeviceGetHandleByUUID(word))]
+    matches = [device for device in devices if device.is_named_by(word)]
+    return matches[0].usable if len(matches) == 1 else None
+
+
+def _selected(selection: str, devices: list[_Device]) -> list[Gpu]:
+    entries: list[list[Gpu]] = []
+    for word in selection.split(","):
+        gpus = _named_by(word.strip(), devices)
+        if gpus is None or (gpus and gpus in entries):
+            break  # As CUDA does, ignore everything from the first bad or repeated entry on.
+        entries.append(gpus)
+    if not entries:
+        raise GpuError(
+            f"no GPU: CUDA_VISIBLE_DEVICES={selection!r} admits none of the {len(devices)}"
+        )
+    return [gpu for gpus in entries for gpu in gpus]
 
 
 def visible_gpus(selection: str | None) -> list[Gpu]:
-    """The GPUs that this value of CUDA_VISIBLE_DEVICES admits: indices, UUIDs or their starts.
+    """Return the GPUs that this value of CUDA_VISIBLE_DEVICES admits.
 
-    A GPU in MIG mode stands for all of its slices.
+    An entry is an index, a UUID or the start of one. A GPU in MIG mode stands for all its slices.
     """
-    gpus = _all_gpus()
-    if not gpus:
+    devices = _devices()
+    if not devices:
         raise GpuError("no GPU: NVML lists none")
-    chosen = gpus.values() if selection is None else _selected(selection, gpus)
-    if not any(chosen):
+    if selection is None:
+        gpus = [gpu for device in devices for gpu in device.usable]
+    else:
+        gpus = _selected(selection, devices)
+    if not gpus:
         raise GpuError("no GPU: MIG mode is on, and there is no slice that this process may use")
-    return list(dict.fromkeys(gpu for parts in chosen for gpu in parts))
+    return list(dict.fromkeys(gpus))
 
 
 def check_health(gpu: Gpu) -> None:
-    with _nvml("NVML reports the GPU lost or in error"):
+    with _nvml(_LOST):
         handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
         _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
         mode = _if_supported(pynvml.nvmlDeviceGetComputeMode, handle)
         if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
             raise GpuError("the GPU's compute mode is `prohibited`, so no process can use it")
-        uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-        if errors := _if_supported(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected):
+        errors = _if_supported(
+            pynvml.nvmlDeviceGetTotalEccErrors,
+            handle,
+            pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+            pynvml.NVML_VOLATILE_ECC,
+        )
+        if errors:
             raise GpuError(f"NVML reports {errors} uncorrected memory errors on the GPU")
 
 
-def memory(gpu: Gpu) -> tuple[int | None, dict[int, int]]:
-    """Free bytes, and bytes in use by each process id."""
-    with _nvml("NVML reports the GPU lost or in error"):
+class GpuMemory(NamedTuple):
+    """A reading of a GPU's memory, in bytes."""
+
+    #: None if NVML does not tell.
+    free: int | None
+    used_by_pid: dict[int, int]
+
+
+def memory(gpu: Gpu) -> GpuMemory:
+    with _nvml(_LOST):
         handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
-        total = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
-        users = _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
-        return total and total.free, {user.pid: user.usedGpuMemory or 0 for user in users}
-
-
-#: For a killed process to lose its context, or for another user's short job to end.
-WAIT_SECONDS = 30
-
-_POLL_SECONDS = 0.05
+        info = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        processes = _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+    return GpuMemory(
+        free=info.free if info else None,
+        used_by_pid={process.pid: process.usedGpuMemory or 0 for process in processes},
+    )
 
 
 class ExclusiveGpu:
+    """Watches who holds a GPU in exclusive-process mode. No process holds any other GPU."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        #: Processes that outlasted a wait. An MPS server never leaves, and lets others in.
+        #: Processes that outlasted a wait. An MPS server never leaves, but it lets others in.
         self._staying: set[int] = set()
 
     def _holders(self) -> set[int]:
-        return set(memory(self._gpu)[1]) if self._gpu.exclusive else set()
+        return set(memory(self._gpu).used_by_pid) if self._gpu.exclusive else set()
 
     def wait(self) -> bool:
-        """False if a process has stayed that had not before. Only a canary tells what that does."""
+        """Wait for the GPU to be free, and return False if a new process stays on it.
+
+        Only a canary can tell whether that process keeps others out.
+        """
         deadline = time.monotonic() + WAIT_SECONDS
-        while new := self._holders() - self._staying:
+        while new_holders := self._holders() - self._staying:
             if time.monotonic() > deadline:
-                self._staying |= new
+                self._staying |= new_holders
                 return False
             time.sleep(_POLL_SECONDS)
         return True
 
     def explain(self, failure: str) -> str:
-        if not (holders := self._holders()):
+        """Add to a failure's message that another process has the GPU, if one does."""
+        holders = self._holders()
+        if not holders:
             return failure
         return f"the GPU is in exclusive-process mode and process {min(holders)} has it: {failure}"

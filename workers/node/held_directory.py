@@ -11,9 +11,11 @@ _LOCK = "cudasan.lock"
 
 
 def _lock(directory: Path) -> int:
-    """A lock file gets its name only once it is held, or its directory would look abandoned."""
+    """Take a shared lock on a directory, and return the lock file's descriptor."""
     directory.mkdir(mode=0o700, exist_ok=True)
-    lock, new = directory / _LOCK, directory / f"{_LOCK}.new"
+    lock = directory / _LOCK
+    # A lock file gets its name only once it is held, or its directory would look abandoned.
+    new = directory / f"{_LOCK}.new"
     descriptor = os.open(lock if lock.exists() else new, os.O_RDWR | os.O_CREAT, 0o600)
     with contextlib.suppress(OSError):  # Without locks, nothing is ever taken for abandoned.
         fcntl.flock(descriptor, fcntl.LOCK_SH)
@@ -22,7 +24,7 @@ def _lock(directory: Path) -> int:
 
 
 def remove_abandoned(directories: Iterable[Path]) -> None:
-    """Those of this user that `held` has made, and that no process holds any longer."""
+    """Remove the directories that `held` made for this user, if no process holds them now."""
     for directory in directories:
         with contextlib.suppress(OSError), open(directory / _LOCK, "r+b") as lock:
             if directory.lstat().st_uid == os.getuid():
@@ -32,7 +34,10 @@ def remove_abandoned(directories: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def held(directory: Path) -> Iterator[Path]:
-    """Several processes may hold it, if they begin one after another. The last one removes it."""
+    """Create and hold a directory, which is removed when its last holder lets go.
+
+    Several processes may hold it, if they begin one after another.
+    """
     descriptor = _lock(directory)
     try:
         yield directory

@@ -12,96 +12,135 @@ import psutil
 
 from cudasan_batch.workers.model.gpu import Gpu, Memory
 
-from .gpus import memory
+from .gpus import GpuMemory, memory
 
 _PROCESS = Path("/proc/self")
 
 
 def _read(file: Path) -> str:
-    """Each version of cgroups has its own files, and the root has few of them."""
+    """Read a file, or nothing if it is missing. Each version of cgroups has its own files."""
     try:
         return os.fsdecode(file.read_bytes())
     except OSError:
         return ""
 
 
-def _numbers(group: Path, *names: str) -> list[int]:
-    """`max` and -1, which mean no limit, are left out."""
-    return [int(word) for name in names for word in _read(group / name).split() if word.isdecimal()]
+def _numbers(cgroup: Path, *names: str) -> list[int]:
+    """Return the numbers in these files. `max` and -1, which mean no limit, are left out."""
+    words = [word for name in names for word in _read(cgroup / name).split()]
+    return [int(word) for word in words if word.isdecimal()]
+
+
+def _own_cgroups() -> dict[str, Path]:
+    """Return this process's cgroup for each controller. That of version 2 is under ""."""
+    cgroups = {}
+    for line in _read(_PROCESS / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        for controller in controllers.split(","):
+            cgroups[controller] = Path(path)
+    return cgroups
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """Ours and those above it, since Slurm and Kubernetes also set limits further up."""
-    paths: dict[str, Path] = {}
-    for line in _read(_PROCESS / "cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        paths |= dict.fromkeys(controllers.split(","), Path(path))
+    """Yield the directories of this process's cgroup and of those above it.
+
+    Slurm and Kubernetes also set limits further up.
+    """
+    own_cgroups = _own_cgroups()
     for line in _read(_PROCESS / "mountinfo").splitlines():
-        _, _, _, root, mount, *_, kind, _, options = line.split(" ")
-        # Version 2 has one hierarchy, which is listed without controllers.
-        if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
-            with contextlib.suppress(KeyError, ValueError):  # This mount does not hold ours.
-                ours = paths["" if kind == "cgroup2" else controller].relative_to(root)
-                yield from (mount / each for each in (ours, *ours.parents))
+        fields = line.split(" ")
+        mounted_root, mount_point = fields[3:5]
+        file_system, _, options = fields[-3:]
+        if file_system == "cgroup2":
+            own = own_cgroups.get("")
+        elif file_system == "cgroup" and controller in options.split(","):
+            own = own_cgroups.get(controller)
+        else:
+            continue
+        if own and own.is_relative_to(mounted_root):
+            relative = own.relative_to(mounted_root)
+            yield from (mount_point / each for each in (relative, *relative.parents))
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
-    for group in _cgroups("cpu"):
-        match _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+    for cgroup in _cgroups("cpu"):
+        match _numbers(cgroup, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period]:
                 cores = min(cores, math.ceil(quota / period))
     return cores
 
 
+def _free_in_cgroup(cgroup: Path) -> int | None:
+    """Return the bytes that a cgroup may still take, or None if it has no limit."""
+    stat = {}
+    for line in _read(cgroup / "memory.stat").splitlines():
+        name, value = line.split()
+        stat[name] = int(value)
+    limits = _numbers(cgroup, "memory.max", "memory.high", "memory.limit_in_bytes")
+    if "hierarchical_memory_limit" in stat:  # This may be set in a cgroup that we cannot see.
+        limits.append(stat["hierarchical_memory_limit"])
+    if not limits:
+        return None
+    used = sum(_numbers(cgroup, "memory.current", "memory.usage_in_bytes"))
+    # The page cache counts as free, since the kernel drops it before it kills. In version 1, only
+    # the totals include the cgroups below.
+    page_cache = sum(
+        stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file")
+    )
+    return min(limits) - used + page_cache
+
+
 class HostMemory:
     def __init__(self) -> None:
-        self._groups = list(_cgroups("memory"))
+        self._cgroups = list(_cgroups("memory"))
 
     def available(self) -> int:
-        """Bytes. The page cache counts as free, since the kernel drops it before it kills."""
+        """Return the bytes that are free under the tightest limit."""
         free = psutil.virtual_memory().available
-        for group in self._groups:
-            lines = map(str.split, _read(group / "memory.stat").splitlines())
-            stat = {name: int(value) for name, value in lines}
-            limits = _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
-            if "hierarchical_memory_limit" in stat:  # It may be set above what we can see.
-                limits.append(stat["hierarchical_memory_limit"])
-            used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
-            # In version 1, only the totals include the groups below.
-            for name in ("active_file", "inactive_file"):
-                used -= stat.get(f"total_{name}", stat.get(name, 0))
-            free = min([free, *(limit - used for limit in limits)])
+        for cgroup in self._cgroups:
+            free_there = _free_in_cgroup(cgroup)
+            if free_there is not None:
+                free = min(free, free_there)
         return max(0, free)
 
 
 @dataclass(frozen=True)
 class Usage:
     free: Memory
-    #: By process group.
+    #: The memory that each process group holds.
     held: dict[int, Memory]
 
 
 class Meter:
+    """Measures the memory of a worker's GPU and host. Without a GPU, it measures only the host."""
+
     def __init__(self, gpu: Gpu | None) -> None:
-        self._gpu, self._host = gpu, HostMemory()
-        self._free_when_idle = 0
+        self._gpu = gpu
+        self._host = HostMemory()
+        self._gpu_free_when_idle = 0
 
     def read(self, groups: list[int]) -> Usage:
-        free, users = memory(self._gpu) if self._gpu else (None, {})
+        """Measure what is free, and what these process groups hold."""
+        gpu = memory(self._gpu) if self._gpu else GpuMemory(free=None, used_by_pid={})
         on_gpu: Counter[int] = Counter()
         on_host: Counter[int] = Counter()
         for pid in psutil.pids() if groups else []:
-            with contextlib.suppress(OSError, psutil.Error):
-                if (group := os.getsid(pid)) in groups:
-                    on_gpu[group] += users.get(pid, 0)
+            with contextlib.suppress(OSError, psutil.Error):  # The process may have ended.
+                group = os.getsid(pid)
+                if group in groups:
+                    on_gpu[group] += gpu.used_by_pid.get(pid, 0)
                     on_host[group] += psutil.Process(pid).memory_info().rss
-        if free is not None and not groups:
-            self._free_when_idle = free
-        elif free is not None and not on_gpu.total():
-            # In a container, NVML gives the host's process ids, which match none of ours.
-            on_gpu.update(dict.fromkeys(groups, max(0, self._free_when_idle - free) // len(groups)))
+        if gpu.free is not None:
+            if not groups:
+                self._gpu_free_when_idle = gpu.free
+            elif not on_gpu.total():
+                # In a container, NVML gives the host's process ids, which match none of ours.
+                even_share = max(0, self._gpu_free_when_idle - gpu.free) // len(groups)
+                on_gpu = Counter(dict.fromkeys(groups, even_share))
         return Usage(
-            Memory(float("inf") if free is None else free, self._host.available()),
-            {group: Memory(on_gpu[group], on_host[group]) for group in groups},
+            free=Memory(
+                gpu=math.inf if gpu.free is None else gpu.free, host=self._host.available()
+            ),
+            held={group: Memory(gpu=on_gpu[group], host=on_host[group]) for group in groups},
         )

@@ -10,10 +10,13 @@ def main(arguments: list[str]) -> int:
     if arguments == ["--help"]:
         print((RECORDINGS / "help.log").read_text())
         return 0
-    flags = {name: value for name, _, value in (each.partition("=") for each in arguments)}
-    text = (RECORDINGS / f"{flags['--tool']}.{flags['--gtest_filter']}.log").read_text()
-    print(text.replace("=========", flags["--prefix"]), end="")
-    return int("[  FAILED  ]" in text)
+    flags = {}
+    for argument in arguments:
+        name, _, value = argument.partition("=")
+        flags[name] = value
+    recording = (RECORDINGS / f"{flags['--tool']}.{flags['--gtest_filter']}.log").read_text()
+    print(recording.replace("=========", flags["--prefix"]), end="")
+    return 1 if "[  FAILED  ]" in recording else 0
 
 
 if __name__ == "__main__":

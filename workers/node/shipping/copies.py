@@ -4,13 +4,11 @@ import contextlib
 import glob
 import hashlib
 import os
-import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.node.held_directory import held, remove_abandoned
@@ -21,165 +19,96 @@ from cudasan_batch.workers.suites.model import Source
 
 from .cache import Cache
 from .model import File, FileChunk, Manifest, Shipment, ShippingError, libraries_of
-
-_T = TypeVar("_T")
-
-_START = re.compile(r"""(?:^|(?<=[\s"'`=:;,(\[<>|&!@])|(?<=-[IL]))/(?!/)""")
-
-_END = re.compile(r"""[\s"'`=:;,()\[\]<>|&\\]|$""")
-
-_NAME_END = re.compile(f"/|{_END.pattern}")
-
-_LONGEST_NAME = 255
+from .paths import Paths, with_paths_changed
 
 
-def with_strings(value: _T, change: Callable[[str], str]) -> _T:
-    """Changes each string with a slash in it, at any depth. What has none is not copied."""
-    old: Any = value
-    if type(old) is str:
-        return change(old) if "/" in old else old  # type: ignore[return-value]
-    new = old
-    if type(old) in (tuple, list, frozenset):
-        new = type(old)(with_strings(each, change) for each in old)
-    elif isinstance(old, Mapping):
-        new = {with_strings(k, change): with_strings(v, change) for k, v in old.items()}
-    elif is_dataclass(old) and not isinstance(old, type):
-        pairs = ((each.name, getattr(old, each.name)) for each in fields(old))
-        changed = {n: now for n, was in pairs if was and (now := with_strings(was, change)) != was}
-        new = replace(old, **changed) if changed else old
-    return new  # type: ignore[no-any-return]
+def _shared_library_directories(manifest: Manifest) -> list[str]:
+    """Return the directories in which any of a manifest's programs may look for libraries.
 
-
-def _with_parents(paths: Iterable[str]) -> set[str]:
-    every: set[str] = set()
-    for path in paths:
-        while path not in every and path != "/":
-            every.add(path)
-            path = os.path.dirname(path)
-    return every
-
-
-class Paths:
-    def __init__(self, prefix: str, manifests: Iterable[Manifest]) -> None:
-        self.prefix = prefix
-        #: The files, and the directories that are the suites' own and not merely above them.
-        self._sent: set[str] = set()
-        for manifest in manifests:
-            self._sent |= {*manifest.files, *manifest.directories}
-            self._sent |= {os.path.dirname(path) for path in manifest.files} - {"/"}
-        self._copied = _with_parents(self._sent)
-
-    def _names_at(self, text: str, start: int) -> Iterator[int]:
-        """Where the name that starts there may end, since it may hold spaces and brackets."""
-        for end in _NAME_END.finditer(text, start + 1, start + 1 + _LONGEST_NAME):
-            yield end.start()
-            if end[0] in ("/", "\n"):
-                return
-
-    def _is_copy(self, text: str, start: int) -> bool:
-        end = start
-        while text[end : end + 1] == "/":
-            known = [e for e in self._names_at(text, end) if text[start:e] in self._copied]
-            if not known:
-                break
-            end = known[-1]
-        if end == start:
-            return False
-        nearest, rest = text[start:end], _END.search(text, end)
-        whole = os.path.normpath(text[start : rest.start() if rest else None])
-        if whole in self._sent:
-            return True
-        # What was not sent is the node's if it has it, as an interpreter or a shared data set is.
-        # Otherwise it may be an output, which belongs beside the copies.
-        return not os.path.exists(whole) and (nearest in self._sent or not os.path.exists(nearest))
-
-    def to_copies(self, text: str) -> str:
-        return _START.sub(lambda m: self.prefix * self._is_copy(text, m.start()) + "/", text)
-
-    def to_originals(self, text: str) -> str:
-        return text.replace(self.prefix, "")
-
-
-class OutputRestorer:
-    """Removes a prefix from a stream, wherever its reads happen to end."""
-
-    def __init__(self, prefix: str) -> None:
-        self._prefix, self._held = prefix.encode(), b""
-
-    def __call__(self, data: bytes) -> bytes:
-        """Empty data is the end of the stream."""
-        text, self._held = (self._held + data).replace(self._prefix, b""), b""
-        for size in range(min(len(text), len(self._prefix) - 1) if data else 0, 0, -1):
-            if text.endswith(self._prefix[:size]):
-                text, self._held = text[:-size], text[-size:]
-                break
-        return text
-
-
-def _shared_directories(manifest: Manifest) -> list[str]:
-    """Of libraries. Where two builds have a library of one name, neither's directory serves all."""
-    libraries = {each for file in manifest.files.values() for each in file.libraries}
-    contents = defaultdict(set)
+    Where two builds have different libraries of one name, neither build's directory is shared.
+    """
+    digests_by_name = defaultdict(set)
     for path, file in manifest.files.items():
-        contents[os.path.basename(path)].add(file.digest)
-    clashing = {os.path.dirname(p) for p in libraries if len(contents[os.path.basename(p)]) > 1}
-    return sorted({os.path.dirname(path) for path in libraries} - clashing)
+        digests_by_name[os.path.basename(path)].add(file.digest)
+    directories = set()
+    clashing = set()
+    for library in manifest.libraries:
+        directory, name = os.path.split(library)
+        directories.add(directory)
+        if len(digests_by_name[name]) > 1:
+            clashing.add(directory)
+    return sorted(directories - clashing)
 
 
 class Copies:
     def __init__(
         self, shipment: Shipment, environment: Mapping[str, str], known: KnownFiles
     ) -> None:
-        self._environment, self._known, self._home = environment, known, shipment.home
-        self._manifests, self._files = shipment.manifests, shipment.files
-        self._cache, self._stack = Cache(shipment.cache), contextlib.ExitStack()
+        self._environment = environment
+        self._known = known
+        self._home = shipment.home
+        self._manifests = shipment.manifests
+        self._files = shipment.files
+        self._sizes = shipment.sizes
+        self._cache = Cache(shipment.cache)
+        self._stack = contextlib.ExitStack()
         directory = self._stack.enter_context(held(self._cache.sweeps / shipment.name))
         remove_abandoned(self._cache.sweeps.iterdir())
-        self._incoming, self._ready = directory / "incoming", directory / "ready"
+        #: Contents wait here under their digests, until all of them have come.
+        self._incoming = directory / "incoming"
+        #: This file exists once one of the node's workers has assembled the copies.
+        self._ready = directory / "ready"
         self.paths = Paths(str(directory / "files"), shipment.manifests)
-        self._sizes = {file.digest: file.size for file in self._files.values()}
-        #: For each source that runs from here, where any of its programs may find a library.
-        self._library_directories = {
-            source: directories
-            for manifest in shipment.manifests
-            for directories in [_shared_directories(manifest)]
-            for source in manifest.sources
-        }
+        #: For each source that runs from copies, where any of its programs may find a library.
+        self._library_directories: dict[int, list[str]] = {}
+        for manifest in shipment.manifests:
+            directories = _shared_library_directories(manifest)
+            self._library_directories |= dict.fromkeys(manifest.sources, directories)
 
     def close(self) -> None:
         self._stack.close()
 
+    # Making the copies.
+
     def lacking(self) -> list[str]:
-        """The digests that must be sent."""
+        """Take what the cache has, and return the digests of the contents that must be sent."""
         if self._ready.exists():
             return []
         self._incoming.mkdir(exist_ok=True)
-        lacking = [d for d in self._sizes if not self._cache.take(d, self._incoming / d)]
-        self._cache.make_room(sum(self._sizes[digest] for digest in lacking), self._sizes)
+        lacking = []
+        for digest in self._sizes:
+            if not self._cache.take(digest, self._incoming / digest):
+                lacking.append(digest)
+        self._cache.make_room(sum(self._sizes[digest] for digest in lacking), in_use=self._sizes)
         return lacking
 
-    def receive(self, parts: Sequence[FileChunk], contents: Sequence[bytes]) -> None:
-        for part, content in zip(parts, contents, strict=True):
-            (path := self._incoming / part.digest).touch()
+    def receive(self, chunks: Sequence[FileChunk], contents: Sequence[bytes]) -> None:
+        for chunk, content in zip(chunks, contents, strict=True):
+            path = self._incoming / chunk.digest
+            path.touch()
             with open(path, "r+b") as file:
-                file.seek(part.offset)
+                file.seek(chunk.offset)
                 file.write(content)
-            if part.offset + part.size < self._sizes[part.digest]:
-                continue
-            if self._known.state(str(path)).digest == part.digest:
-                self._cache.keep(part.digest, path)
-                continue
-            # Any other file may be a log that is being written.
-            for original, each in self._files.items():
-                if each.digest == part.digest and (each.required or is_elf(path)):
-                    raise ShippingError(f"{original} has changed since the sweep began")
+            if chunk.offset + chunk.size >= self._sizes[chunk.digest]:
+                self._accept(chunk.digest, path)
+
+    def _accept(self, digest: str, received: Path) -> None:
+        """Cache a content that has come whole, unless it changed while it was being sent."""
+        if self._known.state(str(received)).digest == digest:
+            self._cache.keep(digest, received)
+            return
+        # A file that is neither required nor a binary may change: it may be a log.
+        for original, file in self._files.items():
+            if file.digest == digest and (file.required or is_elf(received)):
+                raise ShippingError(f"{original} has changed since the sweep began")
 
     def assemble(self) -> None:
         if self._ready.exists():
             return
-        shutil.rmtree(self.paths.prefix, ignore_errors=True)  # What a killed worker had begun.
-        for directory in {each for manifest in self._manifests for each in manifest.directories}:
-            os.makedirs(self.paths.prefix + directory, exist_ok=True)
+        shutil.rmtree(self.paths.prefix, ignore_errors=True)  # A killed worker may have begun.
+        for manifest in self._manifests:
+            for directory in manifest.directories:
+                os.makedirs(self.paths.prefix + directory, exist_ok=True)
         for path, file in self._files.items():
             self._place(Path(self.paths.prefix + path), file)
         for manifest in self._manifests:
@@ -188,13 +117,14 @@ class Copies:
         shutil.rmtree(self._incoming)
 
     def _place(self, path: Path, file: File) -> None:
-        """Tests may write to their data, so only programs and libraries share the cache's file."""
         content = self._incoming / file.digest
         path.parent.mkdir(parents=True, exist_ok=True)
+        # Tests may write to their data, so only programs and libraries share the cache's file.
         if (file.executable or ".so" in path.suffixes) and is_elf(content):
             os.link(content, path)
         elif file.has_paths:
-            path.write_bytes(os.fsencode(self.paths.to_copies(os.fsdecode(content.read_bytes()))))
+            script = os.fsdecode(content.read_bytes())
+            path.write_bytes(os.fsencode(self.paths.to_copies(script)))
         else:
             shutil.copyfile(content, path)
         if file.executable:
@@ -203,9 +133,11 @@ class Copies:
         os.utime(path, ns=(file.modified_ns, file.modified_ns))
 
     def _check_libraries(self, manifest: Manifest) -> None:
-        loader, source = Loader(self._known), min(manifest.sources)
+        loader = Loader(self._known)
+        source = min(manifest.sources)
         for path, file in manifest.files.items():
-            if not (wanted := libraries_of(file, manifest.files)):
+            wanted = libraries_of(file, manifest.files)
+            if not wanted:
                 continue
             original = Program("", (path,), manifest.cwd, manifest.loader_variables, source=source)
             copy = self.program(original)
@@ -216,73 +148,104 @@ class Copies:
                     " the library's whole path is built into it"
                 )
 
+    # Translating what the driver sends, and what it is told.
+
     def runs(self, source: int | None) -> bool:
+        """Return whether the source with this index runs from copies."""
         return source in self._library_directories
 
-    def loading(self, program: Program) -> Program:
-        """A copy's program, with the copies of its libraries in the loader's path."""
+    def with_library_path(self, program: Program) -> Program:
+        """Put the copies of a copied program's libraries in its LD_LIBRARY_PATH."""
         if program.source is None or not self.runs(program.source):
             return program
-        words = (os.path.normpath(os.path.join(program.cwd, word)) for word in program.argv)
-        files = filter(None, (self._files.get(self.paths.to_originals(word)) for word in words))
-        own = [os.path.dirname(library) for file in files for library in file.libraries]
-        directories = dict.fromkeys([*own, *self._library_directories[program.source]])
-        ours = [self.paths.prefix + directory for directory in directories]
-        if not ours:
+        directories = [
+            *self._own_library_directories(program),
+            *self._library_directories[program.source],
+        ]
+        copied = [self.paths.prefix + directory for directory in dict.fromkeys(directories)]
+        if not copied:
             return program
+        # A path that the settings state comes before the copies, and the node's own after them.
         if LIBRARY_PATH in program.env:
-            order = [program.env[LIBRARY_PATH], *ours]
+            entries = [program.env[LIBRARY_PATH], *copied]
         else:
-            order = [*ours, self._environment.get(LIBRARY_PATH)]
-        return replace(program, env={**program.env, LIBRARY_PATH: ":".join(filter(None, order))})
+            entries = [*copied, self._environment.get(LIBRARY_PATH)]
+        library_path = ":".join(entry for entry in entries if entry)
+        return replace(program, env={**program.env, LIBRARY_PATH: library_path})
+
+    def _own_library_directories(self, program: Program) -> list[str]:
+        """Return where the submitter has the libraries of the files in a program's command."""
+        directories = []
+        for word in program.argv:
+            path = os.path.normpath(os.path.join(program.cwd, word))
+            if file := self._files.get(self.paths.to_originals(path)):
+                directories += [os.path.dirname(library) for library in file.libraries]
+        return directories
 
     def source(self, source: Source) -> Source:
-        def located(word: str) -> str:
-            whole = self._home + word[1:] if word.startswith("~/") else word
-            return copy if (copy := self.paths.to_copies(whole)) != whole else word
+        """Return a source that names the copies."""
+        if source.command:
+            executable, *arguments = source.command
+            source = replace(
+                source, command=(self._executable(executable, source.root), *arguments)
+            )
+        copy = with_paths_changed(source, self._word_for_copies)
+        if source.libraries:
+            patterns = tuple(self._glob_for_copies(pattern) for pattern in source.libraries)
+            copy = replace(copy, libraries=patterns)
+        return copy
 
-        def program(word: str) -> str:
-            """One that was not sent, such as `.venv/bin/python`, is looked for on the node."""
-            whole = os.path.normpath(os.path.join(source.root, word))
-            is_nodes = "/" in word and located(whole) == whole and os.path.isfile(whole)
-            return whole if is_nodes else word
+    def _word_for_copies(self, word: str) -> str:
+        """Translate a word of the settings. `~` is the submitter's home if it leads to a copy."""
+        expanded = self._home + word[1:] if word.startswith("~/") else word
+        translated = self.paths.to_copies(expanded)
+        return word if translated == expanded else translated
 
-        def matching(pattern: str) -> str:
-            copies = self.paths.prefix + pattern
-            return copies if glob.glob(copies, recursive=True) else pattern
+    def _executable(self, word: str, root: str) -> str:
+        """Find a program on the node if it was not sent, as `.venv/bin/python` is not."""
+        path = os.path.normpath(os.path.join(root, word))
+        is_the_nodes = "/" in word and self._word_for_copies(path) == path and os.path.isfile(path)
+        return path if is_the_nodes else word
 
-        command = (*map(program, source.command[:1]), *source.command[1:])
-        globs = source.libraries and tuple(map(matching, source.libraries))
-        return replace(with_strings(replace(source, command=command), located), libraries=globs)
+    def _glob_for_copies(self, pattern: str) -> str:
+        for_copies = self.paths.prefix + pattern
+        return for_copies if glob.glob(for_copies, recursive=True) else pattern
 
     def program(self, program: Program) -> Program:
-        return self.loading(with_strings(program, self.paths.to_copies))
+        """Return a program that names the copies."""
+        return self.with_library_path(with_paths_changed(program, self.paths.to_copies))
 
     def batch(self, batch: Batch) -> Batch:
-        copy = with_strings(replace(batch, files={}), self.paths.to_copies)
-        return replace(copy, program=self.loading(copy.program))
+        """Return a batch that names the copies."""
+        copy = with_paths_changed(replace(batch, files={}), self.paths.to_copies)
+        return replace(copy, program=self.with_library_path(copy.program))
 
     def state(self, path: str) -> FileState:
-        """Of a file's copy. A script that differs only in naming the copies counts as the same."""
+        """Return the state of the copy of a file.
+
+        A script that differs only in naming the copies has the digest of its original.
+        """
         file = self._files.get(os.path.normpath(path))
         if not file:
             return self._known.state(self.paths.to_copies(path))
-        state = self._known.state(self.paths.prefix + path)
+        copy = self.paths.prefix + path
+        state = self._known.state(copy)
         if file.has_paths and state.digest:
-            text = Path(self.paths.prefix + path).read_bytes()
-            text = text.replace(self.paths.prefix.encode(), b"")
-            return replace(state, digest=hashlib.sha256(text).hexdigest())
+            original = Path(copy).read_bytes().replace(self.paths.prefix.encode(), b"")
+            return replace(state, digest=hashlib.sha256(original).hexdigest())
         return state
 
-    def listing(self, listing: Listing) -> Listing:
-        """As if the submitter had made it."""
-        restored = with_strings(replace(listing, files={}), self.paths.to_originals)
+    def original_listing(self, listing: Listing) -> Listing:
+        """Turn a listing of the copies into the one that the submitter would have made."""
         files = {}
         for copy, state in listing.files.items():
             path = self.paths.to_originals(copy)
             if file := self._files.get(os.path.normpath(path)):
-                listed_as = with_strings(state.listed_as, self.paths.to_originals)
-                libraries = libraries_of(file, self._files)
-                state = replace(file.state, libraries=libraries, listed_as=listed_as)
+                state = replace(
+                    file.state,
+                    libraries=libraries_of(file, self._files),
+                    listed_as=with_paths_changed(state.listed_as, self.paths.to_originals),
+                )
             files[path] = state
-        return replace(restored, files=files)
+        original = with_paths_changed(replace(listing, files={}), self.paths.to_originals)
+        return replace(original, files=files)

@@ -12,53 +12,66 @@ from cudasan_batch.workers.suites.files import KnownFiles, Loader, signature_of
 from cudasan_batch.workers.suites.listing import Listing, list_suites
 from cudasan_batch.workers.suites.model import Source
 
-from .copies import Copies, OutputRestorer
+from .copies import Copies
 from .model import FileChunk, Manifest, Shipment, libraries_of
+from .paths import OutputRestorer
 
 
-def difference(manifest: Manifest, environment: Mapping[str, str], known: KnownFiles) -> str | None:
-    """Why this node needs copies, if it does."""
-    files = manifest.files
+def _difference(
+    manifest: Manifest, environment: Mapping[str, str], known: KnownFiles
+) -> str | None:
+    """Return why this node needs copies of a manifest's files, or None if its own will do."""
+    required = {path for path, file in manifest.files.items() if file.required}
     # A library may lie anywhere, as long as the loader finds it.
-    libraries = {each for file in files.values() for each in file.libraries}
-    for path in sorted({*manifest.directories, *(p for p in files if files[p].required)}):
-        if path not in libraries and not os.path.exists(path):
+    for path in sorted((manifest.directories | required) - manifest.libraries):
+        if not os.path.exists(path):
             return f"{path} is missing"
-    for path, file in files.items():
+    for path, file in manifest.files.items():
         if known.state(path, file.state).digest not in (None, file.digest):
             return f"{path} has other content"
-    loader, env = Loader(known), {**environment, **manifest.loader_variables}
-    for path, file in files.items():
-        if library := loader.wrong_library(path, manifest.cwd, env, libraries_of(file, files)):
+    loader = Loader(known)
+    variables = {**environment, **manifest.loader_variables}
+    for path, file in manifest.files.items():
+        wanted = libraries_of(file, manifest.files)
+        if library := loader.wrong_library(path, manifest.cwd, variables, wanted):
             return f"{path} would not load the submitter's {library}"
     return None
 
 
 class Site:
+    """Lists and runs suites on a node. Whatever it returns has the submitter's paths.
+
+    To send the suites, the driver calls `shares`, `survey`, `expect`, `receive` and `assemble` in
+    that order, and stops once the node is found to need nothing. These raise ShippingError or
+    OSError.
+    """
+
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment, self._known = environment, KnownFiles()
+        self._environment = environment
+        self._known = KnownFiles()
         self._loader = Loader(self._known)
         self._copies: Copies | None = None
 
-    # The driver takes these five steps in order. They raise ShippingError or OSError.
-
     def shares(self, signatures: Mapping[str, tuple[int, ...]]) -> bool:
-        """Whether these are the very files that the submitter has. None is read."""
-        return all(signature_of(path) == each for path, each in signatures.items())
+        """Return whether this node sees the very files that the submitter has. None is read."""
+        return all(signature_of(path) == signature for path, signature in signatures.items())
 
     def survey(self, manifests: Sequence[Manifest]) -> dict[int, str]:
-        """The indices of those that need copies here, and why."""
-        causes = (difference(each, self._environment, self._known) for each in manifests)
-        return {index: cause for index, cause in enumerate(causes) if cause}
+        """Return the index of each manifest that this node needs copies for, and the reason."""
+        differences = {}
+        for index, manifest in enumerate(manifests):
+            if difference := _difference(manifest, self._environment, self._known):
+                differences[index] = difference
+        return differences
 
     def expect(self, shipment: Shipment) -> list[str]:
-        """Returns the digests that must be sent."""
+        """Prepare for copies, and return the digests of the contents that must be sent."""
         self._copies = Copies(shipment, self._environment, self._known)
         return self._copies.lacking()
 
-    def receive(self, parts: Sequence[FileChunk], contents: Sequence[bytes]) -> None:
+    def receive(self, chunks: Sequence[FileChunk], contents: Sequence[bytes]) -> None:
         assert self._copies
-        self._copies.receive(parts, contents)
+        self._copies.receive(chunks, contents)
 
     def assemble(self) -> None:
         assert self._copies
@@ -69,26 +82,32 @@ class Site:
             self._copies.close()
 
     def _copies_of(self, source: int | None) -> Copies | None:
+        """Return the copies if this source runs from them."""
         return self._copies if self._copies and self._copies.runs(source) else None
 
-    def _loading(self, program: Program) -> Program:
-        return self._copies.loading(program) if self._copies else program
+    def _with_library_path(self, program: Program) -> Program:
+        return self._copies.with_library_path(program) if self._copies else program
 
     def list_suites(
         self, sources: Sequence[Source], base: Mapping[str, str], capture: Capture
     ) -> Iterator[Listing]:
-        """With the submitter's paths."""
-        here = [c.source(s) if (c := self._copies_of(i)) else s for i, s in enumerate(sources)]
+        on_node = []
+        for index, source in enumerate(sources):
+            copies = self._copies_of(index)
+            on_node.append(copies.source(source) if copies else source)
         try:
-            for listing in list_suites(here, base, capture, self._loading, self._known):
+            for listing in list_suites(
+                on_node, base, capture, self._with_library_path, self._known
+            ):
                 copies = self._copies_of(listing.source)
-                yield copies.listing(listing) if copies else listing
+                yield copies.original_listing(listing) if copies else listing
         except NotFound as error:
-            said = self._copies.paths.to_originals(str(error)) if self._copies else str(error)
-            raise NotFound(said) from None
+            if not self._copies:
+                raise
+            raise NotFound(self._copies.paths.to_originals(str(error))) from None
 
     def changed_file(self, batch: Batch) -> str | None:
-        """The first of its files, or of the libraries that they load, that is not as listed."""
+        """Return the first of a batch's files, or of their libraries, that is not as listed."""
         copies = self._copies_of(batch.program.source)
         for path, listed in batch.files.items():
             state = copies.state(path) if copies else self._known.state(path, listed)
@@ -96,16 +115,21 @@ class Site:
                 return path
             if listed.libraries and listed.listed_as:
                 program = copies.program(listed.listed_as) if copies else listed.listed_as
-                loading = program.argv[0], program.cwd, program.environment(self._environment)
-                if library := self._loader.wrong_library(*loading, listed.libraries):
+                variables = program.environment(self._environment)
+                library = self._loader.wrong_library(
+                    program.argv[0], program.cwd, variables, listed.libraries
+                )
+                if library:
                     return library
         return None
 
     def run(self, batch: Batch, run: Callable[[Batch, Restore], ProcessResult]) -> ProcessResult:
-        if not (copies := self._copies_of(batch.program.source)):
-            return run(batch, bytes)
+        """Have `run` run a batch, from copies if its suite has them."""
+        copies = self._copies_of(batch.program.source)
+        if not copies:
+            return run(batch, bytes)  # `bytes` leaves the output as it is.
         result = run(copies.batch(batch), OutputRestorer(copies.paths.prefix))
-        restored = copies.paths.to_originals
-        result.flags = tuple(map(restored, result.flags))
-        result.outside.reason = result.outside.reason and restored(result.outside.reason)
+        result.flags = tuple(copies.paths.to_originals(flag) for flag in result.flags)
+        if result.outside.reason:
+            result.outside.reason = copies.paths.to_originals(result.outside.reason)
         return result
