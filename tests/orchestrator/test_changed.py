@@ -23,7 +23,8 @@ void run() { each([] __device__ (int i) { touch(i); }, size_of(4)); }
 TESTS = "int helper() { return 1; }\nTEST(A, Scans) { go(1); }\nTEST(A, Host) { go(2); }\n"
 CASES = {"A.Scans": launch("scan"), "A.Sorts": launch("sort"), "A.Host": CLEAN}
 OTHER = {"B.SetUp": launch("prepare"), "B.One": CLEAN}
-SUITE, ALL = set(CASES), {*CASES, "B.One"}
+SUITE = set(CASES)
+ALL = {*CASES, "B.One"}
 
 
 @pytest.fixture
@@ -121,7 +122,8 @@ def test_no_change_passes_an_unknown_commit_is_refused_and_without_git_all_runs(
 
 
 def test_a_changed_python_test_file_runs_alone_unless_another_imports_it(bench):
-    repository, helper = Repository(bench), PYTEST_SUITE.partition("@pytest")[0]
+    repository = Repository(bench)
+    helper = PYTEST_SUITE.partition("@pytest")[0]
     for name in "ab":
         repository.git(
             "add", bench.write(f"tests/test_{name}.py", f"{helper}def test_it(): cuda()")

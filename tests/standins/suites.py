@@ -60,7 +60,7 @@ CATCH2_VERDICTS = {
 
 
 def listings(bench, *paths):
-    """In the order of the candidates. Each path may also be a Source."""
+    """List these paths or Sources, and return the listings in the order of the candidates."""
     sources = [
         each
         if isinstance(each, Source)
@@ -74,7 +74,7 @@ def listings(bench, *paths):
 
 
 def listed(bench, *paths):
-    """The names of each suite's tests."""
+    """Return the names of each suite's tests."""
     names = {}
     for listing in listings(bench, *paths):
         for group in listing.groups:
@@ -83,12 +83,12 @@ def listed(bench, *paths):
 
 
 def command_line(swept):
-    """The words of the first process's command."""
+    """Return the words of the first process's command."""
     return swept.first_log.partition("\n")[0].replace("'", "").split(" ")
 
 
 def run_natively(bench, program, tests):
-    """The exit status and the test events of one batch, without a sanitizer."""
+    """Run one batch without a sanitizer, and return its exit status and its test events."""
     kind = framework(program.kind)
     with closing(Processes(bench.env)) as processes:
         status, output, _ = processes.capture(kind.select(program, tests, bench.state))
@@ -108,9 +108,10 @@ def catch2_suite(bench, major, source="cases_catch2.cc"):
     prefix = os.environ.get(f"CATCH2_V{major}", "/usr")
     header = "catch.hpp" if major == 2 else "catch_test_macros.hpp"
     if not os.path.exists(f"{prefix}/include/catch2/{header}"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            f"Catch2 v{major} is not in {prefix}"
-        )
+        problem = f"Catch2 v{major} is not in {prefix}"
+        if os.environ.get("CI"):
+            pytest.fail(problem)
+        pytest.skip(problem)
     flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
     if major == 2:  # Debian has it as a library, which saves most of the build.
         built = os.path.exists(f"{prefix}/lib/libCatch2WithMain.a")

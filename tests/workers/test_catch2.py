@@ -22,13 +22,14 @@ def test_all_of_a_large_catch2_program_runs_without_a_selection(bench, major):
     bench.env["MORE_CASES"] = "300"
     suites.catch2_suite(bench, major)
     swept = sweep(bench, f"./catch{major} [more]")
-    assert (len(swept.batches), list(swept.verdicts.values())) == (1, [PASSED] * 300)
+    assert len(swept.batches) == 1
+    assert list(swept.verdicts.values()) == [PASSED] * 300
     assert "-f" not in suites.command_line(swept)
     assert swept.first_log.count("<TestCase ") == 300
 
 
 @pytest.mark.parametrize("major", [2, 3])
-def test_catch2(bench, major):
+def test_each_case_gets_its_own_verdict_in_one_batch(bench, major):
     swept = sweep(bench, suites.catch2_suite(bench, major))
     assert swept.verdicts == suites.CATCH2_VERDICTS
     assert len(swept.batches[0]) == 6
@@ -57,7 +58,8 @@ def test_a_selection_and_its_repeat_command_run_one_case(bench, major):
         for test in group.tests:
             started, ended = suites.run_natively(bench, group.program, [test])[1]
             assert (started, ended.outcome) == (Started(test.name), Outcome.PASSED)
-            early |= {test.name} if ended.ended_early else set()
+            if ended.ended_early:
+                early.add(test.name)
             repeat = [*framework(group.program.kind).repeat(group.program, test), "-r", "xml"]
             printed = subprocess.check_output(repeat, env=bench.env, text=True)
             assert re.findall('<TestCase name="([^"]*)"', printed) == [test.own_name]

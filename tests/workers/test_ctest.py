@@ -31,7 +31,7 @@ def test_ctest_entries_need_a_selection_unless_they_add_up_to_their_program(benc
     assert suites.command_line(swept)[-1].endswith("/many") == whole
 
 
-def test_ctest_properties(bench):
+def test_an_entry_is_run_and_judged_as_its_properties_say(bench):
     build = suites.ctest_directory(
         bench,
         """
@@ -74,7 +74,7 @@ def test_ctest_entries_of_one_binary_are_batched(bench):
     assert sorted(swept.batches) == [["A.One", "B.One"], ["plain", "#starts with a hash"]]
 
 
-def test_ctest_fixtures_locks_and_serial_tests(bench):
+def test_fixtures_locks_and_serial_tests_keep_their_order(bench):
     holds = "mkdir held && sleep 0.3 && rmdir held"
     build = suites.ctest_directory(
         bench,

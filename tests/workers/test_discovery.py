@@ -25,7 +25,7 @@ def sources(bench, *paths):
 
 @pytest.fixture
 def capture(bench, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    monkeypatch.setattr("cudasan_batch.workers.suites.listing.LISTING_THREADS", 4)
     with closing(Processes(bench.env)) as processes:
         yield processes.capture
 
@@ -58,10 +58,16 @@ def test_a_listing_does_not_wait_for_a_slower_one(bench, capture):
 def test_suite_names_do_not_depend_on_which_is_listed_first(bench, capture, slow, paths, expected):
     suites.ctest_directory(bench, 'add_test(NAME all COMMAND "${SUITE}")')
     bench.gtest({"A.One": CLEAN}, "other/cases")
+    other_has_answered = threading.Event()
 
     def delayed(program):
-        threading.Event().wait(0.4 if program.argv[0].endswith(slow) else 0)
-        return capture(program)
+        if program.argv[0].endswith(slow):
+            assert other_has_answered.wait(60)
+            return capture(program)
+        answer = capture(program)
+        if program.argv[0].endswith("/cases"):  # ctest itself answers before its binary does.
+            other_has_answered.set()
+        return answer
 
     listings = list_suites(sources(bench, *paths), bench.env, delayed)
     assert {each.index: each.groups[0].suite for each in listings} == dict(enumerate(expected))

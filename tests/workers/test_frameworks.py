@@ -77,13 +77,71 @@ def install(bench, module, entry="tiny = tiny:Tiny"):
     bench.write("checks.tiny", TINY_SUITE)
 
 
-def test_the_manuals_framework_is_detected_and_run_by_submit(bench):
+def manuals_module():
     manual = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
-    install(bench, re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
+    return re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+
+
+def test_the_manuals_framework_is_detected_and_run_by_submit(bench):
+    install(bench, manuals_module())
     bench.run("submit", "checks.tiny", code=1)
     assert bench.results() == {"clean": PASSED, "overruns": FOUND, "fails": ("failed", "clean")}
     [(command,)] = bench.sql("SELECT command FROM results WHERE test = 'overruns'")
     assert command.endswith("checks.tiny' overruns")
+
+
+def submitted(bench, *arguments, code=0):
+    """Run a sweep, and return the suite and the test of each result."""
+    bench.run("submit", *arguments, code=code)
+    return set(bench.sql("SELECT suite, test FROM results"))
+
+
+def test_a_framework_that_claims_no_path_opens_one_when_its_kind_is_stated(bench):
+    install(bench, manuals_module() + "del Tiny.claims")
+    assert ("checks.tiny", "clean") in submitted(bench, "checks.tiny", "--kind", "tiny", code=1)
+
+
+SPLITS_ENTRIES = """
+class Splitting(Tiny):
+    def detects(self, argv):
+        return any(word.endswith(".tiny") for word in argv)
+
+    def split_entry(self, program, cases_of):
+        whole = replace(program, argv=program.argv[:2])
+        return whole, cases_of(whole)[program.argv[2]]
+
+    def suite_of_entry(self, program, entry):
+        return "small"
+"""
+
+
+def test_another_packages_framework_can_split_ctest_entries(bench):
+    install(bench, manuals_module() + SPLITS_ENTRIES, "tiny = tiny:Splitting")
+    entries = """
+        add_test(NAME a COMMAND sh ../checks.tiny clean)
+        add_test(NAME b COMMAND sh ../checks.tiny overruns)
+    """
+    build = suites.ctest_directory(bench, entries)
+    assert submitted(bench, build, code=1) == {("small", "clean"), ("small", "overruns")}
+
+
+LISTS_TOGETHER = """
+class Together(Tiny):
+    def bundles(self, programs):
+        return [list(range(len(programs)))]
+
+    def list_together(self, programs, capture):
+        return [[Test("together")], None]
+"""
+
+
+def test_another_packages_framework_can_list_suites_together(bench):
+    install(bench, manuals_module() + LISTS_TOGETHER, "tiny = tiny:Together")
+    bench.write("more.tiny", TINY_SUITE.replace(r"clean\noverruns\nfails", "alone"))
+    assert submitted(bench, "checks.tiny", "more.tiny") == {
+        ("checks.tiny", "together"),
+        ("more.tiny", "alone"),
+    }
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from cudasan_batch.workers.frameworks.base import Ended, Started
 from cudasan_batch.workers.frameworks.registry import framework
-from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.model.test import Outcome, Program
 from cudasan_batch.workers.suites.model import Source
 from standins import suites
 from standins.bench import CLEAN, OVERRUN, compiled
@@ -17,7 +17,7 @@ PASSED = ("passed", "clean")
 FOUND = ("passed", "findings")
 
 
-def test_every_shape_of_googletest_case(bench):
+def test_every_shape_of_case_runs_despite_flags_that_would_hide_it(bench):
     program = shutil.copy(
         compiled("shapes_gtest.cc", "-lgtest", "-lgtest_main", "-pthread"), bench.path
     )
@@ -42,7 +42,7 @@ def test_every_shape_of_googletest_case(bench):
     }
 
 
-def test_a_selection_too_long_for_one_argument(bench):
+def test_a_selection_too_long_for_one_argument_goes_in_a_file(bench):
     cases = {f"A.{'Long' * 20}{n}": CLEAN for n in range(3000)}
     swept = sweep(bench, bench.gtest({**cases, "B.Other": "sh touch ran"}), filter="A.*")
     assert list(swept.verdicts.values()) == [PASSED] * 3000
@@ -54,7 +54,10 @@ def test_all_of_a_large_googletest_program_runs_without_a_selection(bench):
     cases = {f"A.T{n}": CLEAN for n in range(300)}
     bench.gtest({**cases, "A.DISABLED_T": "sh touch ran", "B.Other": "sh touch ran"})
     swept = sweep(bench, "./suite --gtest_filter=A.*")
-    assert swept.verdicts == {**dict.fromkeys(cases, PASSED), "A.DISABLED_T": ("skipped",) * 2}
+    assert swept.verdicts == {
+        **dict.fromkeys(cases, PASSED),
+        "A.DISABLED_T": ("skipped", "skipped"),
+    }
     assert suites.command_line(swept)[-1] == "--gtest_filter=A.*"
     assert not (bench.path / "ran").exists()
 
@@ -109,3 +112,21 @@ def test_a_wrapper_of_two_programs_lists_both(bench):
 )
 def test_the_printed_listing_serves_where_there_is_no_other(bench, printed, expected):
     assert wrapped(bench, f"echo '{printed}'") == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "places"),
+    [
+        (["One", "Two"], [(0, 1), (0, 1)]),
+        (["11", "-1"], [(0, 1), (1, 2)]),
+        (["-1", "?1", "111"], [(0, 2), (1, 2), (0, 1)]),
+        (["Twin", "Other", "Twin"], [(0, 2), (0, 1), (1, 2)]),
+        (["é", "--"], [(0, 1), (1, 2)]),
+        (["DISABLED_1", "DISABLED-1"], [(0, 1), (0, 1)]),
+    ],
+)
+def test_a_case_knows_its_place_among_those_that_its_filter_picks(names, places):
+    printed = "A.\n" + "".join(f"  {name}\n" for name in names)
+    program = Program("gtest", ("suite",), "/")
+    tests = framework("gtest").list_tests(program, lambda _: (0, printed, ""))
+    assert [(test.occurrence, test.among) for test in tests] == places

@@ -7,7 +7,7 @@ from standins import projects, suites
 from standins.in_process import sweep
 
 
-def test_each_of_lits_results(bench):
+def test_each_of_lits_results_becomes_an_outcome(bench):
     tests = {
         "a passes": "RUN: %kernel",
         "b_leaks": "RUN: %kernel now memcheck.api_error",

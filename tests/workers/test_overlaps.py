@@ -11,11 +11,12 @@ PASSED = ("passed", "clean")
 
 
 def tables(*bodies):
-    return "".join(f"[[suite]]\n{body.replace('; ', chr(10))}\n" for body in bodies)
+    """Make a [[suite]] table of each body, in which "; " separates the lines."""
+    return "".join(f"[[suite]]\n{body}\n" for body in bodies).replace("; ", "\n")
 
 
 def shares(bench, *bodies):
-    """The table that each tool, suite and test runs by."""
+    """Return the index of the table that runs each tool, suite and test."""
     request = request_for(bench, settings='tools = ["memcheck", "racecheck"]\n' + tables(*bodies))
     planned = [
         (f"{tool} {group.suite} {test.name}", listing.source)
@@ -29,7 +30,8 @@ def shares(bench, *bodies):
     return dict(planned)
 
 
-GLOB, UNIT = 'path = "bin/*"', 'path = "bin/unit"'
+GLOB = 'path = "bin/*"'
+UNIT = 'path = "bin/unit"'
 RACECHECK = 'tools = ["racecheck"]'
 
 

@@ -123,7 +123,7 @@ def test_outcomes_are_what_pytest_says_and_an_expected_failure_ends_early(bench)
 
 
 @pytest.mark.parametrize("addopts", ["-n 2 -x", "-s", "--capture=sys -q"])
-def test_pytest(bench, addopts):
+def test_verdicts_do_not_depend_on_the_projects_addopts(bench, addopts):
     swept = sweep(bench, suites.pytest_suite(bench, addopts))
     assert swept.verdicts == suites.PYTEST_VERDICTS
     assert "not_installed" in swept.results["tests/test_broken.py"].reason
