@@ -1,4 +1,7 @@
-"""The `cudasan-batch` command."""
+"""The `cudasan-batch` command.
+
+Every start imports every command's module, so each command imports what is slow in its function.
+"""
 
 import gc
 import sys
@@ -13,24 +16,11 @@ from cudasan_batch import __version__
 from cudasan_batch.orchestrator.errors import Exit
 
 from .bisect import bisect
-from .coverage import coverage
-from .demo import demo
-from .diff import diff
-from .doctor import doctor
-from .failures import CommandFailed, report_failure
-from .import_ import import_logs
-from .merge import merge
-from .prune import prune
-from .query import query
-from .report import report
-from .resume import resume
-from .runs import runs
-from .show import show
-from .sql import sql
-from .streams import OutputError, guard_streams
-from .submit import submit, with_optional_values
-from .summary import summary
-from .upload import upload
+from .failures import CommandFailed, OutputError, guard_streams, report_failure
+from .reports import coverage, diff, report, runs, show, summary
+from .sql import query, sql
+from .store import import_logs, merge, prune, upload
+from .sweeps import demo, doctor, resume, submit, with_optional_values
 from .verify import verify
 
 
@@ -119,7 +109,7 @@ def _parser() -> Callable[..., Any]:
 
 
 def run_command(arguments: Sequence[str]) -> int:
-    """Returns the exit code."""
+    """Run one command, and return its exit code."""
     # The flag may come before the command or, for a sweep, after it.
     verbose = "--verbose" in arguments or "-v" in arguments
     code: int = Exit.OK

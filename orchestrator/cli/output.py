@@ -1,4 +1,4 @@
-"""Prints rows in each format."""
+"""Prints messages, styled lines, and rows in each format."""
 
 import csv
 import json
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 
 _JSON = json.JSONEncoder(ensure_ascii=False)
+#: A spreadsheet would run a cell that starts with one of these as a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_LONGEST_RULE = 60
 
 
 def warn(message: str) -> None:
@@ -42,7 +45,7 @@ def column_names(record_type: type) -> list[str]:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can hold it."""
+    """Convert a value to one that JSON can hold."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):
@@ -63,18 +66,18 @@ def _cell(value: Any) -> str:
         return value.isoformat(" ", "seconds")
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         return ", ".join(value)
-    if (value := _plain(value)) is None:
+    value = _plain(value)
+    if value is None:
         return ""
     return value if isinstance(value, str) else _JSON.encode(value)
 
 
 def _csv_cell(value: Any) -> str:
     text = _cell(value)
-    # A spreadsheet would run this as a formula.
-    formula = not isinstance(value, int | float | Decimal) and text.startswith(
-        ("=", "+", "-", "@", "\t", "\r")
-    )
-    return printable("'" * formula + text)
+    is_number = isinstance(value, int | float | Decimal)
+    if not is_number and text.startswith(_FORMULA_STARTS):
+        text = f"'{text}"
+    return printable(text)
 
 
 def write_csv(columns: Sequence[str], rows: Iterable[Row], file: TextIO) -> None:
@@ -84,43 +87,57 @@ def write_csv(columns: Sequence[str], rows: Iterable[Row], file: TextIO) -> None
 
 
 def _padded_column(name: str, values: Sequence[Any]) -> list[str]:
-    """With its heading, and the rule below that."""
+    """Return a column's heading, the rule below it and its cells, all of one width."""
     from rich.cells import cell_len
 
     cells = [name, *map(_cell, values)]
+    # Most cells of a long table repeat, so each distinct one is measured and padded once.
     texts = {cell: " ".join(printable(cell).splitlines()) for cell in set(cells)}
     width = max(map(cell_len, texts.values()))
-    align = str.rjust if {int, float, Decimal} & set(map(type, values)) else str.ljust
-    padded = {cell: align(t, width + len(t) - cell_len(t)) for cell, t in texts.items()}
-    heading, *body = map(padded.__getitem__, cells)
-    return [heading, align("-" * min(width, 60), width), *body]
+    has_numbers = not {int, float, Decimal}.isdisjoint(map(type, values))
+
+    def pad(text: str) -> str:
+        padding = " " * (width - cell_len(text))
+        return padding + text if has_numbers else text + padding
+
+    padded = {cell: pad(text) for cell, text in texts.items()}
+    heading, *body = [padded[cell] for cell in cells]
+    rule = pad("-" * min(width, _LONGEST_RULE))
+    return [heading, rule, *body]
 
 
 def _print_table(columns: Sequence[str], rows: Iterable[Row]) -> None:
-    """Never wrapped or cut, so that ids can be copied and lines can be searched."""
+    """No line is wrapped or cut, so that ids can be copied and lines can be searched."""
     rows = list(rows)
     padded = (_padded_column(name, [row[name] for row in rows]) for name in columns)
     for line in zip(*padded, strict=True):
         print("  ".join(line).rstrip())
 
 
+def _print_json(columns: Sequence[str], rows: Iterable[Row]) -> None:
+    """Print an array with one row on each line, without holding all rows in memory."""
+    print("[", end="")
+    separator = "\n"
+    for row in rows:
+        print(separator + json.dumps({name: _plain(row[name]) for name in columns}), end="")
+        separator = ",\n"
+    print("\n]")
+
+
+def _print_markdown(columns: Sequence[str], rows: Iterable[Row]) -> None:
+    from cudasan_batch.orchestrator.reports.markdown import table
+
+    cells = ([_cell(row[name]) for name in columns] for row in rows)
+    print("\n".join(table(columns, cells)))
+
+
 def print_rows(columns: Sequence[str], rows: Iterable[Row], format: Format) -> None:
     if format is Format.JSON:
-        print("[", end="")
-        for index, row in enumerate(rows):
-            print(
-                "," * bool(index),
-                json.dumps({name: _plain(row[name]) for name in columns}),
-                sep="\n",
-                end="",
-            )
-        print("\n]")
+        _print_json(columns, rows)
     elif format is Format.CSV:
         write_csv(columns, rows, sys.stdout)
     elif format is Format.MARKDOWN:
-        from cudasan_batch.orchestrator.reports.markdown import table
-
-        print(*table(columns, ([_cell(row[name]) for name in columns] for row in rows)), sep="\n")
+        _print_markdown(columns, rows)
     else:
         _print_table(columns, rows)
 

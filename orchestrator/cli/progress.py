@@ -47,7 +47,7 @@ class _Display(logging.Handler):
             case events.RunStarted(run_id):
                 self._say(f"Run {run_id}")
             case events.SuitesListed(tests, tools, at_most):
-                number = f"{'Up to ' * at_most}{count(tests, 'test')}"
+                number = f"Up to {count(tests, 'test')}" if at_most else count(tests, "test")
                 self._say(f"{number} to run under {', '.join(tools)}")
             case events.SendingFiles(host, files, size):
                 self._say(f"sending {count(files, 'file')} ({size / 1e6:,.1f} MB) to {host}")
@@ -59,7 +59,8 @@ class _Display(logging.Handler):
                 self._progress(event)
 
     def _finding(self, event: events.FindingSeen) -> None:
-        finding, test = event.occurrence.finding, event.occurrence.test
+        finding = event.occurrence.finding
+        test = event.occurrence.test
         if finding.fingerprint not in self._announced:
             self._announced.add(finding.fingerprint)
             place = f" at {base_name(finding.file)}:{finding.line}" if finding.file else ""
@@ -68,26 +69,32 @@ class _Display(logging.Handler):
             self._say(f"{event.work.tool}: {what}{place}{during}", "yellow")
 
     def _progress(self, progress: events.Progress) -> None:
-        seconds, gpus = progress.seconds_left or 0, progress.gpus
-        left = f", about {duration(seconds)} left" if seconds >= 1 else ""
-        found = count(len(self._announced), "distinct finding")
-        status = f"{progress.done:,} of {progress.total:,} done{left}, {found}"
+        status = f"{progress.done:,} of {progress.total:,} done"
+        if progress.seconds_left and progress.seconds_left >= 1:
+            status += f", about {duration(progress.seconds_left)} left"
+        status += f", {count(len(self._announced), 'distinct finding')}"
         if self.console.is_terminal:
-            bar = Table.grid(padding=(0, 1))
-            bar.add_row(ProgressBar(progress.total, progress.done, width=30), status)
-            more = [Text(f"and {len(gpus) - _GPU_LINES} more GPUs", "dim")] * (
-                len(gpus) > _GPU_LINES
-            )
-            self.live.update(Group(bar, *map(_gpu_line, gpus[:_GPU_LINES]), *more), refresh=True)
+            self._draw_bar(progress, status)
         elif time.monotonic() - self._shown > _PLAIN_SECONDS:
-            self._shown, processes = time.monotonic(), sum(len(gpu.running) for gpu in gpus)
+            self._shown = time.monotonic()
+            processes = sum(len(gpu.running) for gpu in progress.gpus)
             running = "1 process" if processes == 1 else f"{processes} processes"
-            self._say(f"{status}, {running} on {count(len(gpus), 'GPU')}")
+            self._say(f"{status}, {running} on {count(len(progress.gpus), 'GPU')}")
+
+    def _draw_bar(self, progress: events.Progress, status: str) -> None:
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(ProgressBar(progress.total, progress.done, width=30), status)
+        lines = [_gpu_line(gpu) for gpu in progress.gpus[:_GPU_LINES]]
+        more = len(progress.gpus) - len(lines)
+        if more:
+            lines.append(Text(f"and {more} more GPUs", "dim"))
+        self.live.update(Group(bar, *lines), refresh=True)
 
 
 @contextmanager
 def progress_display(verbose: bool = False) -> Iterator[events.Listener]:
-    display, logger = _Display(), logging.getLogger("cudasan_batch")
+    display = _Display()
+    logger = logging.getLogger("cudasan_batch")
     if verbose:
         logger.addHandler(display)
         logger.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""`sql`."""
+"""The commands that run SQL over a store: `sql` and `query`."""
 
 import sys
 from pathlib import Path
@@ -7,10 +7,50 @@ from typing import Annotated
 import typer
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.queries.read.saved_queries import read_sql
+from cudasan_batch.queries.read.saved_queries import find, read_sql, saved_queries
+from cudasan_batch.queries.store.layout import written_aside
 
 from .options import DEFAULT_STORE, Format, OutputFile, OutputFormat, Parameters, StorePath
-from .user_sql import answer, parse_parameters
+from .output import open_store, print_rows, tell, write_csv
+
+
+def _parse_parameters(given: list[str] | None) -> dict[str, str]:
+    parameters = {}
+    for text in given or []:
+        if "=" not in text:
+            raise UsageError(f"--param {text!r} is not NAME=VALUE")
+        name, value = text.split("=", 1)
+        parameters[name.removeprefix("$")] = value
+    return parameters
+
+
+def _run_user_sql(
+    store: Path, statement: str, parameters: dict[str, str], output: Path | None, format: Format
+) -> None:
+    """Run SQL that cannot change the store, and print its rows or write them to `output`."""
+    import pyarrow.parquet
+
+    from cudasan_batch.queries.read.user_sql import run_sql
+
+    if output and output.suffix not in (".csv", ".parquet"):
+        raise UsageError(f"--output must end in .csv or .parquet, not {output.name}")
+    if output and output.resolve().is_relative_to(store.resolve()):
+        raise UsageError("--output must lie outside the store")
+    table = run_sql(open_store(store), statement, parameters)
+    rows = (row for batch in table.to_batches(10_000) for row in batch.to_pylist())
+    if not output:
+        print_rows(table.column_names, rows, format)
+        return
+    try:
+        with written_aside(output) as aside:
+            if output.suffix == ".parquet":
+                pyarrow.parquet.write_table(table, aside)
+            else:
+                with open(aside, "w", encoding="utf-8", newline="") as file:
+                    write_csv(table.column_names, rows, file)
+    except OSError as error:
+        raise UsageError(f"cannot write {output}: {error.strerror or error}") from None
+    tell(f"Wrote {table.num_rows:,} rows to {output}")
 
 
 def sql(
@@ -28,8 +68,51 @@ def sql(
     """Run your own SQL over runs, findings and the other views. It cannot change the store."""
     if statement and file:
         raise UsageError("give the SQL or --file, not both")
-    if file or (statement and statement.endswith(".sql") and " " not in statement):
-        statement = read_sql(file or Path(str(statement)))
+    if file:
+        statement = read_sql(file)
+    elif statement and statement.endswith(".sql") and " " not in statement:
+        statement = read_sql(Path(statement))
     elif statement == "-" or (statement is None and not sys.stdin.isatty()):
         statement = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
-    answer(store, statement or "", parse_parameters(parameters), output, format)
+    _run_user_sql(store, statement or "", _parse_parameters(parameters), output, format)
+
+
+def query(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Without one, the queries are listed.")
+    ] = None,
+    parameters: Parameters = None,
+    directory: Annotated[
+        Path,
+        typer.Option(
+            "--queries", envvar="CUDASAN_QUERIES", metavar="DIR", help="Your own .sql files."
+        ),
+    ] = Path("cudasan-queries"),
+    output: OutputFile = None,
+    store: StorePath = DEFAULT_STORE,
+    format: OutputFormat = Format.TABLE,
+) -> None:
+    """Run a saved query."""
+    known = saved_queries([directory])
+    if name is None:
+        rows = (
+            {
+                "name": each.name,
+                "description": each.description,
+                "parameters": [f"{key}={value}" for key, value in each.defaults.items()],
+            }
+            for each in known.values()
+        )
+        print_rows(["name", "description", "parameters"], rows, format)
+        return
+    saved = find(name, known)
+    values = saved.bind(_parse_parameters(parameters))
+    if saved.built_in and not output:
+        from cudasan_batch.queries.read.user_sql import open_views
+        from cudasan_batch.queries.store.reader import Reader
+
+        reader = Reader(open_views(open_store(store)))
+        columns, answers = reader.table(saved.sql, **values)
+        print_rows(columns, answers, format)
+    else:
+        _run_user_sql(store, saved.sql, values, output, format)

@@ -1,4 +1,4 @@
-"""What every report says of the kernels that a run checked."""
+"""Which kernels a run checked: the counts, and the tables that every report shows of them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,43 +6,52 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cudasan_batch.queries.history.branches import is_whole
-from cudasan_batch.queries.read import coverage
+from cudasan_batch.queries.read import coverage as stored
 from cudasan_batch.queries.read.coverage import IdleTest, KernelCoverage, KernelState
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.workers.model.note import NoteKind
 from cudasan_batch.workers.model.wording import count, within
 
-ONCE_LAUNCHED = "(known by launch)"
-NO_LINES = "(no line information)"
-NEW, NEWLY_CHECKED, NO_LONGER_CHECKED = "new", "newly checked", "no longer checked"
-_JIT = (
+_KNOWN_BY_LAUNCH = "(known by launch)"
+_NO_LINES = "(no line information)"
+
+# How a kernel has changed since the base.
+_NEW = "new"
+_NEWLY_CHECKED = "newly checked"
+_NO_LONGER_CHECKED = "no longer checked"
+
+_JIT_NOTE = (
     "JIT kernels, and those of other libraries, are known only once launched:"
     " one that no test launches is not counted."
 )
-_PART = "This is only a part of the tests, so others may launch what it did not."
-_ONE_LAUNCH = "A checked launch says nothing of a kernel's other sizes, inputs and branches."
+_PARTIAL_RUN_NOTE = "This is only a part of the tests, so others may launch what it did not."
+_ONE_LAUNCH_NOTE = "A checked launch says nothing of a kernel's other sizes, inputs and branches."
+
+#: Gives the names of the groups that a kernel is counted in, such as its libraries.
+_Grouping = Callable[[KernelCoverage], Iterable[str]]
 
 
-@dataclass(frozen=True)
-class Share:
-    """The kernels of one library or source file under one tool."""
+@dataclass(frozen=True, kw_only=True)
+class KernelCount:
+    """How many kernels of one library or source file one tool checked."""
 
     tool: str
     name: str
     checked: int
     kernels: int
-    #: With the instances of a template as one, which is checked if any of them is.
+    #: These two count the instances of a template as one, which is checked if any of them is.
     checked_folded: int
     kernels_folded: int
-    #: In the checked kernels since the base.
+    #: How many more kernels were checked than in the base.
     change: int | None = None
 
     @property
-    def apart(self) -> str:
+    def ratio(self) -> str:
         return f"{self.checked:,} of {self.kernels:,}"
 
     @property
-    def folded(self) -> str:
+    def folded_ratio(self) -> str:
         return f"{self.checked_folded:,} of {self.kernels_folded:,}"
 
     @property
@@ -51,7 +60,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Gap:
+class UncheckedKernel:
     """A kernel that no tool checked."""
 
     kernel: str
@@ -61,145 +70,237 @@ class Gap:
     change: str | None
 
 
-def _shares(
-    kernels: Iterable[KernelCoverage], names: Callable[[KernelCoverage], Iterable[str]]
-) -> Iterator[Share]:
+def _count_folded(kernels: Iterable[KernelCoverage]) -> int:
+    return len({(kernel.function, kernel.file) for kernel in kernels})
+
+
+def _count(kernels: Iterable[KernelCoverage], grouping: _Grouping) -> Iterator[KernelCount]:
     groups: dict[tuple[str, str], list[KernelCoverage]] = defaultdict(list)
-    for each in kernels:
-        for name in names(each):
-            groups[each.tool, name].append(each)
-    for key, members in sorted(groups.items()):
-        checked = [each for each in members if each.state is KernelState.CHECKED]
-        folded = (len({(k.function, k.file) for k in part}) for part in (checked, members))
-        yield Share(*key, len(checked), len(members), *folded)
+    for kernel in kernels:
+        for name in grouping(kernel):
+            groups[kernel.tool, name].append(kernel)
+    for (tool, name), members in sorted(groups.items()):
+        checked = [kernel for kernel in members if kernel.state is KernelState.CHECKED]
+        yield KernelCount(
+            tool=tool,
+            name=name,
+            checked=len(checked),
+            kernels=len(members),
+            checked_folded=_count_folded(checked),
+            kernels_folded=_count_folded(members),
+        )
 
 
-def _origin(kernel: KernelCoverage) -> list[str]:
-    return ["compiled" if kernel.libraries else ONCE_LAUNCHED]
+def _by_origin(kernel: KernelCoverage) -> Sequence[str]:
+    return ["compiled" if kernel.libraries else _KNOWN_BY_LAUNCH]
 
 
-def _library(kernel: KernelCoverage) -> Sequence[str]:
-    return kernel.libraries or [ONCE_LAUNCHED]
+def _by_library(kernel: KernelCoverage) -> Sequence[str]:
+    return kernel.libraries or [_KNOWN_BY_LAUNCH]
 
 
-def _file(kernel: KernelCoverage) -> list[str]:
-    return [kernel.file or (NO_LINES if kernel.libraries else ONCE_LAUNCHED)]
+def _by_file(kernel: KernelCoverage) -> Sequence[str]:
+    return [kernel.file or (_NO_LINES if kernel.libraries else _KNOWN_BY_LAUNCH)]
 
 
-@dataclass
+def _describe_count(counted: KernelCount) -> str:
+    what = "kernels known by launch" if counted.name == _KNOWN_BY_LAUNCH else "compiled kernels"
+    details = []
+    if counted.folded_ratio != counted.ratio:
+        details.append(f"{counted.folded_ratio} with templates folded")
+    if counted.change:
+        details.append(f"{counted.signed_change} since the base")
+    text = f"{counted.ratio} {what}"
+    return f"{text} ({'; '.join(details)})" if details else text
+
+
 class Coverage:
-    store: Store
-    run: RunRow
+    def __init__(self, store: Store, run: RunRow) -> None:
+        self._store = store
+        self.run = run
 
     @property
-    def published(self) -> bool:
+    def is_published(self) -> bool:
         """A run that is live, or was killed, has its launches only in its journal."""
-        return bool(self.store.catalog.runs[self.run.run_id].files)
+        return bool(self._store.catalog.runs[self.run.run_id].files)
 
-    def _of(self, run: RunRow) -> list[KernelCoverage]:
-        """With paths that do not depend on where the checkout was."""
-        kernels = coverage.kernel_coverage(self.store, run.run_id)
-        paths = {file: within(run.root, file) for file in {k.file for k in kernels} if file}
-        return [replace(each, file=paths.get(each.file or "")) for each in kernels]
+    def _kernels_of(self, run: RunRow) -> list[KernelCoverage]:
+        """Read a run's kernels, with paths that do not depend on where its checkout was."""
+        kernels = stored.kernel_coverage(self._store, run.run_id)
+        files = {kernel.file for kernel in kernels}
+        paths = {file: within(run.root, file) if file else None for file in files}
+        return [replace(kernel, file=paths[kernel.file]) for kernel in kernels]
 
     @cached_property
     def kernels(self) -> list[KernelCoverage]:
-        return self._of(self.run)
+        return self._kernels_of(self.run)
 
     @cached_property
     def idle_tests(self) -> list[IdleTest]:
-        return coverage.idle_tests(self.store, self.run.run_id)
+        return stored.idle_tests(self._store, self.run.run_id)
 
     @cached_property
     def base(self) -> RunRow | None:
-        return coverage.coverage_base(self.store, self.run)
+        return stored.coverage_base(self._store, self.run)
 
     @cached_property
-    def _before(self) -> list[KernelCoverage]:
-        return self._of(self.base) if self.base else []
+    def _base_kernels(self) -> list[KernelCoverage]:
+        return self._kernels_of(self.base) if self.base else []
 
     @cached_property
-    def _checked_before(self) -> dict[tuple[str, str, str | None], bool]:
-        return {(k.tool, k.kernel, k.file): k.state is KernelState.CHECKED for k in self._before}
+    def _base_states(self) -> dict[tuple[str, str, str | None], KernelState]:
+        return {(each.tool, each.kernel, each.file): each.state for each in self._base_kernels}
 
-    def _comparable(self, tool: str) -> bool:
-        return bool(self.base and tool in (self.base.tools or ()))
+    def _base_ran(self, tool: str) -> bool:
+        return self.base is not None and tool in (self.base.tools or ())
 
     def change_of(self, kernel: KernelCoverage) -> str | None:
-        """A part of the tests tells nothing by what it leaves unchecked."""
-        if not self._comparable(kernel.tool):
+        if not self._base_ran(kernel.tool):
             return None
-        before = self._checked_before.get((kernel.tool, kernel.kernel, kernel.file))
-        if before is None:
-            return NEW
+        base_state = self._base_states.get((kernel.tool, kernel.kernel, kernel.file))
+        if base_state is None:
+            return _NEW
+        was_checked = base_state is KernelState.CHECKED
         if kernel.state is KernelState.CHECKED:
-            return None if before else NEWLY_CHECKED
-        return NO_LONGER_CHECKED if before and is_whole(self.run) else None
+            return None if was_checked else _NEWLY_CHECKED
+        # If only a part of the tests ran, the others may still launch the kernel.
+        return _NO_LONGER_CHECKED if was_checked and is_whole(self.run) else None
 
-    def _by(self, names: Callable[[KernelCoverage], Iterable[str]]) -> list[Share]:
-        before = {(each.tool, each.name): each.checked for each in _shares(self._before, names)}
-        return [
-            replace(each, change=each.checked - before.get((each.tool, each.name), 0))
-            if is_whole(self.run) and self._comparable(each.tool)
-            else each
-            for each in _shares(self.kernels, names)
-        ]
-
-    @cached_property
-    def by_tool(self) -> list[Share]:
-        return sorted(self._by(_origin), key=lambda each: (each.tool, each.name == ONCE_LAUNCHED))
-
-    @property
-    def by_library(self) -> list[Share]:
-        return self._by(_library)
-
-    @property
-    def by_file(self) -> list[Share]:
-        return self._by(_file)
+    def _counts(self, grouping: _Grouping) -> list[KernelCount]:
+        base_counts = _count(self._base_kernels, grouping)
+        checked_in_base = {(each.tool, each.name): each.checked for each in base_counts}
+        counts = []
+        for counted in _count(self.kernels, grouping):
+            if is_whole(self.run) and self._base_ran(counted.tool):
+                before = checked_in_base.get((counted.tool, counted.name), 0)
+                counted = replace(counted, change=counted.checked - before)
+            counts.append(counted)
+        return counts
 
     @cached_property
-    def gaps(self) -> list[Gap]:
-        """The repository's own come before those of installed headers, and changed ones first."""
-        alike: dict[tuple[object, ...], list[KernelCoverage]] = defaultdict(list)
+    def by_tool(self) -> list[KernelCount]:
+        counts = self._counts(_by_origin)
+        return sorted(counts, key=lambda each: (each.tool, each.name == _KNOWN_BY_LAUNCH))
+
+    @property
+    def by_library(self) -> list[KernelCount]:
+        return self._counts(_by_library)
+
+    @property
+    def by_file(self) -> list[KernelCount]:
+        return self._counts(_by_file)
+
+    @cached_property
+    def _unchecked(self) -> list[UncheckedKernel]:
+        """The repository's kernels come before those of installed headers, changed ones first."""
+        under_each_tool: dict[tuple[object, ...], list[KernelCoverage]] = defaultdict(list)
         for each in self.kernels:
-            alike[each.kernel, each.file, each.line, *each.libraries].append(each)
-        gaps = []
-        for same in alike.values():
-            best = min(same, key=lambda each: list(KernelState).index(each.state))
-            if best.state is not KernelState.CHECKED:
-                place = f"{best.file}:{best.line}" if best.file else ""
-                change = next(filter(None, map(self.change_of, same)), None)
-                gaps.append(Gap(best.kernel, place, best.libraries, best.state, change))
-        return sorted(gaps, key=lambda gap: (gap.place.startswith("/"), not gap.change))
+            under_each_tool[each.kernel, each.file, each.line, *each.libraries].append(each)
+        best_state_first = list(KernelState)
+        unchecked = []
+        for rows in under_each_tool.values():
+            best = min(rows, key=lambda row: best_state_first.index(row.state))
+            if best.state is KernelState.CHECKED:
+                continue
+            place = f"{best.file}:{best.line}" if best.file else ""
+            change = next(filter(None, map(self.change_of, rows)), None)
+            kernel = UncheckedKernel(best.kernel, place, best.libraries, best.state, change)
+            unchecked.append(kernel)
+        return sorted(unchecked, key=lambda each: (each.place.startswith("/"), not each.change))
 
     @property
-    def unlaunched(self) -> list[Gap]:
-        return [gap for gap in self.gaps if gap.state is KernelState.NOT_LAUNCHED]
+    def unlaunched(self) -> list[UncheckedKernel]:
+        return [each for each in self._unchecked if each.state is KernelState.NOT_LAUNCHED]
 
     @property
-    def launched_unchecked(self) -> list[Gap]:
-        return [gap for gap in self.gaps if gap.state is not KernelState.NOT_LAUNCHED]
-
-    @property
-    def unlaunched_title(self) -> str:
-        return f"Kernels that no test {'' if is_whole(self.run) else 'of this part '}launched"
+    def launched_unchecked(self) -> list[UncheckedKernel]:
+        return [each for each in self._unchecked if each.state is not KernelState.NOT_LAUNCHED]
 
     @property
     def totals(self) -> list[str]:
-        parts: dict[str, list[str]] = defaultdict(list)
-        for each in self.by_tool:
-            what = "kernels known by launch" if each.name == ONCE_LAUNCHED else "compiled kernels"
-            details = [f"{each.folded} with templates folded"] * (each.folded != each.apart)
-            details += [f"{each.signed_change} since the base"] * bool(each.change)
-            more = f" ({'; '.join(details)})" if details else ""
-            parts[each.tool].append(f"{each.apart} {what}{more}")
-        lines = [f"{tool} checked {', and '.join(each)}" for tool, each in parts.items()]
-        if new := sum(gap.change == NEW for gap in self.gaps):
-            lines.append(f"{count(new, 'new kernel')} not checked")
+        by_tool: dict[str, list[str]] = defaultdict(list)
+        for counted in self.by_tool:
+            by_tool[counted.tool].append(_describe_count(counted))
+        lines = [f"{tool} checked {', and '.join(parts)}" for tool, parts in by_tool.items()]
+        new_kernels = sum(1 for each in self._unchecked if each.change == _NEW)
+        if new_kernels:
+            lines.append(f"{count(new_kernels, 'new kernel')} not checked")
         return lines or ["no kernel was launched"]
 
     @property
     def notes(self) -> list[str]:
-        base = [f"The base is run {self.base.run_id}."] if self.base else []
-        unread = [note for note in self.run.notes or () if note.startswith("The kernels in ")]
-        return [*[_PART] * (not is_whole(self.run)), *unread, _JIT, _ONE_LAUNCH, *base]
+        notes = []
+        if not is_whole(self.run):
+            notes.append(_PARTIAL_RUN_NOTE)
+        for note in self.run.remarks or ():
+            if note.kind == NoteKind.UNREADABLE_KERNELS:
+                notes.append(note.sentence)
+        notes += [_JIT_NOTE, _ONE_LAUNCH_NOTE]
+        if self.base:
+            notes.append(f"The base is run {self.base.run_id}.")
+        return notes
+
+
+@dataclass(frozen=True)
+class Table:
+    #: What `coverage --list` calls it.
+    name: str
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def _table(name: str, title: str, rows: Sequence[dict[str, str]]) -> Table:
+    """A column that is empty in every row is left out."""
+    all_columns = list(rows[0]) if rows else []
+    columns = [column for column in all_columns if any(row[column] for row in rows)]
+    return Table(name, title, columns, [[row[column] for column in columns] for row in rows])
+
+
+def _count_rows(heading: str, counts: Sequence[KernelCount]) -> list[dict[str, str]]:
+    """The repository's own come first, and of them those with the most unchecked kernels."""
+    in_order = sorted(
+        counts, key=lambda each: (each.name.startswith("/"), each.checked - each.kernels)
+    )
+    return [
+        {
+            heading: each.name,
+            "tool": each.tool,
+            "checked": each.ratio,
+            "templates folded": each.folded_ratio,
+            "change": each.signed_change,
+        }
+        for each in in_order
+    ]
+
+
+def _kernel_rows(kernels: Sequence[UncheckedKernel]) -> list[dict[str, str]]:
+    return [
+        {
+            "where": each.place,
+            "in": ", ".join(each.libraries),
+            # The title of their table already says that these were not launched.
+            "state": "" if each.state is KernelState.NOT_LAUNCHED else each.state.value,
+            "change": each.change or "",
+            "kernel": each.kernel,
+        }
+        for each in kernels
+    ]
+
+
+def tables(coverage: Coverage) -> list[Table]:
+    """Return the tables that have rows."""
+    no_test = "no test" if is_whole(coverage.run) else "no test of this part"
+    libraries = _count_rows("library", coverage.by_library)
+    files = _count_rows("source file", coverage.by_file)
+    unlaunched = _kernel_rows(coverage.unlaunched)
+    unchecked = _kernel_rows(coverage.launched_unchecked)
+    idle_tests = [{"suite": each.suite, "test": each.test} for each in coverage.idle_tests]
+    every_table = [
+        _table("libraries", "Kernels checked, by library", libraries),
+        _table("files", "Kernels checked, by source file", files),
+        _table("unlaunched", f"Kernels that {no_test} launched", unlaunched),
+        _table("unchecked", "Kernels launched but not checked", unchecked),
+        _table("idle-tests", "Tests that launch nothing", idle_tests),
+    ]
+    return [table for table in every_table if table.rows]

@@ -1,112 +1,126 @@
 """A run as JUnit XML, which has a failure or an error exactly when its exit code is not 0."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from cudasan_batch.orchestrator.runs.command_line import short_command
-from cudasan_batch.queries.read import runs
-from cudasan_batch.queries.store.records import FindingRow, ResultRow, TestId, Verdict
+from cudasan_batch.queries.store.records import FindingRow, ResultRow, Verdict
 
 from .formatting import place, printable
-from .overview import Overview
+from .report import Report, repeat_command
 
+#: The attributes that hold a count, and the element that each of them counts.
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def _add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:
-    element = SubElement(
-        parent, tag, {name: printable(value) for name, value in attributes.items()}
-    )
+    printable_attributes = {name: printable(value) for name, value in attributes.items()}
+    element = SubElement(parent, tag, printable_attributes)
     element.text = text and printable(text)
     return element
 
 
-def _inside(finding: FindingRow) -> str:
+def _library_mark(finding: FindingRow) -> str:
     return f" (inside NVIDIA's {finding.nvidia_library})" if finding.nvidia_library else ""
 
 
 def _describe(finding: FindingRow, root: str | None) -> str:
-    heading = f"{finding.fingerprint} in {place(finding, root)}{_inside(finding)}"
-    command = short_command(finding.command, root, finding.kind)
-    return "\n".join(filter(None, [heading, finding.raw, command]))
+    heading = f"{finding.fingerprint} in {place(finding, root)}{_library_mark(finding)}"
+    return "\n".join(filter(None, [heading, finding.raw, repeat_command(finding, root)]))
 
 
-def _add_trouble(case: Element, tag: str, kind: str, row: ResultRow, root: str | None) -> None:
-    _add(case, tag, short_command(row.command, root), type=kind, message=row.reason or kind)
+def _add_findings(case: Element, findings: Sequence[FindingRow], root: str | None) -> None:
+    details = "\n\n".join(_describe(finding, root) for finding in findings)
+    first = next((finding for finding in findings if not finding.nvidia_library), findings[0])
+    _add(case, "failure", details, type=first.kind, message=first.message + _library_mark(first))
 
 
-def _fill(
-    case: Element, result: ResultRow | None, findings: Sequence[FindingRow], overview: Overview
+def _add_result(case: Element, tag: str, category: str, row: ResultRow, root: str | None) -> None:
+    _add(case, tag, repeat_command(row, root), type=category, message=row.reason or category)
+
+
+def _fill_case(
+    case: Element, result: ResultRow | None, findings: Sequence[FindingRow], report: Report
 ) -> None:
     """`result` is None for findings of no single test, and of a test that has not ended."""
-    run = overview.run
-    failing = [row for row in findings if row.fingerprint in overview.failing]
+    root = report.run.root
+    failing = [finding for finding in findings if finding.fingerprint in report.failing]
+    passed_over = [finding for finding in findings if finding.fingerprint not in report.failing]
+
     if failing:
-        details = "\n\n".join(_describe(row, run.root) for row in failing)
-        first = min(failing, key=lambda row: bool(row.nvidia_library))
-        _add(case, "failure", details, type=first.kind, message=first.message + _inside(first))
-    elif result and overview.test_failed(result):
-        _add_trouble(case, "failure", "failed", result, run.root)
-    elif result and result.flaky and run.fail_on_flaky:
-        _add_trouble(case, "failure", "flaky", result, run.root)
+        _add_findings(case, failing, root)
+    elif result and result.fails_run:
+        _add_result(case, "failure", "failed", result, root)
+    elif result and result.flaky and report.run.fail_on_flaky:
+        _add_result(case, "failure", "flaky", result, root)
+
     if result and not result.checked:
-        _add_trouble(case, "error", "unchecked", result, run.root)
-    if result and not len(case) and result.verdict in (Verdict.SKIPPED, Verdict.NO_CUDA):
+        _add_result(case, "error", "unchecked", result, root)
+
+    is_failure_or_error = len(case) > 0
+    if result and result.verdict in (Verdict.SKIPPED, Verdict.NO_CUDA) and not is_failure_or_error:
         _add(case, "skipped", message=result.reason or result.verdict)
-    remarks = [_describe(r, run.root) for r in findings if r.fingerprint not in overview.failing]
+
+    output = [_describe(finding, root) for finding in passed_over]
     if result and result.flaky:
-        remarks.append(f"flaky: {result.reason}")
-    if remarks:
-        _add(case, "system-out", "\n\n".join(remarks))
+        output.append(f"flaky: {result.reason}")
+    if output:
+        _add(case, "system-out", "\n\n".join(output))
 
 
-def _add_warnings(document: Element, overview: Overview) -> None:
-    """As skipped cases, which CI systems list without failing the job."""
-    if overview.warnings:
-        name = "cudasan-batch.warnings"
-        suite = _add(document, "testsuite", name=name)
-        for warning in overview.warnings:
-            _add(_add(suite, "testcase", classname=name, name=warning), "skipped", message=warning)
+def _add_tests(document: Element, report: Report) -> None:
+    results = {row.id: row for row in report.results}
+    findings = report.findings_by_test
+    started = f"{report.run.started_at:%Y-%m-%dT%H:%M:%S}"
+    suites: dict[str, Element] = {}
+    for test_id in dict.fromkeys([*results, *findings]):
+        tool, suite, test = test_id
+        name = f"{suite}.{tool}"
+        if name not in suites:
+            suites[name] = _add(document, "testsuite", name=name, timestamp=started)
+        case = _add(suites[name], "testcase", classname=name, name=test or "(no single test)")
+        result = results.get(test_id)
+        seconds = result.duration_s if result else None
+        case.set("time", f"{seconds or 0:.3f}")
+        _fill_case(case, result, findings.get(test_id, []), report)
 
 
-def _add_problems(document: Element, overview: Overview) -> None:
-    problems = overview.problems
-    if overview.run.status == "running":
+def _add_warnings(document: Element, report: Report) -> None:
+    """Each warning becomes a skipped case, which CI systems list without failing the job."""
+    if not report.warnings:
+        return
+    name = "cudasan-batch.warnings"
+    suite = _add(document, "testsuite", name=name)
+    for warning in report.warnings:
+        case = _add(suite, "testcase", classname=name, name=warning)
+        _add(case, "skipped", message=warning)
+
+
+def _add_problems(document: Element, report: Report) -> None:
+    """Add an error for the run itself if it has problems, or if no test explains its exit code."""
+    problems = list(report.problems)
+    if report.is_running:
         problems.append("the run has not finished")
-    shown = any(element.tag in ("failure", "error") for element in document.iter())
-    if problems or not (overview.passed or shown):
+    has_failures = any(element.tag in ("failure", "error") for element in document.iter())
+    is_unexplained = not report.passed and not has_failures
+    if problems or is_unexplained:
         suite = _add(document, "testsuite", name="cudasan-batch")
         case = _add(suite, "testcase", classname="cudasan-batch", name="run")
-        _add(case, "error", type="unchecked", message="; ".join(problems) or overview.headline)
+        _add(case, "error", type="unchecked", message="; ".join(problems) or report.headline)
 
 
-def _count(element: Element) -> None:
+def _add_counts(element: Element) -> None:
     for name, tag in _COUNTED.items():
         element.set(name, str(sum(1 for _ in element.iter(tag))))
     seconds = sum(float(case.get("time", 0)) for case in element.iter("testcase"))
     element.set("time", f"{seconds:.3f}")
 
 
-def render(overview: Overview) -> str:
-    run = overview.run
-    findings: dict[TestId, list[FindingRow]] = defaultdict(list)
-    for row in runs.unsuppressed_findings(overview.store, run.run_id):
-        findings[row.id].append(row)
-    results = {row.id: row for row in runs.results(overview.store, run.run_id)}
+def render(report: Report) -> str:
     document = Element("testsuites", name="cudasan-batch")
-    _add_warnings(document, overview)
-    suites: dict[str, Element] = {}
-    started = f"{run.started_at:%Y-%m-%dT%H:%M:%S}"
-    for id in dict.fromkeys([*results, *findings]):
-        (tool, suite, test), result = id, results.get(id)
-        if (name := f"{suite}.{tool}") not in suites:
-            suites[name] = _add(document, "testsuite", name=name, timestamp=started)
-        case = _add(suites[name], "testcase", classname=name, name=test or "(no single test)")
-        case.set("time", f"{(result and result.duration_s) or 0:.3f}")
-        _fill(case, result, findings.get(id, []), overview)
-    _add_problems(document, overview)
+    _add_warnings(document, report)
+    _add_tests(document, report)
+    _add_problems(document, report)
     for element in [*document, document]:
-        _count(element)
+        _add_counts(element)
     indent(document)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(document, encoding="unicode")}\n'

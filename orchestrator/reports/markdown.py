@@ -1,23 +1,23 @@
-"""A run, for a CI job's summary."""
+"""A run as Markdown, for a CI job's summary."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
-from cudasan_batch.orchestrator.runs.command_line import short_command, submit_command
-from cudasan_batch.queries.read.runs import RunDefect
+from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.workers.model.wording import shortened
 
-from .commits import commit_line
-from .coverage_tables import tables
-from .follow_ups import FollowUp, FollowUps
-from .formatting import INSIDE_NVIDIA, markdown, place, printable, tests_hit
-from .overview import Overview
-from .troubles import grouped
+from .coverage import tables
+from .formatting import INSIDE_NVIDIA, brought_by, markdown, place, printable, tests_hit
+from .report import Report, repeat_command
 
-#: GitHub refuses a summary of more than 1 MiB.
-_MAX_ROWS, _MAX_CELL, _MAX_COMMANDS, _MAX_COMMAND = 100, 300, 20, 4000
+# GitHub refuses a summary of more than 1 MiB.
+_MAX_ROWS = 100
 _MAX_COVERAGE_ROWS = 20
+_MAX_CELL_LENGTH = 300
+_MAX_COMMANDS = 20
+_MAX_COMMAND_LENGTH = 4000
+
 _Cells = Mapping[str, str | None]
 
 
@@ -31,12 +31,15 @@ def link(address: str) -> str:
 
 def code_block(lines: Iterable[str], language: str) -> str:
     text = printable("\n".join(lines))
+    # The fence must be longer than any row of backticks in the text.
     fence = max(["``", *re.findall("`+", text)], key=len) + "`"
     return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _cell(value: object) -> str:
-    return link(value) if isinstance(value, _Link) else "" if value is None else markdown(value)
+    if value is None:
+        return ""
+    return link(value) if isinstance(value, _Link) else markdown(value)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
@@ -47,103 +50,103 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[
 
 
 def _section(title: str, rows: Sequence[_Cells], total: int) -> Iterator[str]:
-    """`rows` are the first of `total`. A column that is empty in all of them is left out."""
+    """`rows` are the first of `total` rows. A column that is empty in all of them is left out."""
     if rows:
         columns = [name for name in rows[0] if any(row[name] for row in rows)]
-        cells = (
-            [(text := row[name]) and shortened(text, _MAX_CELL) for name in columns] for row in rows
-        )
+        cells = ([shortened(row[name] or "", _MAX_CELL_LENGTH) for name in columns] for row in rows)
         yield f"\n### {title}\n"
         yield from table(columns, cells)
     if total > len(rows):
         yield f"\nAnd {total - len(rows):,} more."
 
 
-def _defect_cells(defect: RunDefect, follow_up: FollowUp, overview: Overview) -> _Cells:
+def _defect_cells(defect: Defect) -> _Cells:
     return {
-        "status": overview.statuses[defect.fingerprint],
+        "status": defect.status,
         "kind": defect.kind,
-        "where": place(defect, overview.run.root),
+        "where": place(defect, defect.root),
         "tests": tests_hit(defect),
         "fingerprint": defect.fingerprint,
         "library": defect.nvidia_library,
-        "commit": follow_up.commit,
-        "owner": follow_up.owner,
-        "issue": follow_up.issue and _Link(follow_up.issue),
+        "commit": brought_by(defect),
+        "owner": defect.owner,
+        "issue": defect.issue and _Link(defect.issue),
     }
 
 
-def _defects(overview: Overview, defects: list[RunDefect], follow_ups: FollowUps) -> Iterator[str]:
-    for title, inside in [("Defects", False), (INSIDE_NVIDIA, True)]:
-        own = [defect for defect in defects if bool(defect.nvidia_library) == inside]
-        known = follow_ups.of([defect.fingerprint for defect in own[:_MAX_ROWS]])
-        rows = [_defect_cells(each, known[each.fingerprint], overview) for each in own[:_MAX_ROWS]]
-        yield from _section(title, rows, len(own))
+def _defects(report: Report) -> Iterator[str]:
+    sections = {
+        "Defects": [each for each in report.unsuppressed_defects if not each.nvidia_library],
+        INSIDE_NVIDIA: [each for each in report.unsuppressed_defects if each.nvidia_library],
+    }
+    for title, defects in sections.items():
+        shown = report.with_owners(defects[:_MAX_ROWS])
+        yield from _section(title, [_defect_cells(defect) for defect in shown], len(defects))
 
 
-def _no_longer_seen(overview: Overview) -> Iterator[str]:
-    changes = overview.no_longer_seen
+def _unseen_defects(report: Report) -> Iterator[str]:
     rows = [
         {
-            "status": change.status,
-            "kind": change.kind,
-            "where": place(change, overview.run.root),
-            "fingerprint": change.fingerprint,
-            "reason": change.reason,
+            "status": defect.status,
+            "kind": defect.kind,
+            "where": place(defect, defect.root),
+            "fingerprint": defect.fingerprint,
+            "reason": defect.not_checked,
         }
-        for change in changes[:_MAX_ROWS]
+        for defect in report.unseen_defects[:_MAX_ROWS]
     ]
-    return _section("No longer seen", rows, len(changes))
+    return _section("No longer seen", rows, len(report.unseen_defects))
 
 
-def _troubles(overview: Overview) -> Iterator[str]:
-    for title, results in overview.trouble_sections.items():
-        rare_first = [row for group in grouped({title: results}) for row in group.rows]
+def _tests_to_look_at(report: Report) -> Iterator[str]:
+    for category in report.to_look_at:
+        results = [row for group in report.groups_of(category) for row in group.rows]
         rows = [
             {"tool": row.tool, "suite": row.suite, "test": row.test, "reason": row.reason}
-            for row in rare_first[:_MAX_ROWS]
+            for row in results[:_MAX_ROWS]
         ]
-        yield from _section(title, rows, len(results))
+        yield from _section(f"{category.capitalize()} tests", rows, len(results))
 
 
-def _coverage(overview: Overview) -> Iterator[str]:
-    if coverage := overview.coverage:
-        for each in tables(coverage):
-            rows = [dict(zip(each.columns, r, strict=True)) for r in each.rows[:_MAX_COVERAGE_ROWS]]
-            yield from _section(each.title, rows, len(each.rows))
-        yield f"\n{markdown(' '.join(coverage.notes))}"
+def _coverage(report: Report) -> Iterator[str]:
+    if not report.coverage:
+        return
+    for each in tables(report.coverage):
+        shown = each.rows[:_MAX_COVERAGE_ROWS]
+        rows = [dict(zip(each.columns, row, strict=True)) for row in shown]
+        yield from _section(each.title, rows, len(each.rows))
+    yield f"\n{markdown(' '.join(report.coverage.notes))}"
 
 
-def _commands(overview: Overview, defects: list[RunDefect]) -> Iterator[str]:
-    run = overview.run
-    commands = [
-        (
-            f"{d.fingerprint}, {d.kind} in {place(d, run.root)}",
-            short_command(d.command, run.root, d.kind),
-        )
-        for d in defects[:_MAX_COMMANDS]
-    ]
-    commands.append(("The sweep", submit_command(run)))
-    if usable := [(what, each) for what, each in commands if each and len(each) <= _MAX_COMMAND]:
+def _commands(report: Report) -> Iterator[str]:
+    commands = {}
+    for defect in report.unsuppressed_defects[:_MAX_COMMANDS]:
+        title = f"{defect.fingerprint}, {defect.kind} in {place(defect, defect.root)}"
+        commands[title] = repeat_command(defect, defect.root)
+    commands["The sweep"] = report.sweep_command
+    shown = {
+        title: command
+        for title, command in commands.items()
+        if command and len(command) <= _MAX_COMMAND_LENGTH
+    }
+    if shown:
         yield "\n### To repeat\n\nRun these from the root of a checkout."
-    for what, command in usable:
-        yield f"\n{markdown(shortened(what, _MAX_CELL))}:\n\n{code_block([command], 'sh')}"
+    for title, command in shown.items():
+        yield f"\n{markdown(shortened(title, _MAX_CELL_LENGTH))}:\n\n{code_block([command], 'sh')}"
 
 
-def render(overview: Overview) -> str:
-    run, follow_ups = overview.run, FollowUps(overview.store, overview.run)
-    defects = overview.active_defects
-    facts = [*overview.problems, commit_line(overview.store, run), *overview.totals]
-    notes = [*follow_ups.problems, *overview.notes, f"Run {run.run_id}"]
+def render(report: Report) -> str:
+    facts = [*report.problems, report.commits, *report.totals]
+    notes = [*report.owner_problems, *report.notes, f"Run {report.run.run_id}"]
     lines = [
-        f"## cudasan-batch: {markdown(overview.headline)}\n",
-        *(f"> {markdown(warning)}\n" for warning in overview.warnings),
+        f"## cudasan-batch: {markdown(report.headline)}\n",
+        *(f"> {markdown(warning)}\n" for warning in report.warnings),
         *(f"- {markdown(fact)}" for fact in facts if fact),
-        *_defects(overview, defects, follow_ups),
-        *_no_longer_seen(overview),
-        *_troubles(overview),
-        *_coverage(overview),
-        *_commands(overview, defects),
+        *_defects(report),
+        *_unseen_defects(report),
+        *_tests_to_look_at(report),
+        *_coverage(report),
+        *_commands(report),
         "",
         *(f"- {markdown(note)}" for note in notes),
     ]

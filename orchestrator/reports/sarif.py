@@ -2,153 +2,292 @@
 
 import gzip
 import json
+import posixpath
+import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from urllib.parse import quote
 
 from cudasan_batch import __version__
-from cudasan_batch.queries.history.changes import Change, Status
-from cudasan_batch.queries.read.runs import RunDefect
+from cudasan_batch.queries.history.changes import Status
+from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.store.records import FindingRow
-from cudasan_batch.workers.model.wording import count, listed, shortened
+from cudasan_batch.workers.model.finding import Frame, Kind
+from cudasan_batch.workers.model.wording import count, listed, shortened, within
+from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION
 
-from .formatting import printable, tests_hit
-from .overview import Overview
-from .sarif_locations import Json, code_flows, location, message, source_frame, stacks, stand_in
-from .sarif_rules import rule
-from .sites import sites_of
-from .troubles import grouped
+from .formatting import Json, Located, printable, tests_hit
+from .report import Report
+from .sources import is_installed, own_frames, short_place
 
-#: GitHub keeps 5,000 results. It refuses 10 MB of gzip, which an upload sends as base64.
-MAX_RESULTS, MAX_GZIP_BYTES = 5000, 7 * 10**6
-_RELATED, _GROUPS, _TESTS_NAMED, _TEXT_LENGTH = 99, 100, 20, 1000
+#: GitHub keeps 5,000 results.
+MAX_RESULTS = 5000
+#: GitHub refuses 10 MB of gzip, which an upload sends as base64.
+MAX_GZIP_BYTES = 7 * 10**6
+_MAX_RELATED_LOCATIONS = 99
+_MAX_FLOW_STEPS = 100
+_MAX_UNCHECKED_GROUPS = 100
+_TESTS_NAMED = 20
+_NAME_LENGTH = 300
+_SENTENCE_LENGTH = 1000
+_NOTIFICATION_LENGTH = 4000
+
+_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
+_ABSOLUTE_PATH = re.compile(r"/|[A-Za-z]:/")
+
+_MEANINGS: dict[str, str] = {
+    Kind.INVALID_ACCESS: "A kernel read or wrote memory outside any live allocation.",
+    Kind.MISALIGNED_ACCESS: "A kernel used an address that is not aligned for the access's size.",
+    Kind.HARDWARE_EXCEPTION: "The GPU stopped a kernel, as for a trap or an illegal instruction.",
+    Kind.MALLOC_FREE: "Device code freed memory twice, or freed what it had not allocated.",
+    Kind.LEAK: "Device memory was still allocated when its CUDA context ended.",
+    Kind.STREAM_ORDER: "Stream-ordered memory was used before it was allocated, or after its free.",
+    Kind.API_ERROR: "A call to the CUDA API returned an error.",
+    Kind.RACE: "Threads accessed the same shared memory, one writing, with no barrier between.",
+    Kind.BARRIER: "Threads used a barrier or a warp synchronization in a way that is undefined.",
+    Kind.UNINITIALIZED_READ: "Device memory was read before anything had written it.",
+    Kind.UNUSED_MEMORY: "A part of an allocation was never written.",
+    Kind.OTHER: "compute-sanitizer printed a record of no known kind.",
+}
+_HELP = (
+    "`cudasan-batch show FINGERPRINT` prints its stacks, its history, the command that repeats it"
+    " and the settings that accept it. The alert's message ends with the fingerprint."
+)
 
 
-def _fingerprints(finding: FindingRow) -> Json:
-    names: Json = {f"cudasan/v{finding.fingerprint_version}": finding.fingerprint}
-    if finding.fingerprint_v1:
-        names["cudasan/v1"] = finding.fingerprint_v1
-    # GitHub reads this key alone. Left to itself, it would tell alerts apart by their line's text.
-    return names | {"primaryLocationLineHash": f"{finding.fingerprint}:1"}
+def rule(kind: str) -> Json:
+    """Describe a kind of defect. GitHub requires all three texts."""
+    meaning = _MEANINGS.get(kind, _MEANINGS[Kind.OTHER])
+    return {
+        "id": kind,
+        "shortDescription": {"text": f"CUDA {kind.replace('-', ' ')}"},
+        "fullDescription": {"text": meaning},
+        "help": {"text": f"{meaning} {_HELP}", "markdown": f"{meaning}\n\n{_HELP}"},
+        "properties": {"tags": ["correctness", "cuda"]},
+    }
 
 
-def _sentences(change: Change, first: FindingRow, defect: RunDefect | None) -> Iterator[str]:
-    yield first.message.removesuffix(".")
-    if defect:
-        yield f"Found by {first.tool} in {tests_hit(defect)}"
+def _message(text: str) -> Json:
+    # In a SARIF message, square brackets would make links.
+    return {"text": re.sub(r"[\\\[\]]", r"\\\g<0>", printable(text))}
+
+
+# Where a result points.
+
+
+@lru_cache(maxsize=2**14)
+def _path(file: str, root: str | None) -> str:
+    """Return a path relative to the repository if the file lies there, and else an absolute one."""
+    path = printable(file).replace("\\", "/")
+    if not _ABSOLUTE_PATH.match(path):
+        path = posixpath.join(root or "", path)
+    return within(root, path)
+
+
+def _is_in_repository(frame: Frame, root: str | None) -> bool:
+    if not frame.file or is_installed(frame.file):
+        return False
+    return not _ABSOLUTE_PATH.match(_path(frame.file, root))
+
+
+def _artifact(file: str, root: str | None) -> Json:
+    path = _path(file, root)
+    if _ABSOLUTE_PATH.match(path):
+        return {"uri": "file:///" + quote(path.lstrip("/"), safe="/:")}
+    return {"uri": quote(path), "uriBaseId": "%SRCROOT%"}
+
+
+def _location(where: Located, root: str | None) -> Json:
+    location: Json = {}
+    if where.file:
+        location["physicalLocation"] = {
+            "artifactLocation": _artifact(where.file, root),
+            "region": {"startLine": where.line or 1},
+        }
+    if where.function:
+        name = shortened(printable(where.function), _NAME_LENGTH)
+        location["logicalLocations"] = [{"fullyQualifiedName": name, "kind": "function"}]
+    return location
+
+
+def _own_frames(finding: FindingRow) -> list[Frame]:
+    return [*own_frames(finding.device_stack), *own_frames(finding.host_stack)]
+
+
+def _alert_frame(finding: FindingRow, root: str | None) -> Frame:
+    """Choose the line of an alert. GitHub rejects a whole file for one result that has none."""
+    site = Frame(function=finding.function, file=finding.file, line=finding.line)
+    frames = [frame for frame in (site, *_own_frames(finding)) if frame.file]
+    # GitHub can show only the repository's own lines.
+    for frame in frames:
+        if _is_in_repository(frame, root):
+            return frame
+    if frames:
+        return frames[0]
+    test_file = (finding.test or "").partition("::")[0]
+    name = test_file if test_file.endswith(".py") else finding.suite
+    return Frame(function=finding.function, file=name.strip("./") or "suite")
+
+
+def _related_locations(defect: Defect) -> list[Json]:
+    others = [finding for finding in defect.findings[1:] if finding.file]
+    return [
+        _location(finding, defect.root) | {"id": number}
+        for number, finding in enumerate(others[:_MAX_RELATED_LOCATIONS], 1)
+    ]
+
+
+@lru_cache(maxsize=2**16)
+def _stack_frame(frame: Frame, root: str | None) -> Json:
+    return {"location": _location(frame, root)}
+
+
+def _stacks(finding: FindingRow, root: str | None) -> list[Json]:
+    stacks = {"device stack": finding.device_stack, "host stack": finding.host_stack}
+    return [
+        {"message": {"text": name}, "frames": [_stack_frame(frame, root) for frame in frames]}
+        for name, frames in stacks.items()
+        if frames
+    ]
+
+
+def _code_flows(finding: FindingRow, root: str | None) -> list[Json]:
+    """GitHub ignores stacks, and shows these: the repository's frames, from the test inwards."""
+    frames = [frame for frame in _own_frames(finding) if _is_in_repository(frame, root)]
+    if len(frames) < 2:
+        return []
+    steps = [
+        {"location": _location(frame, root) | {"message": _message(short_place(frame, root))}}
+        for frame in reversed(frames[:_MAX_FLOW_STEPS])
+    ]
+    return [{"threadFlows": [{"locations": steps}]}]
+
+
+# A result for each open defect.
+
+
+def _nvidia_library(defect: Defect) -> str | None:
+    return defect.findings[0].nvidia_library if defect.is_unseen else defect.nvidia_library
+
+
+def _description(defect: Defect) -> str:
+    finding = defect.findings[0]
+    sentences = [finding.message.removesuffix(".")]
+    if defect.is_unseen:
+        reason = defect.not_checked
+        sentences.append(f"Last seen in run {defect.last_run}, and not checked since: {reason}")
     else:
-        yield f"Last seen in run {change.last_run}, and not checked since: {change.reason}"
-    if library := (defect or first).nvidia_library:
-        yield f"It lies wholly inside NVIDIA's {library}"
-    elif not first.file:
-        yield "The sanitizer gave no source line, which needs -lineinfo and -g"
-    yield f"Fingerprint {first.fingerprint}"
+        sentences.append(f"Found by {finding.tool} in {tests_hit(defect)}")
+    library = _nvidia_library(defect)
+    if library:
+        sentences.append(f"It lies wholly inside NVIDIA's {library}")
+    elif not finding.file:
+        sentences.append("The sanitizer gave no source line, which needs -lineinfo and -g")
+    sentences.append(f"Fingerprint {defect.fingerprint}")
+    return " ".join(f"{shortened(sentence, _SENTENCE_LENGTH)}." for sentence in sentences)
 
 
-def _result(
-    change: Change,
-    rows: Sequence[FindingRow],
-    defect: RunDefect | None,
-    root: str | None,
-    fails: bool,
-) -> Json:
-    """`defect` is None if this run did not see it."""
-    first, frame = rows[0], source_frame(rows[0], root)
-    sentences = _sentences(change, first, defect)
-    properties: Json = {"status": change.status, "failsRun": fails}
-    if library := (defect or first).nvidia_library:
+def _result(defect: Defect) -> Json:
+    finding = defect.findings[0]
+    properties: Json = {"status": defect.status, "failsRun": defect.fails_run}
+    library = _nvidia_library(defect)
+    if library:
         properties["nvidiaLibrary"] = printable(library)
-    others = [row for row in rows[1:] if row.file][:_RELATED]
     result: Json = {
-        "ruleId": first.kind,
-        "level": first.severity,
-        "message": message(" ".join(f"{shortened(each, _TEXT_LENGTH)}." for each in sentences)),
-        "locations": [location(frame or stand_in(first), root)],
-        "partialFingerprints": _fingerprints(first),
-        "baselineState": "new" if change.status in (Status.NEW, Status.REOPENED) else "unchanged",
-        "stacks": stacks(first, root),
+        "ruleId": finding.kind,
+        "level": finding.severity,
+        "message": _message(_description(defect)),
+        "locations": [_location(_alert_frame(finding, defect.root), defect.root)],
+        "partialFingerprints": {
+            f"cudasan/v{FINGERPRINT_VERSION}": defect.fingerprint,
+            # GitHub reads this key alone. Without it, it tells alerts apart by their line's text.
+            "primaryLocationLineHash": f"{defect.fingerprint}:1",
+        },
+        "baselineState": "new" if defect.is_new else "unchanged",
+        "stacks": _stacks(finding, defect.root),
         "properties": properties,
     }
     optional: Json = {
-        "occurrenceCount": defect and defect.occurrences,
-        "relatedLocations": [location(row, root) | {"id": n} for n, row in enumerate(others, 1)],
-        "codeFlows": code_flows(first, root),
+        "occurrenceCount": defect.occurrences,
+        "relatedLocations": _related_locations(defect),
+        "codeFlows": _code_flows(finding, defect.root),
     }
     return result | {name: value for name, value in optional.items() if value}
 
 
-def _notifications(overview: Overview, left_out: int) -> Iterator[tuple[str, str]]:
-    """Levels and texts."""
-    yield from (("warning", warning) for warning in overview.warnings)
-    yield from (("error", problem) for problem in overview.problems)
-    if overview.run.status == "running":
+def _open_defects(report: Report) -> list[Defect]:
+    # GitHub closes an alert that a file lacks, so a defect that was not checked stays in the file.
+    not_checked = [each for each in report.unseen_defects if each.status is Status.NOT_CHECKED]
+    # It would open an alert for a suppressed defect, so those stay out.
+    return [each for each in [*report.defects_new_first, *not_checked] if not each.suppressed_by]
+
+
+# The run as a whole.
+
+
+def _result_notifications(report: Report) -> Iterator[tuple[str, str]]:
+    unchecked = report.to_look_at["unchecked"]
+    if unchecked:
+        yield "error", f"{count(len(unchecked), 'result')} went unchecked"
+    for group in report.groups_of("unchecked")[:_MAX_UNCHECKED_GROUPS]:
+        tests = [f"{row.test} ({row.suite}, {row.tool})" for row in group.rows]
+        reason = group.reason or group.outcome
+        yield "warning", f"Unchecked: {reason}: {listed(tests, _TESTS_NAMED)}"
+    failed = report.to_look_at["failed"]
+    if failed:
+        yield "error", f"{count(len(failed), 'result')} failed with no device fault to explain it"
+    flaky = report.to_look_at["flaky"]
+    if flaky:
+        level = "error" if report.run.fail_on_flaky else "warning"
+        yield level, count(len(flaky), "flaky result")
+
+
+def _notifications(report: Report, left_out: int) -> Iterator[tuple[str, str]]:
+    """Yield the level and the text of each notification."""
+    yield from (("warning", warning) for warning in report.warnings)
+    yield from (("error", problem) for problem in report.problems)
+    if report.is_running:
         yield "error", "the run has not finished"
-    if overview.unchecked:
-        yield "error", f"{count(len(overview.unchecked), 'result')} went unchecked"
-    for group in grouped({"unchecked": overview.unchecked})[:_GROUPS]:
-        named = listed([f"{r.test} ({r.suite}, {r.tool})" for r in group.rows], _TESTS_NAMED)
-        yield "warning", f"Unchecked: {group.reason or group.outcome}: {named}"
-    if failed := len(overview.troubles["failed"]):
-        yield "error", f"{count(failed, 'result')} failed with no device fault to explain it"
-    if overview.flaky:
-        level = "error" if overview.run.fail_on_flaky else "warning"
-        yield level, count(len(overview.flaky), "flaky result")
+    yield from _result_notifications(report)
     if left_out:
         yield "warning", f"{count(left_out, 'defect')} did not fit within GitHub's limits"
-    if suppressed := len(overview.defects) - len(overview.active_defects):
+    suppressed = len(report.defects) - len(report.unsuppressed_defects)
+    if suppressed:
         yield "note", f"Left out: {count(suppressed, 'suppressed defect')}"
-    yield from (("note", condition) for condition in overview.conditions)
+    yield from (("note", condition) for condition in report.conditions)
 
 
-def _document(overview: Overview, results: Sequence[Json], left_out: int) -> str:
-    run = overview.run
+def _document(report: Report, results: Sequence[Json], left_out: int) -> str:
+    run = report.run
     invocation: Json = {
         # GitHub discards a file that says false, with every finding in it.
         "executionSuccessful": True,
         "toolExecutionNotifications": [
-            {"level": level, "message": message(shortened(text, 4 * _TEXT_LENGTH))}
-            for level, text in _notifications(overview, left_out)
+            {"level": level, "message": _message(shortened(text, _NOTIFICATION_LENGTH))}
+            for level, text in _notifications(report, left_out)
         ],
     }
     if run.exit_code is not None:
-        invocation |= {
-            "exitCode": run.exit_code,
-            "exitCodeDescription": printable(overview.headline),
-        }
-    rules = [rule(kind) for kind in sorted({str(result["ruleId"]) for result in results})]
+        invocation["exitCode"] = run.exit_code
+        invocation["exitCodeDescription"] = printable(report.headline)
+    kinds = sorted({str(result["ruleId"]) for result in results})
+    rules = [rule(kind) for kind in kinds]
     sarif_run = {
         "tool": {"driver": {"name": "cudasan-batch", "version": __version__, "rules": rules}},
         "automationDetails": {"id": f"{printable(run.label or 'cudasan-batch')}/{run.run_id}"},
         "invocations": [invocation],
         "results": results,
     }
-    schema = "https://json.schemastore.org/sarif-2.1.0.json"
-    return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [sarif_run]}) + "\n"
+    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [sarif_run]}) + "\n"
 
 
-def _open_defects(overview: Overview) -> list[Change]:
-    """GitHub closes an alert that a file lacks, so defects that were not checked stay in it.
-
-    It would open an alert for a suppressed defect, so those stay out.
-    """
-    changes = {change.fingerprint: change for change in overview.changes}
-    unchecked = (each for each in overview.no_longer_seen if each.status is Status.NOT_CHECKED)
-    return [
-        *(changes[defect.fingerprint] for defect in overview.new_first if not defect.suppressed_by),
-        *(change for change in unchecked if not change.suppressed),
-    ]
-
-
-def render(overview: Overview) -> str:
-    changes = _open_defects(overview)
-    sites = sites_of(overview.store, changes[:MAX_RESULTS])
-    seen = {defect.fingerprint: defect for defect in overview.defects}
-    roots = {run.run_id: run.root for run in overview.store.runs}
-    results = [
-        _result(change, rows, seen.get(id), roots.get(change.last_run), id in overview.failing)
-        for change in changes
-        if (rows := sites.get(id := change.fingerprint))
-    ]
+def render(report: Report) -> str:
+    defects = _open_defects(report)
+    shown = report.with_findings(defects[:MAX_RESULTS])
+    results = [_result(defect) for defect in shown if defect.findings]
     while True:
-        text = _document(overview, results, len(changes) - len(results))
-        if not results or len(gzip.compress(text.encode(), 6)) <= MAX_GZIP_BYTES:
+        text = _document(report, results, left_out=len(defects) - len(results))
+        gzip_bytes = len(gzip.compress(text.encode(), compresslevel=6))
+        if gzip_bytes <= MAX_GZIP_BYTES or not results:
             return text
         results = results[: len(results) * 2 // 3]

@@ -1,64 +1,134 @@
-"""The source lines that a finding points at, as they were when its run checked them."""
+"""The user's own code behind a finding: which frames are the user's, and their source lines."""
 
+import itertools
 import os
 import re
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 
-from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.orchestrator.git import Git
+from cudasan_batch.queries.store.records import FindingRow, RunRow
+from cudasan_batch.workers.model.finding import Frame
+from cudasan_batch.workers.model.names import bare_name, base_name
 from cudasan_batch.workers.model.wording import within
+from cudasan_batch.workers.sanitizer.ownership import is_test_runner, own_host_frames
 
-from .formatting import Located
+from .formatting import Located, place, short_commit
 
-_CONTEXT, _LINE_LENGTH = 3, 200
-_MAX_BYTES = 20 * 2**20
+_INSTALLED = re.compile(
+    r"/(?:site|dist)-packages/|/lib/python3[\d.]*/|^/usr/(?:include|lib|local/cuda[^/]*)/|^<"
+)
+#: A fold takes a line itself, so it does not pay for fewer frames.
+_FEWEST_FOLDED = 3
+#: How many of its innermost frames a stack shows if none of its frames is the user's.
+_SHOWN_WITHOUT_SOURCE = 4
+
+_CONTEXT_LINES = 3
+_LINE_LENGTH = 200
+_MAX_FILE_BYTES = 20 * 2**20
 # An imported log may name any path, and a report must not quote, say, a private key.
 _SOURCE_FILE = re.compile(r"\.(?:cu|cuh|c|cc|cpp|cxx|h|hh|hpp|hxx|inl|py|cuf|f90)$", re.IGNORECASE)
 _COMMIT = re.compile(r"[0-9a-fA-F]{4,64}")
 
 
+def is_installed(file: str) -> bool:
+    """Whether a source file came with Python, a package, the compiler or CUDA."""
+    return bool(_INSTALLED.search(file))
+
+
+@lru_cache(maxsize=2**16)
+def _is_own(frame: Frame) -> bool:
+    if not frame.file or is_installed(frame.file):
+        return False
+    return any(own_host_frames((frame,)))
+
+
+def own_frames(stack: Sequence[Frame]) -> list[Frame]:
+    """Return the user's frames that have a source file, innermost first."""
+    inside_the_test = itertools.takewhile(lambda frame: not is_test_runner(frame.function), stack)
+    return [frame for frame in inside_the_test if _is_own(frame)]
+
+
+def own_place(finding: FindingRow) -> Frame | None:
+    """Return the finding's place if that is the user's, and else the nearest caller that is."""
+    if finding.file and not is_installed(finding.file):
+        return Frame(function=finding.function, file=finding.file, line=finding.line)
+    callers = own_frames(finding.device_stack) or own_frames(finding.host_stack)
+    return callers[0] if callers else None
+
+
+@lru_cache(maxsize=2**16)
+def short_place(frame: Frame, root: str | None) -> str:
+    """Name a frame without its template arguments and parameters, which can fill a screen."""
+    function = frame.function and bare_name(frame.function)
+    if frame.file:
+        return place(Frame(function=function, file=frame.file, line=frame.line), root)
+    module = base_name(frame.module or "")
+    return " in ".join(filter(None, [function, module])) or "an unknown place"
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Frames that follow each other in a stack."""
+
+    frames: Sequence[Frame]
+    #: Whether a report folds them into one line, since none of them is the user's.
+    is_folded: bool
+
+
+def stretches(stack: Sequence[Frame]) -> list[Stretch]:
+    own = set(own_frames(stack))
+    always_shown = 1 if own else _SHOWN_WITHOUT_SOURCE
+
+    def can_fold(index: int) -> bool:
+        return index >= always_shown and stack[index] not in own
+
+    found = []
+    for foldable, indexes in itertools.groupby(range(len(stack)), can_fold):
+        frames = [stack[index] for index in indexes]
+        found.append(Stretch(frames, is_folded=foldable and len(frames) >= _FEWEST_FOLDED))
+    return found
+
+
 @dataclass(frozen=True)
 class Excerpt:
-    #: Each with its number.
+    #: The number and the text of each line.
     lines: Sequence[tuple[int, str]] = ()
     #: Why the lines are missing, or may not be those that ran.
     notice: str | None = None
 
 
-def _split(content: bytes) -> list[bytes]:
-    return content.removeprefix(b"\xef\xbb\xbf").splitlines()
+def _lines_around(lines: Sequence[bytes], line: int) -> list[tuple[int, str]]:
+    if line > len(lines):
+        return []
+    first = max(1, line - _CONTEXT_LINES)
+    quoted = lines[first - 1 : line + _CONTEXT_LINES]
+    return [
+        (number, text.decode("utf-8-sig", "replace").rstrip()[:_LINE_LENGTH])
+        for number, text in enumerate(quoted, first)
+    ]
 
 
 @lru_cache(maxsize=1024)
-def _committed(root: str, commit: str, name: str) -> list[bytes] | None:
-    """The run's checkout may be on another machine. Then the current directory is asked."""
+def _committed_lines(root: str, commit: str, name: str) -> list[bytes] | None:
     if not _COMMIT.fullmatch(commit):
         return None
-    command = ["git", "-C", root if os.path.isdir(root) else ".", "cat-file", "blob"]
-    offline = {**os.environ, "GIT_NO_LAZY_FETCH": "1"}
-    try:
-        answer = subprocess.run([*command, f"{commit}:{name}"], capture_output=True, env=offline)
-    except (OSError, ValueError):
+    # The run's checkout may be on another machine. The current directory may have the commit too.
+    content = Git(root if os.path.isdir(root) else ".").file_at(commit, name)
+    if content is None or len(content) > _MAX_FILE_BYTES:
         return None
-    return None if answer.returncode or len(answer.stdout) > _MAX_BYTES else _split(answer.stdout)
+    return content.splitlines()
 
 
-def _around(lines: list[bytes], line: int) -> list[tuple[int, str]]:
-    numbers = range(max(1, line - _CONTEXT), min(len(lines), line + _CONTEXT) + 1)
-    shown = numbers if line <= len(lines) else ()
-    return [(n, lines[n - 1].decode(errors="replace").rstrip()[:_LINE_LENGTH]) for n in shown]
-
-
-def _on_disk(path: Path, line: int, run: RunRow) -> Excerpt:
+def _from_disk(path: Path, line: int, run: RunRow) -> Excerpt:
     try:
-        if not path.is_file() or path.stat().st_size > _MAX_BYTES:
+        if not path.is_file() or path.stat().st_size > _MAX_FILE_BYTES:
             return Excerpt()
         written = datetime.fromtimestamp(path.stat().st_mtime, UTC).replace(tzinfo=None)
-        lines = _around(_split(path.read_bytes()), line)
+        lines = _lines_around(path.read_bytes().splitlines(), line)
     except (OSError, ValueError):
         return Excerpt()
     if run.finished_at and written > run.finished_at:
@@ -70,16 +140,23 @@ def _on_disk(path: Path, line: int, run: RunRow) -> Excerpt:
     return Excerpt(lines)
 
 
-def source_of(frame: Located, run: RunRow) -> Excerpt:
-    """From the run's commit if that is what it built, and else from a file untouched since."""
-    if not (frame.file and frame.line and _SOURCE_FILE.search(frame.file)):
+def source_of(where: Located, run: RunRow) -> Excerpt:
+    """Quote the run's commit if that is what it built, and else a file that has not changed."""
+    if not (where.file and where.line and _SOURCE_FILE.search(where.file)):
         return Excerpt()
     root = run.root or ""
-    on_disk = _on_disk(Path(root, frame.file), frame.line, run)
-    known_clean = run.git_dirty is False
-    if not run.git_commit or (on_disk.lines and not on_disk.notice and not known_clean):
+    on_disk = _from_disk(Path(root, where.file), where.line, run)
+    if not run.git_commit:
         return on_disk
-    if not (lines := _committed(root, run.git_commit, within(root, frame.file))):
+    built_the_commit = run.git_dirty is False
+    disk_has_what_ran = on_disk.lines and not on_disk.notice
+    if disk_has_what_ran and not built_the_commit:
         return on_disk
-    doubt = f"This is commit {run.git_commit[:12]}. The run also had uncommitted changes."
-    return Excerpt(_around(lines, frame.line), doubt if run.git_dirty else None)
+    committed = _committed_lines(root, run.git_commit, within(root, where.file))
+    if not committed:
+        return on_disk
+    lines = _lines_around(committed, where.line)
+    if not run.git_dirty:
+        return Excerpt(lines)
+    commit = short_commit(run.git_commit)
+    return Excerpt(lines, f"This is commit {commit}. The run also had uncommitted changes.")

@@ -1,93 +1,139 @@
-"""A run, for the terminal."""
+"""A run for the terminal, and its defects as rows for JSON and CSV."""
 
 from collections.abc import Iterator
 
-from cudasan_batch.orchestrator.runs.command_line import short_command
-from cudasan_batch.queries.read.runs import RunDefect
-from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import ResultRow
+from cudasan_batch.orchestrator.runs.command_line import absolute_command
+from cudasan_batch.queries.read.defects import Defect
+from cudasan_batch.queries.store.layout import Row
 from cudasan_batch.workers.model.wording import count, listed
 
-from .follow_ups import FollowUp, FollowUps
-from .formatting import INSIDE_NVIDIA, Line, place, tests_hit
-from .overview import Overview
-from .troubles import grouped
+from .formatting import INSIDE_NVIDIA, Line, brought_by, place, tests_hit
+from .report import Report, ResultGroup, repeat_command
 
-_DEFECTS, _TROUBLES, _TESTS_NAMED = 50, 10, 3
-_REPEAT = "Repeat commands start at the root of a checkout. "
-_NEXT = "`show FINGERPRINT` tells more, and `verify FINGERPRINT` checks a fix."
-_ACCEPT = "`summary --suppressions` prints the settings that accept these defects."
+_DEFECTS_SHOWN = 50
+_GROUPS_SHOWN = 10
+_TESTS_NAMED = 3
+_BLANK_LINE = ("", "")
+
+#: Each is a field of `Defect`, unless `defect_row` computes it.
+COLUMNS = (
+    "fingerprint",
+    "status",
+    "tool",
+    "kind",
+    "severity",
+    "function",
+    "kernel",
+    "file",
+    "line",
+    "message",
+    "tests",
+    "occurrences",
+    "attribution",
+    "suppressed_by",
+    "command",
+    "nvidia_library",
+    "repeat",
+    "owner",
+    "issue",
+    "brought_by",
+)
 
 
-def _defect(
-    defect: RunDefect, status: str, follow_up: FollowUp, root: str | None
-) -> Iterator[Line]:
+def defect_row(defect: Defect) -> Row:
+    computed = {
+        "command": absolute_command(defect.invocation) if defect.invocation else None,
+        "repeat": repeat_command(defect, defect.root),
+        "brought_by": brought_by(defect),
+    }
+    return {name: computed[name] if name in computed else getattr(defect, name) for name in COLUMNS}
+
+
+def _defect(defect: Defect) -> Iterator[Line]:
+    what = f"{defect.tool} {defect.kind} ({defect.severity})"
     style = "bold red" if defect.severity == "error" else "bold yellow"
-    yield f"{defect.fingerprint}  {status}  {defect.tool} {defect.kind} ({defect.severity})", style
-    also = ", ".join(str(line) for line in defect.lines if line != defect.line)
+    yield f"{defect.fingerprint}  {defect.status}  {what}", style
+    where = place(defect, defect.root)
+    other_lines = [str(line) for line in defect.lines if line != defect.line]
+    if other_lines:
+        where += f", also lines {', '.join(other_lines)}"
     facts = {
-        "in": place(defect, root) + (f", also lines {also}" if also else ""),
+        "in": where,
         "inside": defect.nvidia_library,
         "what": defect.message,
         "tests": tests_hit(defect),
-        "commit": follow_up.commit,
-        "owner": follow_up.owner,
-        "issue": follow_up.issue,
-        "repeat": short_command(defect.command, root, defect.kind, here=True),
+        "commit": brought_by(defect),
+        "owner": defect.owner,
+        "issue": defect.issue,
+        "repeat": repeat_command(defect, defect.root, here=True),
     }
     for name, text in facts.items():
         if text:
             yield f"  {name:8}{text}", "dim" if name == "repeat" else ""
-    yield "", ""
+    yield _BLANK_LINE
 
 
-def _defects(overview: Overview, follow_ups: FollowUps) -> Iterator[Line]:
-    defects = overview.active_defects
-    shown = defects[:_DEFECTS]
-    known = follow_ups.of([defect.fingerprint for defect in shown])
-    first_inside = next((defect for defect in shown if defect.nvidia_library), None)
+def _defects(report: Report) -> Iterator[Line]:
+    defects = report.unsuppressed_defects
+    shown = report.with_owners(defects[:_DEFECTS_SHOWN])
+    first_in_a_library = next((defect for defect in shown if defect.nvidia_library), None)
     for defect in shown:
-        if defect is first_inside:
+        if defect is first_in_a_library:
             yield f'{INSIDE_NVIDIA} (suppress them with nvidia_library = "*"):\n', "bold"
-        status = overview.statuses[defect.fingerprint]
-        yield from _defect(defect, status, known[defect.fingerprint], overview.run.root)
-    if more := len(defects) - len(shown):
+        yield from _defect(defect)
+    more = len(defects) - len(shown)
+    if more:
         yield f"and {more:,} more defects, which `summary --format csv` lists\n", ""
 
 
-def _troubles(title: str, rows: list[ResultRow], store: Store) -> Iterator[Line]:
-    groups = grouped({title: rows})
-    yield f"{title}:", "bold yellow"
-    for group in groups[:_TROUBLES]:
-        names = list(dict.fromkeys(f"{row.test} ({row.suite})" for row in group.rows))
-        who = listed(names, _TESTS_NAMED)
-        if len(names) > _TESTS_NAMED:
-            who = f"{count(len(names), 'test')}: {who}"
-        tools = ", ".join(sorted({row.tool for row in group.rows}))
-        yield f"  {who} under {tools}: {group.reason or group.outcome}", ""
-        logs = list(dict.fromkeys(row.log for row in group.rows if row.log))
-        yield from ((f"    log {store.where(log)}", "dim") for log in logs[:_TESTS_NAMED])
-    if more := sum(len(group.rows) for group in groups[_TROUBLES:]):
-        yield f"  and {more:,} more, which `report --html` lists", ""
-    yield "", ""
+def _result_group(report: Report, group: ResultGroup) -> Iterator[Line]:
+    names = list(dict.fromkeys(f"{row.test} ({row.suite})" for row in group.rows))
+    tests = listed(names, _TESTS_NAMED)
+    if len(names) > _TESTS_NAMED:
+        tests = f"{count(len(names), 'test')}: {tests}"
+    tools = ", ".join(sorted({row.tool for row in group.rows}))
+    yield f"  {tests} under {tools}: {group.reason or group.outcome}", ""
+    logs = list(dict.fromkeys(row.log for row in group.rows if row.log))
+    for log in logs[:_TESTS_NAMED]:
+        yield f"    log {report.log_location(log)}", "dim"
 
 
-def summary_lines(overview: Overview) -> Iterator[Line]:
-    """The verdict comes first, and after a long list again last, where a terminal shows it."""
-    run, follow_ups = overview.run, FollowUps(overview.store, overview.run)
-    style = "bold green" if overview.passed else "bold red"
-    yield overview.headline, style
-    yield from ((warning, "bold yellow") for warning in overview.warnings)
-    yield from ((problem, "red") for problem in overview.problems)
-    yield from ((line, "") for line in overview.totals)
-    yield "", ""
-    yield from _defects(overview, follow_ups)
-    for title, rows in overview.trouble_sections.items():
-        if rows:
-            yield from _troubles(title, rows, overview.store)
-    if overview.active_defects:
-        repeat = _REPEAT * any(defect.command for defect in overview.active_defects)
-        hints = [repeat + _NEXT, *[_ACCEPT] * bool(overview.failing), *follow_ups.problems]
-        yield from ((hint, "dim") for hint in hints)
-    yield from ((note, "dim") for note in overview.notes)
-    yield f"{overview.headline} (run {run.run_id})", style
+def _tests_to_look_at(report: Report) -> Iterator[Line]:
+    for category in report.to_look_at:
+        groups = report.groups_of(category)
+        if not groups:
+            continue
+        yield f"{category.capitalize()} tests:", "bold yellow"
+        for group in groups[:_GROUPS_SHOWN]:
+            yield from _result_group(report, group)
+        more = sum(len(group.rows) for group in groups[_GROUPS_SHOWN:])
+        if more:
+            yield f"  and {more:,} more, which `report --html` lists", ""
+        yield _BLANK_LINE
+
+
+def _hints(report: Report) -> Iterator[str]:
+    if not report.unsuppressed_defects:
+        return
+    next_steps = "`show FINGERPRINT` tells more, and `verify FINGERPRINT` checks a fix."
+    if any(defect.invocation for defect in report.unsuppressed_defects):
+        next_steps = f"Repeat commands start at the root of a checkout. {next_steps}"
+    yield next_steps
+    if report.failing:
+        yield "`summary --suppressions` prints the settings that accept these defects."
+    yield from report.owner_problems
+
+
+def summary_lines(report: Report) -> Iterator[Line]:
+    """The verdict comes first and also last, where a terminal shows it after a long list."""
+    verdict_style = "bold green" if report.passed else "bold red"
+    yield report.headline, verdict_style
+    yield from ((warning, "bold yellow") for warning in report.warnings)
+    yield from ((problem, "red") for problem in report.problems)
+    yield from ((total, "") for total in report.totals)
+    yield _BLANK_LINE
+    yield from _defects(report)
+    yield from _tests_to_look_at(report)
+    yield from ((hint, "dim") for hint in _hints(report))
+    yield from ((note, "dim") for note in report.notes)
+    yield f"{report.headline} (run {report.run.run_id})", verdict_style

@@ -2,67 +2,72 @@
 
 import re
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pathspec import RegexPattern
 
 #: The first that exists is the one that counts.
 _PLACES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS", ".gitlab/CODEOWNERS")
 #: GitLab's heading of a section, which may give the section's default owners.
-_SECTION = re.compile(r"\^?\[([^\]]+)\](?:\[\d+\])?(\s.*)?")
-_WORD = re.compile(r"(?:\\.|\S)+")
+_SECTION = re.compile(r"\^?\[(?P<name>[^\]]+)\](?:\[\d+\])?(?P<owners>\s.*)?")
+#: A backslash lets a pattern hold a space.
+_RULE = re.compile(r"(?P<pattern>(?:\\.|\S)+)(?P<owners>.*)")
 
 
 @dataclass(frozen=True)
 class _Rule:
     section: str
-    #: A glob for each part of a path. `**` stands for any number of parts.
-    parts: tuple[str, ...]
+    pattern: "RegexPattern"
     owners: tuple[str, ...]
 
-    def covers(self, path: list[str]) -> bool:
-        reached = {0}
-        for part in self.parts:
-            if part == "**":
-                reached = set(range(min(reached), len(path) + 1))
-            else:
-                reached = {n + 1 for n in reached if n < len(path) and fnmatchcase(path[n], part)}
-            if not reached:
-                return False
-        return len(path) in reached
+
+def _compile(text: str) -> "RegexPattern | None":
+    """Return None for a pattern that is invalid or starts with `!`, since GitHub skips those."""
+    # Unlike git's own dialect, this one limits `docs/*` to the directory's own files.
+    from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
+
+    try:
+        pattern = GitIgnoreBasicPattern(text)
+    except (ValueError, re.error):
+        return None
+    return pattern if pattern.include else None
 
 
-def _parts(pattern: str) -> tuple[str, ...]:
-    parts = re.sub(r"\\(.)", r"\1", pattern).strip("/").split("/")
-    at_any_depth = ["**"] * ("/" not in pattern.rstrip("/"))
-    if pattern.endswith("/"):
-        return (*at_any_depth, *filter(None, parts), "*", "**")
-    # A directory's name takes in all below it, but `docs/*` no more than its own files.
-    return (*at_any_depth, *parts, *["**"] * (parts[-1] != "*"))
-
-
-def _owners(words: str) -> tuple[str, ...]:
-    return tuple(word for word in words.partition("#")[0].split() if "@" in word)
+def _owners(text: str) -> tuple[str, ...]:
+    before_comment = text.partition("#")[0]
+    return tuple(word for word in before_comment.split() if "@" in word)
 
 
 class CodeOwners:
     def __init__(self, text: str) -> None:
         self.rules: list[_Rule] = []
-        section, default = "", ""
+        section = ""
+        default_owners: tuple[str, ...] = ()
         for line in map(str.strip, text.splitlines()):
-            if heading := _SECTION.fullmatch(line):
-                section, default = heading[1].lower(), heading[2] or ""
-            elif (pattern := _WORD.match(line)) and not line.startswith("#"):
-                owners = _owners(line[pattern.end() :]) or _owners(default)
-                self.rules.append(_Rule(section, _parts(pattern[0]), owners))
+            heading = _SECTION.fullmatch(line)
+            rule = _RULE.fullmatch(line)
+            if heading:
+                section = heading["name"].lower()
+                default_owners = _owners(heading["owners"] or "")
+            elif rule and not line.startswith("#"):
+                pattern = _compile(rule["pattern"])
+                owners = _owners(rule["owners"]) or default_owners
+                if pattern:
+                    self.rules.append(_Rule(section, pattern, owners))
 
     def of(self, path: str) -> list[str]:
-        """`path` starts at the repository's root. In each section the last rule for it counts."""
-        parts = path.split("/")
-        chosen = {rule.section: rule.owners for rule in self.rules if rule.covers(parts)}
-        return list(dict.fromkeys(owner for owners in chosen.values() for owner in owners))
+        """`path` starts at the repository's root. In each section, its last rule counts."""
+        matching = [rule for rule in self.rules if rule.pattern.match_file(path)]
+        by_section = {rule.section: rule.owners for rule in matching}
+        return list(dict.fromkeys(owner for owners in by_section.values() for owner in owners))
 
 
 def read_codeowners(root: str) -> CodeOwners:
-    """Raises OSError."""
-    found = next(filter(Path.is_file, (Path(root, place) for place in _PLACES)), None)
-    return CodeOwners(found.read_text("utf-8-sig", "replace") if found else "")
+    """Raises OSError if the file is there and cannot be read."""
+    for place in _PLACES:
+        path = Path(root, place)
+        if path.is_file():
+            return CodeOwners(path.read_text("utf-8-sig", "replace"))
+    return CodeOwners("")

@@ -46,7 +46,7 @@ def kernel_coverage(store: Store, run_id: str) -> list[KernelCoverage]:
 
 
 def idle_tests(store: Store, run_id: str) -> list[IdleTest]:
-    """Those that ran to their end, and launched nothing under any tool."""
+    """Return the tests that ran to their end, and launched nothing under any tool."""
     return store.only([run_id], ["results", *LAUNCH_TABLES]).records(
         IdleTest,
         """SELECT suite, test FROM launch_lists
@@ -57,7 +57,7 @@ def idle_tests(store: Store, run_id: str) -> list[IdleTest]:
 
 
 def coverage_base(store: Store, run: RunRow) -> RunRow | None:
-    """The last whole run with coverage, of those that this one is measured against."""
+    """Return the last whole run with coverage, of those that this one is compared with."""
     stated = run.baseline if store.has_run(run.baseline) else None
     runs = [store.run(stated)] if stated else base_runs(store, run, retries=True)
     return next((each for each in reversed(runs) if each.coverage and is_whole(each)), None)

@@ -1,249 +1,378 @@
-"""Everything that the store knows about one defect."""
+"""Defects: those of one run, and everything that the store knows about one of them."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import pairwise
 
 from cudasan_batch.queries.history.branches import base_runs, histories
 from cudasan_batch.queries.history.changes import Change, Status, defect_rows, diff
+from cudasan_batch.queries.store.conversion import from_plain
 from cudasan_batch.queries.store.errors import StoreError
+from cudasan_batch.queries.store.layout import Row
 from cudasan_batch.queries.store.reader import Reader, Store
 from cudasan_batch.queries.store.records import Attribution, FindingRow, RunRow
-from cudasan_batch.workers.model.finding import Frame
+from cudasan_batch.workers.model.invocation import Invocation
 
-#: How far back its platforms, and the run before it first showed, are sought.
+from .bisections import Bisection
+
+#: How many runs back to look for a defect's platforms, and for the last clean run before it.
 _RUNS_CONSULTED = 30
+#: How many returns of a defect to examine. Each costs a comparison of two runs.
+_RETURNS_CONSULTED = 10
+
+#: The first finding in this order describes its defect.
+_BEST_FIRST = "suppressed_by IS NOT NULL, attribution <> 'confirmed', line, suite, test"
+#: DuckDB takes a long list much faster as JSON than as a Python list.
+_IS_WANTED = """fingerprint IN (SELECT unnest(from_json($wanted, '["TEXT"]')))"""
 
 
-@dataclass(frozen=True)
-class DefectTest:
-    suite: str
-    test: str | None
-    line: int | None
-    attribution: Attribution
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Defect:
-    """As it was last seen. The fields are in the order that `show` prints them."""
+    """The findings that share a fingerprint, as the run `last_run` showed them.
+
+    A run can have 20,000 defects, so the costly fields are filled in only for those that are
+    shown. The comment above each group of fields names the function that does so.
+    """
 
     fingerprint: str
     tool: str
     kind: str
     severity: str
-    message: str
     function: str | None
-    kernel: str | None
     file: str | None
     line: int | None
-    suppressed_by: str | None
-    device_stack: Sequence[Frame]
-    host_stack: Sequence[Frame]
-    raw: str | None
-    log: str | None
-    command: str | None
+    #: The root of the checkout that `last_run` swept.
     root: str | None
-    tests: Sequence[DefectTest]
-    runs: int
-    first_seen: datetime
-    first_run: str
-    first_commit: str | None
-    last_seen: datetime
-    last_run: str
-    last_commit: str | None
-    introduced_in: str | None
-    gpus: Sequence[str] | None
-    driver_versions: Sequence[str] | None
-    sanitizer_versions: Sequence[str] | None
-    #: The settings that would suppress it.
-    suppression: str
+    #: The rule that accepts it. This is None unless every one of its findings is suppressed.
+    suppressed_by: str | None
+
+    # A defect that a report's run did not see has none of these.
+    message: str = ""
+    kernel: str | None = None
+    attribution: Attribution | None = None
+    invocation: Invocation | None = None
+    occurrences: int = 0
+    tests: Sequence[str] = ()
+    suites: Sequence[str] = ()
+    lines: Sequence[int] = ()
+    #: Whether it is only a leak that comes once in every process, whichever tests that runs.
+    is_process_leak: bool = False
+    #: The library of NVIDIA's that every one of its findings lies inside.
     nvidia_library: str | None = None
-    #: As in the view `defects`. All are None for a defect that no main branch has shown.
-    status: str | None = None
+    #: A fault that came before every one of its findings, and that may be their cause.
+    after_fault: str | None = None
+
+    # What became of it in a report's run.
+    status: Status | None = None
+    fails_run: bool = False
+    first_run: str
+    last_run: str
+    #: Why it does not count as fixed, although it was not seen.
+    not_checked: str | None = None
+    #: The lines that make a known defect new.
+    new_lines: Sequence[int] = ()
+
+    # Its findings with their stacks, from `with_findings` or `defect_detail`.
+    findings: Sequence[FindingRow] = ()
+
+    # Who takes it on, from `Owners.assign` in the reports.
+    owner: str | None = None
+    issue: str | None = None
+    bisection: Bisection | None = None
+
+    # Its history over all runs, from `defect_detail`.
+    #: The `status` of the view `defects`. It is None if no main branch has shown the defect.
+    state: str | None = None
+    runs: int = 0
+    first_seen: datetime | None = None
+    first_commit: str | None = None
+    last_seen: datetime | None = None
+    last_commit: str | None = None
+    introduced_in: str | None = None
     fixed_run: str | None = None
     fixed_at: datetime | None = None
     fixed_in: str | None = None
     seen_rate: float | None = None
-    fingerprint_v1: str | None = None
-    #: A fault that came before it wherever it was last seen, and that may be its cause.
-    after_fault: str | None = None
+    gpus: Sequence[str] | None = None
+    driver_versions: Sequence[str] | None = None
+    sanitizer_versions: Sequence[str] | None = None
+
+    @property
+    def is_new(self) -> bool:
+        return self.status in (Status.NEW, Status.REOPENED)
+
+    @property
+    def is_unseen(self) -> bool:
+        """Whether only earlier runs showed it, and not the run of the report."""
+        return self.status in (Status.FIXED, Status.NOT_CHECKED)
 
 
-@dataclass(frozen=True)
-class _Occurrence:
-    run_id: str
-    test_keys: Sequence[int]
+def _grouped_findings(store: Store, run_id: str, fingerprint: str | None = None) -> list[Row]:
+    """Return the fields that a run's findings give each of its defects, or just one of them."""
+    _, rows = store.only([run_id], ["findings"]).table(
+        f"""WITH chosen AS NOT MATERIALIZED (
+                FROM findings WHERE $fingerprint::TEXT IS NULL OR fingerprint = $fingerprint
+            ), best AS (
+                SELECT DISTINCT ON (fingerprint)
+                       fingerprint, tool, kind, severity, message, function, kernel, file, line,
+                       attribution, suppressed_by, invocation
+                FROM chosen ORDER BY {_BEST_FIRST}
+            ), together AS (
+                SELECT fingerprint, sum(occurrences) AS occurrences,
+                       list_sort(list_distinct(list(test))) AS tests,
+                       list_sort(list_distinct(list(suite))) AS suites,
+                       list_sort(list_distinct(list(line))) AS lines,
+                       bool_and(suppressed_by IS NOT NULL
+                                OR (test IS NULL AND kind = 'leak' AND severity = 'warning'))
+                           AND bool_or(suppressed_by IS NULL) AS is_process_leak,
+                       CASE WHEN bool_and(nvidia_library IS NOT NULL)
+                            THEN min(nvidia_library) END AS nvidia_library,
+                       CASE WHEN bool_and(after_fault IS NOT NULL)
+                            THEN min(after_fault) END AS after_fault
+                FROM chosen GROUP BY fingerprint
+            )
+            FROM best JOIN together USING (fingerprint)""",
+        fingerprint=fingerprint,
+    )
+    return rows
 
 
-@dataclass(frozen=True)
-class _Platforms:
-    gpus: Sequence[str] | None
-    drivers: Sequence[str] | None
-    sanitizers: Sequence[str] | None
+def _failing(run: RunRow, defects: Iterable[Row]) -> set[str]:
+    if run.exit_code is not None:
+        return set(run.failing or ())
+    # The run is live or was killed, so it has no verdict that could let a defect pass.
+    return {
+        defect["fingerprint"]
+        for defect in defects
+        if not defect["suppressed_by"] and not defect["is_process_leak"]
+    }
+
+
+def seen_defects(store: Store, run: RunRow, changes: Sequence[Change]) -> list[Defect]:
+    """Return the defects that a run showed, in the order of `changes`, which is its `diff`."""
+    positions = {change.fingerprint: position for position, change in enumerate(changes)}
+    rows = _grouped_findings(store, run.run_id)
+    rows.sort(key=lambda row: positions[row["fingerprint"]])
+    failing = _failing(run, rows)
+    defects = []
+    for row in rows:
+        change = changes[positions[row["fingerprint"]]]
+        in_this_run = {
+            "root": run.root,
+            "status": change.status,
+            "fails_run": change.fingerprint in failing,
+            "first_run": change.first_run,
+            "last_run": run.run_id,
+            "new_lines": change.new_lines,
+        }
+        defects.append(from_plain(Defect, row | in_this_run))
+    return defects
+
+
+def unseen_defects(store: Store, changes: Sequence[Change]) -> list[Defect]:
+    """Return the earlier defects that a run did not show. `changes` is its `diff`."""
+    roots = {run.run_id: run.root for run in store.runs}
+    return [
+        Defect(
+            fingerprint=change.fingerprint,
+            tool=change.tool,
+            kind=change.kind,
+            severity=change.severity,
+            function=change.function,
+            file=change.file,
+            line=change.line,
+            root=roots.get(change.last_run),
+            suppressed_by="a rule, when it was last seen" if change.suppressed else None,
+            status=change.status,
+            first_run=change.first_run,
+            last_run=change.last_run,
+            not_checked=change.reason,
+        )
+        for change in changes
+        if change.status in (Status.FIXED, Status.NOT_CHECKED)
+    ]
+
+
+def _ask_last_runs(store: Store, defects: Iterable[Defect]) -> Iterable[tuple[Reader, str]]:
+    """Yield the findings of each run that last saw a defect, with the value for `$wanted`."""
+    by_run = defaultdict(list)
+    for defect in defects:
+        by_run[defect.last_run].append(defect.fingerprint)
+    for run_id, fingerprints in by_run.items():
+        yield store.only([run_id], ["findings"]), json.dumps(fingerprints)
+
+
+def _findings_of(store: Store, defects: Iterable[Defect], sql: str) -> dict[str, list[FindingRow]]:
+    by_fingerprint = defaultdict(list)
+    for reader, wanted in _ask_last_runs(store, defects):
+        for row in reader.records(FindingRow, sql, wanted=wanted):
+            by_fingerprint[row.fingerprint].append(row)
+    return by_fingerprint
+
+
+def with_findings(store: Store, defects: Sequence[Defect]) -> list[Defect]:
+    """Give each defect one whole finding for each of its source lines, a new line first."""
+    found = _findings_of(
+        store,
+        defects,
+        f"""FROM findings SEMI JOIN (
+                SELECT DISTINCT ON (fingerprint, file, line) fingerprint, line, tool, suite, test
+                FROM findings WHERE {_IS_WANTED} ORDER BY {_BEST_FIRST}
+            ) best ON (findings.fingerprint, findings.tool, findings.suite)
+                      = (best.fingerprint, best.tool, best.suite)
+                  AND findings.line IS NOT DISTINCT FROM best.line
+                  AND findings.test IS NOT DISTINCT FROM best.test
+            ORDER BY {_BEST_FIRST}""",
+    )
+
+    def new_lines_first(defect: Defect) -> list[FindingRow]:
+        return sorted(found[defect.fingerprint], key=lambda row: row.line not in defect.new_lines)
+
+    return [replace(defect, findings=new_lines_first(defect)) for defect in defects]
+
+
+def brief_findings(store: Store, defects: Iterable[Defect]) -> dict[str, list[FindingRow]]:
+    """Return every finding of each defect, without its host stack, its text and its command."""
+    return _findings_of(
+        store,
+        defects,
+        f"""SELECT * REPLACE ([] AS host_stack, NULL AS raw, NULL AS invocation)
+            FROM findings WHERE {_IS_WANTED}""",
+    )
+
+
+def stack_files(store: Store, defects: Iterable[Defect]) -> dict[str, list[str]]:
+    """Return the source files in the stacks of each defect, innermost first."""
+    sql = f"""SELECT fingerprint,
+                     first([frame.file FOR frame IN device_stack || host_stack
+                            IF frame.file IS NOT NULL] ORDER BY {_BEST_FIRST})
+              FROM findings WHERE {_IS_WANTED} GROUP BY fingerprint"""
+    files: dict[str, list[str]] = {}
+    for reader, wanted in _ask_last_runs(store, defects):
+        files.update(reader.rows(sql, wanted=wanted))
+    return files
 
 
 def _whole_fingerprint(findings: Reader, prefix: str) -> str:
-    """One of version 1 stands for the first that replaced it."""
     found: list[str] = findings.values(
-        """SELECT DISTINCT name FROM (
-               SELECT unnest([fingerprint, fingerprint_v1]) AS name FROM findings
-               WHERE starts_with(fingerprint, $p) OR starts_with(fingerprint_v1, $p)
-           ) WHERE starts_with(name, $p)""",
-        p=prefix,
+        "SELECT DISTINCT fingerprint FROM findings WHERE starts_with(fingerprint, $prefix)",
+        prefix=prefix,
     )
-    if len(found) != 1:
-        what = f"{len(found)} fingerprints start" if found else "no fingerprint starts"
-        raise StoreError(f"{what} with {prefix!r}")
-    (newer,) = findings.values(
-        """SELECT arg_min(fingerprint, (run_id, fingerprint)) FROM findings
-           WHERE fingerprint_v1 = $f""",
-        f=found[0],
-    )
-    return newer or found[0]
+    if not found:
+        raise StoreError(f"no fingerprint starts with {prefix!r}")
+    if len(found) > 1:
+        raise StoreError(f"{len(found)} fingerprints start with {prefix!r}")
+    return found[0]
 
 
-def _occurrences(store: Store, findings: Reader, fingerprint: str) -> list[_Occurrence]:
-    """Those in the histories of the main branches, if it has shown there."""
-    seen = findings.records(
-        _Occurrence,
-        """WITH own AS MATERIALIZED (
-               SELECT run_id, test_key, fingerprint_v1 FROM findings WHERE fingerprint = $f
-           )
-           SELECT run_id, list(DISTINCT test_key) AS test_keys FROM (
-               SELECT run_id, test_key FROM own
-               UNION ALL
-               SELECT run_id, test_key FROM findings
-               WHERE (fingerprint, test_key) IN (SELECT (fingerprint_v1, test_key) FROM own)
-           ) GROUP BY run_id ORDER BY run_id""",
-        f=fingerprint,
-    )
-    on_main = {run.run_id for history in histories(store) for run in history}
-    return [each for each in seen if each.run_id in on_main] or seen
+def _test_keys_by_run(findings: Reader, fingerprint: str) -> dict[str, list[int]]:
+    """Return the runs that showed a defect, oldest first, with the tests that showed it."""
+    sql = """SELECT run_id, list(DISTINCT test_key) FROM findings
+             WHERE fingerprint = $fingerprint GROUP BY run_id ORDER BY run_id"""
+    return dict(findings.rows(sql, fingerprint=fingerprint))
 
 
-def commit_before(store: Store, first: RunRow, test_keys: Sequence[int]) -> str | None:
-    """Of the last run that fully checked one of its tests before the defect first showed."""
-    for run in reversed(base_runs(store, first)[-_RUNS_CONSULTED:]):
-        if store.only([run.run_id], ["results"]).values(
-            """SELECT 1 FROM results WHERE test_key IN (SELECT unnest($keys::BIGINT[]))
-                 AND fully_checked(verdict, complete, ended_early) LIMIT 1""",
-            keys=test_keys,
-        ):
-            return run.git_commit
+def commit_before(store: Store, run: RunRow, test_keys: Collection[int]) -> str | None:
+    """Return the commit of the last run before this one that fully checked one of these tests."""
+    sql = """SELECT 1 FROM results
+             WHERE conclusive AND test_key IN (SELECT unnest($keys::BIGINT[])) LIMIT 1"""
+    for earlier in reversed(base_runs(store, run)[-_RUNS_CONSULTED:]):
+        if store.only([earlier.run_id], ["results"]).values(sql, keys=list(test_keys)):
+            return earlier.git_commit
     return None
 
 
-def _platforms(store: Store, seen: Sequence[_Occurrence]) -> _Platforms:
-    return store.only((each.run_id for each in seen), ["results"]).records(
-        _Platforms,
+def _commits_leading_to(store: Store, run: RunRow, test_keys: Collection[int]) -> str | None:
+    """Return the range of commits from the last full check of these tests to this run."""
+    before = commit_before(store, run, test_keys)
+    return f"{before}..{run.git_commit}" if before and run.git_commit else None
+
+
+def _platforms(store: Store, test_keys: dict[str, list[int]]) -> Row:
+    recent_runs = list(test_keys)[-_RUNS_CONSULTED:]
+    pairs = [(run_id, key) for run_id in recent_runs for key in test_keys[run_id]]
+    _, (platforms,) = store.only(recent_runs, ["results"]).table(
         """SELECT list_sort(list_distinct(list(gpu_name))) AS gpus,
-                  list_sort(list_distinct(list(driver_version))) AS drivers,
-                  list_sort(list_distinct(list(sanitizer_version))) AS sanitizers
+                  list_sort(list_distinct(list(driver_version))) AS driver_versions,
+                  list_sort(list_distinct(list(sanitizer_version))) AS sanitizer_versions
            FROM results SEMI JOIN (
                SELECT unnest($runs::VARCHAR[]) AS run_id, unnest($keys::BIGINT[]) AS test_key
            ) USING (run_id, test_key)""",
-        runs=[each.run_id for each in seen for _ in each.test_keys],
-        keys=[key for each in seen for key in each.test_keys],
-    )[0]
+        runs=[run_id for run_id, _ in pairs],
+        keys=[key for _, key in pairs],
+    )
+    return platforms
 
 
 def defect_detail(store: Store, prefix: str) -> Defect:
-    every = store.only(list(store.catalog.runs), ["findings"])
-    fingerprint = _whole_fingerprint(every, prefix)
-    seen = _occurrences(store, every, fingerprint)
-    names: list[str] = every.values(
-        """SELECT DISTINCT fingerprint_v1 FROM findings
-           WHERE fingerprint = $f AND fingerprint_v1 IS NOT NULL ORDER BY 1""",
-        f=fingerprint,
-    )
-    states = {row.fingerprint: row for row in defect_rows(store)}
-    state = next(filter(None, map(states.get, [fingerprint, *names])), None)
-    by_id = {each.run_id: each for each in seen}
-    first = store.run(state.first_run if state and state.first_run in by_id else seen[0].run_id)
-    last = store.run(state.last_run if state and state.last_run in by_id else seen[-1].run_id)
-    before = commit_before(store, first, by_id[first.run_id].test_keys)
-    findings = store.only([last.run_id], ["findings"]).records(
-        FindingRow,
-        """FROM findings WHERE list_contains($names::VARCHAR[], fingerprint)
-           ORDER BY attribution <> 'confirmed', line, suite, test""",
-        names=[fingerprint, *names],
-    )
-    best, platforms = findings[0], _platforms(store, seen[-_RUNS_CONSULTED:])
-    return Defect(
-        fingerprint=fingerprint,
-        tool=best.tool,
-        kind=best.kind,
-        severity=best.severity,
-        message=best.message,
-        function=best.function,
-        kernel=best.kernel,
-        file=best.file,
-        line=best.line,
-        suppressed_by=best.suppressed_by,
-        device_stack=best.device_stack,
-        host_stack=best.host_stack,
-        raw=best.raw,
-        log=best.log,
-        command=best.command,
-        root=last.root,
-        tests=[DefectTest(row.suite, row.test, row.line, row.attribution) for row in findings],
-        runs=len(seen),
+    """Return the defect whose fingerprint starts so, with its history and all its last findings.
+
+    If a main branch has shown the defect, the runs of other branches are left out.
+    """
+    all_findings = store.only(list(store.catalog.runs), ["findings"])
+    fingerprint = _whole_fingerprint(all_findings, prefix)
+    on_any_branch = _test_keys_by_run(all_findings, fingerprint)
+    main_runs = {run.run_id for history in histories(store) for run in history}
+    on_main = {run_id: keys for run_id, keys in on_any_branch.items() if run_id in main_runs}
+    test_keys = on_main or on_any_branch
+
+    state = next((row for row in defect_rows(store) if row.fingerprint == fingerprint), None)
+    first = store.run(state.first_run if state and state.first_run in test_keys else min(test_keys))
+    last = store.run(state.last_run if state and state.last_run in test_keys else max(test_keys))
+
+    (grouped,) = _grouped_findings(store, last.run_id, fingerprint)
+    runs = {"root": last.root, "first_run": first.run_id, "last_run": last.run_id}
+    defect = from_plain(Defect, grouped | runs | _platforms(store, test_keys))
+    findings_sql = f"FROM findings WHERE {_IS_WANTED} ORDER BY {_BEST_FIRST}"
+    return replace(
+        defect,
+        findings=_findings_of(store, [defect], findings_sql)[fingerprint],
+        state=state.status if state else None,
+        runs=len(test_keys),
         first_seen=first.started_at,
-        first_run=first.run_id,
         first_commit=first.git_commit,
         last_seen=last.started_at,
-        last_run=last.run_id,
         last_commit=last.git_commit,
-        introduced_in=f"{before}..{first.git_commit}" if before and first.git_commit else None,
-        gpus=platforms.gpus,
-        driver_versions=platforms.drivers,
-        sanitizer_versions=platforms.sanitizers,
-        nvidia_library=best.nvidia_library,
-        status=state.status if state else None,
+        introduced_in=_commits_leading_to(store, first, test_keys[first.run_id]),
         fixed_run=state.fixed_run if state else None,
         fixed_at=state.fixed_at if state else None,
         fixed_in=state.fixed_in if state else None,
         seen_rate=state.seen_rate if state else None,
-        fingerprint_v1=min(names, default=None),
-        after_fault=best.after_fault if all(row.after_fault for row in findings) else None,
-        suppression=f'[[suppress]]\nfingerprint = "{fingerprint}"\nreason = "Known defect"',
     )
-
-
-#: Each costs a comparison of two runs. An intermittent defect has many that are no return.
-_RETURNS_CONSULTED = 10
 
 
 def history_of(store: Store, defect: Defect) -> Sequence[RunRow]:
-    own = (runs for runs in histories(store) if any(r.run_id == defect.last_run for r in runs))
-    return next(own, ())
+    """Return the runs of the main branch that last showed the defect, or none."""
+    for history in histories(store):
+        if any(run.run_id == defect.last_run for run in history):
+            return history
+    return ()
 
 
-def _change(store: Store, run: RunRow, defect: Defect) -> Change | None:
-    names = defect.fingerprint, defect.fingerprint_v1
-    return next((each for each in diff(store, run) if each.fingerprint in names), None)
+def _change_in(store: Store, run: RunRow, defect: Defect) -> Change | None:
+    return next((each for each in diff(store, run) if each.fingerprint == defect.fingerprint), None)
 
 
 def why_not_checked(store: Store, defect: Defect) -> str | None:
-    """If the last run of its history neither showed it nor counted it as fixed."""
+    """Say why the last run of its history neither showed the defect nor counted it as fixed."""
     history = history_of(store, defect)
-    if not history or history[-1].run_id == defect.last_run or defect.status == "fixed":
+    if not history or defect.state == "fixed":
         return None
-    change = _change(store, history[-1], defect)
-    return f"in run {history[-1].run_id}, {change.reason}" if change and change.reason else None
+    latest = history[-1]
+    if latest.run_id == defect.last_run:
+        return None
+    change = _change_in(store, latest, defect)
+    return f"in run {latest.run_id}, {change.reason}" if change and change.reason else None
 
 
 def reopened_in(store: Store, defect: Defect) -> str | None:
-    """The commits with which it last came back after a fix, as `introduced_in` gives them."""
+    """Return the range of commits with which the defect last came back after a fix."""
     history = history_of(store, defect)
-    showing = store.only([run.run_id for run in history], ["findings"]).rows(
-        """SELECT run_id, list(DISTINCT test_key) FROM findings
-           WHERE fingerprint IN ($new, $old) GROUP BY run_id""",
-        new=defect.fingerprint,
-        old=defect.fingerprint_v1,
-    )
-    test_keys: dict[str, list[int]] = dict(showing)
+    findings = store.only([run.run_id for run in history], ["findings"])
+    test_keys = _test_keys_by_run(findings, defect.fingerprint)
     returns = [
         run
         for before, run in pairwise(history)
@@ -251,40 +380,9 @@ def reopened_in(store: Store, defect: Defect) -> str | None:
         and run.run_id != defect.first_run
         and before.run_id not in test_keys
     ]
+    # An intermittent defect returns often without having been fixed.
     for run in reversed(returns[-_RETURNS_CONSULTED:]):
-        if (change := _change(store, run, defect)) and change.status is Status.REOPENED:
-            before = commit_before(store, run, test_keys[run.run_id])
-            return f"{before}..{run.git_commit}" if before and run.git_commit else None
+        change = _change_in(store, run, defect)
+        if change and change.status is Status.REOPENED:
+            return _commits_leading_to(store, run, test_keys[run.run_id])
     return None
-
-
-@dataclass(frozen=True)
-class DefectSite:
-    """One defect in one suite."""
-
-    fingerprint: str
-    suite: str
-    kind: str
-    #: Its fingerprints of version 1.
-    formerly: Sequence[str]
-    functions: Sequence[str]
-    tests: Sequence[str]
-    file: str | None
-    #: Of the frames of its stacks, innermost first.
-    callers: Sequence[str]
-
-
-def defect_sites(store: Store, run_id: str, fingerprints: Collection[str]) -> list[DefectSite]:
-    return store.only([run_id], ["findings"]).records(
-        DefectSite,
-        """SELECT fingerprint, suite, min(kind) AS kind,
-                  list_distinct(list(fingerprint_v1)) AS formerly,
-                  list_distinct(list(function) || list(kernel)) AS functions,
-                  list_distinct(list(test)) AS tests,
-                  first(file ORDER BY line, test) AS file,
-                  first([frame.file FOR frame IN device_stack || host_stack
-                         IF frame.file IS NOT NULL] ORDER BY line, test) AS callers
-           FROM findings WHERE fingerprint IN (SELECT unnest($wanted::VARCHAR[]))
-           GROUP BY fingerprint, suite ORDER BY fingerprint, suite""",
-        wanted=list(fingerprints),
-    )

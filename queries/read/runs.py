@@ -1,8 +1,6 @@
 """The runs of a store, and what one run holds."""
 
-import json
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -14,9 +12,9 @@ from cudasan_batch.queries.store.layout import LOGS, TABLES
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import (
     ROW_TYPES,
-    Attribution,
     FindingRow,
     ResultRow,
+    TestId,
     Verdict,
 )
 
@@ -62,44 +60,9 @@ def labels(store: Store) -> set[str | None]:
     return {run.label for run in store.runs}
 
 
-#: The finding that describes a defect is the first in this order.
-_BEST = "suppressed_by IS NOT NULL, attribution <> 'confirmed', line, suite, test"
-
-
-@dataclass(frozen=True)
-class RunDefect:
-    """A run's findings of one fingerprint, described by the best attributed of them.
-
-    Stacks and records are large, so `sites` reads them, for the defects that a report shows.
-    """
-
-    fingerprint: str
-    fingerprint_version: int
-    tool: str
-    kind: str
-    severity: str
-    message: str
-    function: str | None
-    kernel: str | None
-    file: str | None
-    line: int | None
-    attribution: Attribution
-    #: None unless every one of the findings is suppressed.
-    suppressed_by: str | None
-    command: str | None
-    occurrences: int
-    tests: Sequence[str]
-    suites: Sequence[str]
-    lines: Sequence[int]
-    #: Whether it is only a leak that comes once in every process, whichever tests it runs.
-    is_process_leak: bool
-    #: None unless every one of the findings is inside such a library.
-    nvidia_library: str | None = None
-
-
 @dataclass(frozen=True)
 class ResultCount:
-    """How many results are alike in these columns."""
+    """The number of a run's results that have these values."""
 
     verdict: Verdict
     checked: bool
@@ -110,7 +73,7 @@ class ResultCount:
 
 @dataclass(frozen=True, slots=True)
 class BriefResult:
-    """What a table of all results shows of one."""
+    """The columns of a result that the table of all results shows."""
 
     tool: str
     suite: str
@@ -121,55 +84,13 @@ class BriefResult:
     reason: str | None
     duration_s: float | None
 
-
-def defects(store: Store, run_id: str) -> list[RunDefect]:
-    return store.only([run_id], ["findings"]).records(
-        RunDefect,
-        f"""WITH best AS (
-                SELECT DISTINCT ON (fingerprint)
-                       fingerprint, fingerprint_version, tool, kind, severity, message, function,
-                       kernel, file, line, attribution, suppressed_by, command
-                FROM findings ORDER BY {_BEST}
-            ), together AS (
-                SELECT fingerprint, sum(occurrences) AS occurrences,
-                       list_sort(list_distinct(list(test))) AS tests,
-                       list_sort(list_distinct(list(suite))) AS suites,
-                       list_sort(list_distinct(list(line))) AS lines,
-                       bool_and(suppressed_by IS NOT NULL
-                                OR (test IS NULL AND kind = 'leak' AND severity = 'warning'))
-                           AND bool_or(suppressed_by IS NULL) AS is_process_leak,
-                       CASE WHEN bool_and(nvidia_library IS NOT NULL)
-                            THEN min(nvidia_library) END AS nvidia_library
-                FROM findings GROUP BY fingerprint
-            )
-            FROM best JOIN together USING (fingerprint)""",
-    )
-
-
-def sites(store: Store, run_id: str, fingerprints: Collection[str]) -> dict[str, list[FindingRow]]:
-    """For each of these defects, a whole finding for each source line at which the run saw it."""
-    found = store.only([run_id], ["findings"]).records(
-        FindingRow,
-        f"""FROM findings SEMI JOIN (
-                SELECT DISTINCT ON (fingerprint, file, line) fingerprint, line, tool, suite, test
-                FROM findings
-                WHERE fingerprint IN (SELECT unnest(from_json($wanted, '["TEXT"]')))
-                ORDER BY {_BEST}
-            ) best ON (findings.fingerprint, findings.tool, findings.suite)
-                      = (best.fingerprint, best.tool, best.suite)
-                  AND findings.line IS NOT DISTINCT FROM best.line
-                  AND findings.test IS NOT DISTINCT FROM best.test
-            ORDER BY {_BEST}""",
-        wanted=json.dumps(list(fingerprints)),
-    )
-    by_defect = defaultdict(list)
-    for row in found:
-        by_defect[row.fingerprint].append(row)
-    return by_defect
+    @property
+    def id(self) -> TestId:
+        return self.tool, self.suite, self.test
 
 
 def unsuppressed_findings(store: Store, run_id: str) -> list[FindingRow]:
-    """Without their stacks, which `raw` has as text."""
+    """The stacks are left out, since `raw` has them as text."""
     return store.only([run_id], ["findings"]).records(
         FindingRow,
         """SELECT * REPLACE ([] AS device_stack, [] AS host_stack)
@@ -190,11 +111,11 @@ def results(store: Store, run_id: str) -> list[ResultRow]:
     return store.only([run_id], ["results"]).records(ResultRow, sql)
 
 
-def troubles(store: Store, run_id: str) -> list[ResultRow]:
-    """The results that are unchecked, flaky or failed. Those that ran come first."""
+def results_to_look_at(store: Store, run_id: str) -> list[ResultRow]:
+    """Return the results that are unchecked, flaky or failed. Those that ran come first."""
     return store.only([run_id], ["results"]).records(
         ResultRow,
-        """FROM results WHERE (NOT checked OR flaky OR outcome = 'failed')
+        """FROM results WHERE NOT checked OR flaky OR fails_run
            ORDER BY outcome = 'not-run', suite, test, tool""",
     )
 
@@ -218,8 +139,11 @@ _ROWS_AT_ONCE = 5_000
 
 
 class RunRows:
+    """Reads all rows and logs of one run, a part at a time."""
+
     def __init__(self, store: Store, run_id: str) -> None:
-        self._store, self._run_id = store, run_id
+        self._store = store
+        self._run_id = run_id
         self._reader = store.only([run_id], TABLES)
         if run_id in store.damaged:
             raise StoreError(f"run {run_id} cannot be read: {store.damaged[run_id]}")
@@ -234,9 +158,12 @@ class RunRows:
             yield [from_plain(ROW_TYPES[table], dict(zip(columns, r, strict=True))) for r in rows]
 
     def logs(self) -> Iterator[tuple[str, bytes]]:
-        """Those that have not been pruned. A run made here has them here, uploaded or not."""
-        local, directory = Directory(self._store.path), f"runs/{self._run_id}/{LOGS}"
+        """Yield the name and the content of each log that has not been pruned."""
+        directory = f"runs/{self._run_id}/{LOGS}"
+        # A run that was made on this machine has its logs here, whether it was uploaded or not.
+        local = Directory(self._store.path)
         files = local if local.names(directory) else self._store.files
         for name in files.names(directory):
-            if (data := files.read(name)) is not None:
+            data = files.read(name)
+            if data is not None:
                 yield name, data

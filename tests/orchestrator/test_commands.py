@@ -12,9 +12,7 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
-from typer.main import get_command
 
-from cudasan_batch.orchestrator.cli.app import app
 from cudasan_batch.queries.store.connection import VIEWS
 from standins.bench import DATA
 from standins.commands import command, rows
@@ -192,11 +190,14 @@ def test_commands_that_need_no_ray_do_not_import_it(bench):
     subprocess.run([sys.executable, "-c", program], cwd=bench.path, env=bench.env, check=True)
 
 
-def test_each_command_has_a_file_of_its_name():
-    modules = {name: each.callback.__module__ for name, each in get_command(app).commands.items()}
-    assert {name: module.rpartition(".")[2].rstrip("_") for name, module in modules.items()} == {
-        name: name for name in modules
-    }
+def test_help_imports_no_slow_library():
+    program = (
+        "import sys; from cudasan_batch.orchestrator.cli.app import run_command\n"
+        "assert run_command(['--help']) == 0\n"
+        "slow = {'duckdb', 'jinja2', 'pathspec', 'pyarrow', 'ray', 'rich'} & set(sys.modules)\n"
+        "assert not slow, slow"
+    )
+    subprocess.run([sys.executable, "-c", program], stdout=subprocess.DEVNULL, check=True)
 
 
 def test_the_orchestrator_holds_no_sql():

@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from cudasan_batch.orchestrator.settings.codeowners import CodeOwners
 from standins.commands import command, rows
 from standins.nights import begin, finding, finish, night, result
+from standins.story import repeated_by
 
 ISSUE = "https://example.invalid/issues/7?a=b|c"
 
@@ -44,7 +45,10 @@ def markdown_summary(store):
         ("src/x", "src/x src/x/a", "lib/src/x src/xy"),
         ("**/gen", "gen/a src/x/gen/a", "generated/a"),
         ("src/**/a?.cu", "src/a1.cu src/x/y/a2.cu", "src/a.cu"),
+        ("src/**", "src/a src/x/a", "src"),
         ("*", "a x/y/a", ""),
+        ("!a", "", "a b"),
+        ("a[z-a]", "", "a az"),
     ],
 )
 def test_codeowners_patterns(pattern, covered, not_covered):
@@ -109,8 +113,8 @@ def test_answers_of_bisect_that_cannot_be_read_stop_no_report(bench, store):
 
 def test_show_as_markdown_is_an_issue_in_which_names_stay_text(store):
     name, raw = "T<b>|*x*", "========= Invalid\n```\n<script>"
-    repeat = "cd /repo && /opt/cuda/compute-sanitizer --tool=memcheck /repo/build/unit"
-    run_with(store, finding(name, "a@7", raw=raw, command=repeat))
+    repeat = repeated_by(["/repo/build/unit"])
+    run_with(store, finding(name, "a@7", raw=raw, **repeat))
     page = rendered(command(store, "show", "a", "--format", "markdown")[0])
     assert page.startswith("<h2>invalid-access in kernel_a at src/a.cu:7</h2>")
     assert f"<li>{html.escape(name)} (unit, confirmed)</li>" in page
@@ -133,14 +137,20 @@ def test_show_says_why_a_defect_was_not_checked_and_when_it_was_fixed(store):
     assert f"UTC, run {fixed}\n  fixed in c1..c3" in text
 
 
-def test_show_takes_a_fingerprint_of_version_1(store):
-    run_with(store, finding("t", "old"))
-    run_with(store, finding("t", "new", fingerprint_version=2, fingerprint_v1="old"))
-    text, errors = command(store, "show", "old")
-    assert text.startswith("new ") and "The defect is now new." in errors
+def test_a_triage_rule_must_match_one_finding_in_all_of_its_keys(bench, store):
+    run_with(store, finding("t", "a", suite="one"), finding("u", "a", suite="two"))
+    rule = "[[triage]]\nsuite = '{}'\ntest = 'u'\nowner = '@{}'\n"
+    bench.write("cudasan.toml", rule.format("one", "wrong") + rule.format("two", "right"))
+    assert [row["owner"] for row in rows(store, "summary")] == ["@right"]
 
 
-def test_the_verdict_leads_and_then_what_is_gravest(store):
+def test_show_and_the_summary_agree_on_a_defect_that_is_suppressed_in_one_test(store):
+    run_with(store, finding("t", "-a"), finding("u", "a"))
+    for arguments in (["summary"], ["show", "a"]):
+        assert [row["suppressed_by"] for row in rows(store, *arguments)] == [None]
+
+
+def test_the_verdict_leads_and_then_what_is_most_severe(store):
     kinds = {"a": "leak", "b": "race", "c": "invalid-access", "d": "api-error"}
     findings = [finding(f"t{name}", name, kind=kind) for name, kind in kinds.items()]
     for failing, order in [("abcd", "cbda"), ("a", "acbd")]:

@@ -1,6 +1,7 @@
 """JUnit has a failure or an error exactly when the exit code is not 0."""
 
 import itertools
+import json
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -8,7 +9,7 @@ import pytest
 
 from cudasan_batch.orchestrator.judge.gate import Tally, concluded
 from cudasan_batch.orchestrator.reports import junit
-from cudasan_batch.orchestrator.reports.overview import Overview
+from cudasan_batch.orchestrator.reports.report import Report
 from cudasan_batch.queries.store.reader import Store
 from standins.nights import begin, finding, finish, result
 
@@ -24,10 +25,18 @@ def stored(path, results, findings=(), failing=(), **run):
     writer.publish(replace(ended, status="finished"))
 
 
+def as_the_first_release_wrote_it(store):
+    (path,) = store.glob("runs/*/manifest.json")
+    manifest = json.loads(path.read_text())
+    del manifest["columns"], manifest["run"]["remarks"], manifest["run"]["failing"]
+    path.write_text(json.dumps(manifest))
+
+
 def cases(path):
     """The exit code, and what each test case holds."""
     store = Store(path, print)
-    document = ElementTree.fromstring(junit.render(Overview(store, run := store.run("latest"))))
+    run = store.run("latest")
+    document = ElementTree.fromstring(junit.render(Report(store, run)))
     found = {case.get("name"): [each.tag for each in case] for case in document.iter("testcase")}
     return run.exit_code, found
 
@@ -90,6 +99,7 @@ def test_an_earlier_releases_run_follows_its_exit_code(tmp_path, code, findings,
     writer = begin(tmp_path)
     writer.add([result("t", "a", outcome="failed", **absent)], findings)
     finish(writer, exit_code=code)
+    as_the_first_release_wrote_it(tmp_path)
     assert expected.items() <= cases(tmp_path)[1].items()
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from cudasan_batch.orchestrator.reports import page_defects
+from cudasan_batch.orchestrator.reports import html as page_layout
 from cudasan_batch.orchestrator.runs.rows import LaunchRows
 from cudasan_batch.queries.store.records import KernelRow
 from cudasan_batch.workers.model.launches import Launched
@@ -141,7 +141,7 @@ def test_the_address_of_an_open_defect_opens_the_page_at_it(page, told):
     page.goto(shared)
     expect(row.locator("dl")).to_be_in_viewport()
     assert page.locator(".row[open]").count() == 1
-    go(page, told.failed, f"defect={told.recorded['race'].fingerprint_v1}")
+    go(page, told.failed, f"defect={told.ids['race'][:8]}")
     expect(page.locator(f"#defect-{told.ids['race']} dl")).to_be_in_viewport()
     go(page, told.failed, "defect=0123")
     assert texts(page, "main .warning") == ["This run has no defect 0123."]
@@ -204,7 +204,7 @@ def test_the_header_adds_up_to_the_lists(page, told):
     assert texts(page, "#tabs .badge") == ["6", "604", f"{total:,}"]
 
 
-def test_the_rare_troubles_come_first_and_the_rest_are_grouped(page, told):
+def test_rare_failures_come_first_and_the_rest_are_grouped(page, told):
     go(page, told.failed)
     page.click("#tab-troubles")
     expect(page.locator(".row")).to_have_count(5)
@@ -344,7 +344,7 @@ def test_the_trend_keeps_branches_apart(page, tmp_path):
 
 
 def test_a_defect_far_down_a_long_list_can_be_linked_to(page, tmp_path, monkeypatch):
-    monkeypatch.setattr(page_defects, "DETAILED", 10)
+    monkeypatch.setattr(page_layout, "DETAILED_DEFECTS", 10)
     night(tmp_path, {"t": " ".join(f"d{n:03}" for n in range(300))})
     small_page(page, tmp_path)
     go(page, page.url, "defect=d299")

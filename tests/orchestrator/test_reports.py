@@ -4,10 +4,12 @@ import re
 import junitparser
 import pytest
 
-from cudasan_batch.orchestrator.reports.overview import Overview
+from cudasan_batch.orchestrator.reports.report import Report
 from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.workers.model.note import Note, NoteKind
 from standins.commands import command, rows
 from standins.nights import begin, finding, finish, night, result
+from standins.story import repeated_by
 
 HOSTILE = "=cmd</script><img src=x onerror=\"document.title='run'\">&'\x01|{{7*7}}"
 SHOWN = HOSTILE.replace("\x01", "\\x01")
@@ -101,7 +103,7 @@ def test_the_summary_groups_suites_by_their_processes_per_gpu(tmp_path):
 
 def test_a_misspelt_name_in_the_template_is_an_error(tmp_path, monkeypatch):
     night(tmp_path, {"t": "clean"})
-    monkeypatch.delattr(Overview, "defect_totals")
+    monkeypatch.delattr(Report, "defect_totals")
     errors = command(tmp_path, "report", "--html", tmp_path / "a", code=3)[1]
     assert "UndefinedError" in errors
 
@@ -116,11 +118,11 @@ def test_warnings_are_in_every_report_and_fail_none(tmp_path):
 
 
 def test_junit_marks_nvidias_libraries_and_has_commands_for_any_checkout(tmp_path):
-    stored = "cd /repo && /cuda/compute-sanitizer --tool=memcheck /repo/build/unit"
+    stored = repeated_by(["/repo/build/unit"])
     writer = begin(tmp_path)
     writer.add(
-        [result("t", "a?", command=stored)],
-        [finding("t", "a", nvidia_library="libcublas", command=stored)],
+        [result("t", "a?", **stored)],
+        [finding("t", "a", nvidia_library="libcublas", **stored)],
     )
     finish(writer, exit_code=1, failing=["a"])
     command(tmp_path, "report", "--junit", tmp_path / "a.xml")
@@ -153,4 +155,36 @@ def test_a_pass_never_stands_without_its_conditions(tmp_path, findings, run, hea
     writer.add([result("t")], findings)
     finish(writer, exit_code=0, failing=[])
     store = Store(tmp_path, print)
-    assert Overview(store, store.run("latest")).headline == headline
+    assert Report(store, store.run("latest")).headline == headline
+
+
+def test_a_pass_says_that_autotune_configurations_were_left_out(tmp_path):
+    writer = begin(tmp_path)
+    writer.add([result("t")], [])
+    note = Note(NoteKind.CONFIGS_LEFT_OUT, names=["python"])
+    finish(writer, exit_code=0, failing=[], remarks=[note])
+    lines = command(tmp_path, "summary")[0].splitlines()
+    assert lines[0] == "Passed, but only some autotune configurations were launched"
+    assert note.sentence in lines
+
+
+@pytest.mark.parametrize(
+    ("ending", "failing"),
+    [
+        ({"exit_code": 1, "failing": ["a"]}, {"a"}),
+        ({"exit_code": 1, "failing": ["leak"]}, {"leak"}),
+        ({"exit_code": 0, "failing": []}, set()),
+        (None, {"a", "b"}),
+    ],
+)
+def test_only_a_run_with_no_verdict_is_failed_by_every_defect(tmp_path, ending, failing):
+    leak = finding(None, "leak", kind="leak", severity="warning")
+    writer = begin(tmp_path)
+    writer.add([result("t", "a")], [*(finding("t", each) for each in ("a", "b", "-c")), leak])
+    if ending:
+        finish(writer, **ending)
+    else:
+        writer.close()
+    store = Store(tmp_path, print)
+    defects = Report(store, store.run("latest")).defects
+    assert {defect.fingerprint for defect in defects if defect.fails_run} == failing

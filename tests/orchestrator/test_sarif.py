@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cudasan_batch.orchestrator.reports import sarif, sarif_rules
+from cudasan_batch.orchestrator.reports import sarif
 from cudasan_batch.queries import connect
 from cudasan_batch.queries.store.conversion import from_plain
 from cudasan_batch.queries.store.records import FindingRow
@@ -24,8 +24,8 @@ def written(store):
     return accepted((store / "a.sarif").read_text())
 
 
-def by_fingerprint(run, key="cudasan/v1"):
-    return {each["partialFingerprints"][key]: each for each in run["results"]}
+def by_fingerprint(run):
+    return {each["partialFingerprints"]["cudasan/v2"]: each for each in run["results"]}
 
 
 def notifications(run):
@@ -50,11 +50,14 @@ def of_findings(store, *findings, **run):
 )
 def test_every_recording_and_wild_log_meets_githubs_rules(tmp_path, patterns):
     command(tmp_path, "import", *(path for each in patterns for path in sorted(DATA.glob(each))))
-    found = by_fingerprint(written(tmp_path), "cudasan/v2")
+    found = by_fingerprint(written(tmp_path))
     stored = connect(tmp_path).sql("FROM findings").to_arrow_table().to_pylist()
     assert found.keys() == {row["fingerprint"] for row in stored} != set()
-    pairs = {(row["fingerprint"], row["fingerprint_v1"]) for row in stored}
-    assert {(id, each["partialFingerprints"]["cudasan/v1"]) for id, each in found.items()} <= pairs
+    for fingerprint, each in found.items():
+        assert each["partialFingerprints"] == {
+            "cudasan/v2": fingerprint,
+            "primaryLocationLineHash": f"{fingerprint}:1",
+        }
     # A result is made from one finding of its defect. Any other could have been that one.
     apart = [from_plain(FindingRow, row | {"fingerprint": str(n)}) for n, row in enumerate(stored)]
     assert len(of_findings(tmp_path / "apart", *apart, root=str(DATA))) == len(stored)
@@ -150,4 +153,4 @@ def test_a_file_that_would_be_too_large_holds_fewer_defects(tmp_path, monkeypatc
 
 
 def test_each_kind_has_a_rule_of_its_own():
-    assert len({sarif_rules.rule(kind)["fullDescription"]["text"] for kind in Kind}) == len(Kind)
+    assert len({sarif.rule(kind)["fullDescription"]["text"] for kind in Kind}) == len(Kind)

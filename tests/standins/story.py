@@ -1,6 +1,5 @@
 """Three nights of a small project and a filtered run, with the findings of real recordings."""
 
-import shlex
 import subprocess
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
@@ -8,12 +7,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 from cudasan_batch.orchestrator.judge.gate import Tally, concluded
+from cudasan_batch.orchestrator.runs.command_line import absolute_command
 from cudasan_batch.queries import connect
 from cudasan_batch.queries.read import bisections
 from cudasan_batch.queries.read.bisections import Bisection, Suspect
 from cudasan_batch.queries.store.conversion import from_plain
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import FindingRow
+from cudasan_batch.workers.model.invocation import Invocation
 
 from .commands import command
 from .nights import begin, result
@@ -50,6 +51,17 @@ def recorded(scratch):
     }
 
 
+def repeated_by(program, directory="/repo", tool="memcheck"):
+    """The columns of a result or a finding that hold its command."""
+    invocation = Invocation(
+        directory=directory,
+        sanitizer="/usr/local/cuda/bin/compute-sanitizer",
+        flags=[f"--tool={tool}"],
+        arguments=program,
+    )
+    return {"invocation": invocation, "command": absolute_command(invocation)}
+
+
 @dataclass
 class Story:
     """`padding` is a number of clean results to add to the last night and to the filtered run."""
@@ -83,8 +95,8 @@ class Story:
             self.found("read", "Gather.Strided", line=16),
             self.found("torch", "python/test_index.py::test_select", suite="python"),
         ]
-        troubles = [replace(row, command=self.command(*row.id)) for row in self.troubles()]
-        self.last = self.run([*known, *new], [*troubles, result("Pack.Odd")], padded=True)
+        to_look_at = [replace(row, **self.command_columns(*row.id)) for row in self.to_look_at()]
+        self.last = self.run([*known, *new], [*to_look_at, result("Pack.Odd")], padded=True)
         self.passing = self.run(known[:2], padded=True, failing=[], filter="Fill*")
         self.bisect("triton", self.runs[0], self.runs[1])
 
@@ -121,11 +133,10 @@ class Story:
             return replace(item, file=f"{PACKAGES}/{Path(item.file).name}")
         return item
 
-    def command(self, tool, suite, test):
-        sanitizer = ["/usr/local/cuda/bin/compute-sanitizer", f"--tool={tool}"]
+    def command_columns(self, tool, suite, test):
         gtest = [f"{self.root}/build/unit", f"--gtest_filter={test}"]
         program = ["/opt/venv/bin/python", "-m", "pytest", test] if suite == "python" else gtest
-        return f"cd {shlex.quote(str(self.root))} && {shlex.join(sanitizer + program)}"
+        return repeated_by(program, str(self.root), tool)
 
     def found(self, name, test, suite="unit", **columns):
         row = self.recorded[name]
@@ -136,14 +147,14 @@ class Story:
             test_key=0,
             attribution="confirmed",
             log=None,
-            command=self.command(row.tool, suite, test),
+            **self.command_columns(row.tool, suite, test),
             device_stack=[self.located(frame) for frame in row.device_stack],
             host_stack=[self.located(frame) for frame in row.host_stack],
             **columns,
         )
 
     @staticmethod
-    def troubles():
+    def to_look_at():
         def unchecked(test, outcome, reason, **columns):
             return result(test, "timeout", outcome=outcome, reason=reason, **columns)
 

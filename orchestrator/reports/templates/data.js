@@ -1,4 +1,4 @@
-// The run, as page_defects.py and page_results.py describe it.
+// The run, as html.py describes it.
 const data = JSON.parse(document.getElementById("data").textContent);
 const text = (number) => data.texts[number];
 

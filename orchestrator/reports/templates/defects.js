@@ -10,14 +10,14 @@ const DEFECTS_PER_PAGE = 100;
 
 const defectMatches = matcher((d) => [
   d.fingerprint, d.status, d.tool, d.kind, d.place, d.message, d.library, d.suppressedBy, d.suites, d.tests,
-  d.formerly, d.owner, d.issue, d.broughtBy,
+  d.owner, d.issue, d.broughtBy,
   (d.sources ?? []).map((source) => source.place),
   [...(d.device ?? []), ...(d.host ?? [])].flatMap((stretch) => stretch.frames.map(text)),
 ]);
 
-// A fingerprint in an address may be cut short, or be of version 1, as on the command line.
+// A fingerprint in an address may be cut short, as on the command line.
 const linkedDefect = ({ defect }) =>
-  defect && data.defects.find((each) => each.fingerprint.startsWith(defect) || each.formerly === defect);
+  defect && data.defects.find((each) => each.fingerprint.startsWith(defect));
 
 function testsHit({ tests }) {
   if (!tests) return "";

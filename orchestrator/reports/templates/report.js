@@ -6,7 +6,7 @@ function viewOf(choices) {
   if (Object.hasOwn(VIEWS, choices.view)) return choices.view;
   if (choices.defect || choices.status) return "defects";
   if (choices.verdict || choices.sort) return "results";
-  if (troubles.length && (data.troublesFirst || !data.defects.length)) return "troubles";
+  if (toLookAt.length && (data.testsExplainVerdict || !data.defects.length)) return "troubles";
   return data.defects.length ? "defects" : "results";
 }
 

@@ -22,7 +22,7 @@ function cell(tag, column, className, ...children) {
   return node;
 }
 
-// A click sorts, the next reverses, and the third goes back to the gravest first.
+// A click sorts, the next reverses, and the third goes back to the most severe first.
 function columnHeading([column, title], sort) {
   const steps = column === "seconds" ? [`-${column}`, column, ""] : [column, `-${column}`, ""];
   const control = button("", title, () => {

@@ -1,15 +1,17 @@
-"""`submit`."""
+"""The commands that run tests on GPUs: `submit`, `resume`, `demo` and `doctor`."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from cudasan_batch.orchestrator.errors import Exit
+from cudasan_batch.queries.read.saved_queries import EXAMPLE_SQL
 
-from .finish import finish
 from .options import (
     DEFAULT_STORE,
     Address,
@@ -25,6 +27,7 @@ from .options import (
     MaxDuration,
     NoUpload,
     OutputFormat,
+    Run,
     SanitizerPath,
     SarifFile,
     StorePath,
@@ -32,7 +35,7 @@ from .options import (
     seconds,
 )
 from .output import column_names, open_store, print_rows, tell, warn
-from .report import report_files
+from .reports import open_report, print_summary, report_and_exit, report_files
 
 if TYPE_CHECKING:
     from cudasan_batch.orchestrator.api import SweepRequest
@@ -48,13 +51,14 @@ class Tool(StrEnum):
 
 
 def _procs(text: str) -> str:
-    if text != "auto" and not (text.isdecimal() and 0 < int(text) <= 1024):
+    is_valid_number = text.isdecimal() and 0 < int(text) <= 1024
+    if text != "auto" and not is_valid_number:
         raise typer.BadParameter(f"{text!r} is neither auto nor a number from 1 to 1024")
     return text
 
 
 def with_optional_values(arguments: Sequence[str]) -> list[str]:
-    """Typer has no option whose value may be left out, as that of `--changed` may."""
+    """Give a bare `--changed` an empty value, since Typer lets no option omit its value."""
     following = [*arguments[1:], "-"]
     return [
         "--changed=" if word == "--changed" and after.startswith("-") else word
@@ -71,7 +75,8 @@ def _dry_run(flags: "SweepRequest", store: "Store", format: Format) -> NoReturn:
         preview_choice,
     )
 
-    if (request := resolve(flags)).choosing:
+    request = resolve(flags)
+    if request.choosing:
         run = new_run(request, lambda: store)
         plan, tests, forecast = preview_choice(request, store, run, flags.gpus)
         print_rows(column_names(ChosenTest), map(vars, tests), format)
@@ -79,8 +84,8 @@ def _dry_run(flags: "SweepRequest", store: "Store", format: Format) -> NoReturn:
         plan, suites, forecast = preview(request, store, flags.gpus)
         print_rows(column_names(PlannedSuite), map(vars, suites), format)
     tell("\n".join([*(note.sentence for note in plan.notes), forecast]))
-    for problem in (note.sentence for note in plan.problems):
-        warn(problem)
+    for problem in plan.problems:
+        warn(problem.sentence)
     raise typer.Exit(Exit.UNCHECKED if plan.problems else Exit.OK)
 
 
@@ -195,7 +200,9 @@ def submit(
 
     files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown)
     if changed and os.path.exists(changed) and not Git(".").resolve(changed):
-        suites, changed = [changed, *(suites or ())], ""  # As in `submit --changed build`.
+        # In `submit --changed build`, the word after the flag is a suite.
+        suites = [changed, *(suites or ())]
+        changed = ""
     request = SweepRequest(
         suites=tuple(suites or ()),
         tools=tuple(each.value for each in tool or ()),
@@ -217,7 +224,7 @@ def submit(
         shard=shard,
         coverage=coverage,
         budget=budget,
-        changed=changed == "" or changed or False,
+        changed=changed if changed else changed is not None,
         upload=not no_upload,
         procs_per_gpu=procs_per_gpu,
         address=address,
@@ -230,4 +237,81 @@ def submit(
         _dry_run(request, open_store(store), format)
     with progress_display(verbose) as display:
         result = run_sweep(request, display)
-    finish(result.exit_code, store, result.run_id, format, files)
+    report_and_exit(result.exit_code, store, result.run_id, format, files)
+
+
+def resume(
+    run: Run = "latest",
+    address: Address = None,
+    gpus: Gpus = None,
+    max_duration: MaxDuration = None,
+    verbose: Verbose = False,
+    html: HtmlFile = None,
+    junit: JunitFile = None,
+    sarif: SarifFile = None,
+    markdown: MarkdownFile = None,
+    store: StorePath = DEFAULT_STORE,
+    no_upload: NoUpload = False,
+    format: OutputFormat = Format.TABLE,
+) -> None:
+    """Run what an unfinished run still lacks, with the flags and settings that it began with."""
+    from cudasan_batch.orchestrator.api import Resources, resume_sweep
+
+    from .progress import progress_display
+
+    files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown)
+    stored = open_store(store).run(run)
+    if stored.status == "finished":
+        tell(f"Run {stored.run_id} has already finished.")
+    resources = Resources(
+        address=address, gpus=gpus, max_duration=max_duration, upload=not no_upload
+    )
+    with progress_display(verbose) as display:
+        result = resume_sweep(store, stored.run_id, resources, display)
+    report_and_exit(result.exit_code, store, result.run_id, format, files)
+
+
+def demo(
+    store: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Where the demo's runs are kept. [default: .cudasan-demo]"
+        ),
+    ] = None,
+    sanitizer: SanitizerPath = None,
+    format: OutputFormat = Format.TABLE,
+) -> None:
+    """Sweep a bundled suite with planted defects. Without a GPU, replay recordings of that."""
+    from cudasan_batch.orchestrator.runs.demo.sweep import run_demo
+
+    from .progress import progress_display
+
+    # Not $CUDASAN_STORE: planted defects do not belong in a project's history.
+    store = store or Path(os.getcwd(), ".cudasan-demo")
+    with progress_display() as display:
+        code, run_id = run_demo(store, sanitizer, tell, display)
+    report = open_report(store, run_id)
+    print_summary(report, format)
+    if code is not Exit.FINDINGS:
+        raise typer.Exit(code or Exit.UNCHECKED)
+    where = f"--store {shlex.quote(os.path.relpath(store))}"
+    tell(
+        "\nThose defects were planted, so the demo has worked. Next, try:\n"
+        f"  cudasan-batch show {report.defects[0].fingerprint} {where}\n"
+        f"  cudasan-batch report --html report.html {where}\n"
+        f'  cudasan-batch sql "{EXAMPLE_SQL}" {where}'
+    )
+
+
+def doctor(
+    sanitizer: SanitizerPath = None,
+    store: StorePath = DEFAULT_STORE,
+    format: OutputFormat = Format.TABLE,
+) -> None:
+    """What this machine can check. Runs the canaries, and exits 3 if a sweep could not work."""
+    from cudasan_batch.orchestrator.runs.doctor import Check, check_up
+
+    checks = list(check_up(sanitizer, store))
+    print_rows(column_names(Check), map(vars, checks), format)
+    any_failed = any(check.status == "failed" for check in checks)
+    raise typer.Exit(Exit.UNCHECKED if any_failed else Exit.OK)

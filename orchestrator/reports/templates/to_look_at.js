@@ -1,11 +1,11 @@
 // Unchecked, failed and flaky tests, in groups that share a reason.
-const TROUBLES = { unchecked: "Not checked", failed: "Failed", flaky: "Flaky" };
+const CATEGORIES = { unchecked: "Not checked", failed: "Failed", flaky: "Flaky" };
 const OPEN_UP_TO = 3;
 
-const troubles = data.troubles.flatMap((group) =>
+const toLookAt = data.resultGroups.flatMap((group) =>
   group.results.map((position, index) => ({ group, result: results[position], repeat: group.repeats[index] })));
 
-function troubledTest({ result, repeat = [] }, alone) {
+function testToLookAt({ result, repeat = [] }, alone) {
   const [command, log] = repeat;
   const how = () => [
     command && commandBox(command),
@@ -17,30 +17,30 @@ function troubledTest({ result, repeat = [] }, alone) {
     alone ? how() : (command || log) && expandable("fold", "Command and log", how));
 }
 
-function troubleRow(members, index) {
+function resultGroupRow(members, index) {
   const [{ group, result }] = members;
   const names = new Set(members.map((each) => each.result.test));
   const heading = [
-    badge(group.trouble === "flaky" ? "flaky" : ["passed", "unknown"].includes(result.outcome) ? group.trouble : result.outcome),
-    element("span", "", element("b", "", TROUBLES[group.trouble]), result.reason && `: ${result.reason}`),
+    badge(group.category === "flaky" ? "flaky" : ["passed", "unknown"].includes(result.outcome) ? group.category : result.outcome),
+    element("span", "", element("b", "", CATEGORIES[group.category]), result.reason && `: ${result.reason}`),
     muted(names.size === 1 ? result.test : count(members.length, "result")),
   ];
   const few = members.length <= OPEN_UP_TO;
   const drawBody = () => {
     const list = element("div", "");
-    return [list, paged(list, members, (member) => troubledTest(member, few), 50)];
+    return [list, paged(list, members, (member) => testToLookAt(member, few), 50)];
   };
   return expandable("row", heading, drawBody, few && index < OPEN_UP_TO);
 }
 
 VIEWS.troubles = {
   title: "Tests to look at",
-  total: troubles.length,
+  total: toLookAt.length,
   tone: "warn",
-  matching: (state) => troubles.filter(({ result }) => resultMatches(result, state)),
+  matching: (state) => toLookAt.filter(({ result }) => resultMatches(result, state)),
   empty: "No test was unchecked, failed or flaky.",
   draw(matching) {
     const card = element("div", "card");
-    return [card, paged(card, [...Map.groupBy(matching, (each) => each.group).values()], troubleRow, 50)];
+    return [card, paged(card, [...Map.groupBy(matching, (each) => each.group).values()], resultGroupRow, 50)];
   },
 };

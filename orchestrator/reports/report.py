@@ -1,0 +1,296 @@
+"""What there is to say about one run. The terminal and the report files only lay this out.
+
+A report reads the verdict that its run stored, and judges nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from cudasan_batch.orchestrator.errors import Exit
+from cudasan_batch.orchestrator.runs.command_line import relative_command, submit_command
+from cudasan_batch.queries.history.changes import Change, TrendPoint, diff, trend
+from cudasan_batch.queries.read import runs
+from cudasan_batch.queries.read.defects import Defect, seen_defects, unseen_defects, with_findings
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import FindingRow, ResultRow, RunRow, TestId, Verdict
+from cudasan_batch.workers.model.finding import Kind, Severity
+from cudasan_batch.workers.model.test import Outcome
+
+from . import sentences
+from .coverage import Coverage
+from .owners import Owners
+
+_TREND_RUNS = 60
+
+_OUTCOMES: dict[int | None, str] = {
+    Exit.OK: "Passed",
+    Exit.FINDINGS: "Failed: findings",
+    Exit.UNCHECKED: "Incomplete: not everything was checked",
+    Exit.TEST_FAILED: "Failed: tests failed",
+}
+
+#: What corrupts memory or ends the program, then what gives wrong results, then what only wastes.
+_MOST_SEVERE_FIRST = (
+    Kind.INVALID_ACCESS,
+    Kind.MISALIGNED_ACCESS,
+    Kind.HARDWARE_EXCEPTION,
+    Kind.MALLOC_FREE,
+    Kind.STREAM_ORDER,
+    Kind.RACE,
+    Kind.BARRIER,
+    Kind.UNINITIALIZED_READ,
+    Kind.API_ERROR,
+    Kind.OTHER,
+    Kind.LEAK,
+    Kind.UNUSED_MEMORY,
+)
+_KIND_RANKS: dict[str, int] = {kind: rank for rank, kind in enumerate(_MOST_SEVERE_FIRST)}
+
+
+def _priority(defect: Defect) -> tuple[int, ...]:
+    """The user's own defects come first, and of those the ones that fail the run."""
+    return (
+        defect.suppressed_by is not None,
+        defect.nvidia_library is not None,
+        not defect.fails_run,
+        _KIND_RANKS.get(defect.kind, _KIND_RANKS[Kind.OTHER]),
+        defect.severity != Severity.ERROR,
+    )
+
+
+def _is_new_and_own(defect: Defect) -> bool:
+    return defect.is_new and not defect.suppressed_by and not defect.nvidia_library
+
+
+@dataclass(frozen=True)
+class ResultGroup:
+    """Results to look at that ended in the same way, for the same reason."""
+
+    #: "unchecked", "failed" or "flaky".
+    category: str
+    outcome: str
+    reason: str | None
+    rows: Sequence[ResultRow]
+
+
+def _group_results(categories: Mapping[str, Sequence[ResultRow]]) -> list[ResultGroup]:
+    """Small groups come first, so that one crash is not lost among 600 tests that never ran."""
+    alike: dict[tuple[str, str, str | None], list[ResultRow]] = defaultdict(list)
+    for category, rows in categories.items():
+        for row in rows:
+            alike[category, row.outcome, row.reason].append(row)
+    groups = [ResultGroup(*key, rows) for key, rows in alike.items()]
+    return sorted(
+        groups,
+        key=lambda group: (
+            group.outcome not in (Outcome.TIMEOUT, Outcome.CRASHED, Outcome.FAILED),
+            len(group.rows),
+            group.outcome == Outcome.FAILED,
+        ),
+    )
+
+
+def repeat_command(
+    what: Defect | FindingRow | ResultRow, root: str | None, *, here: bool = False
+) -> str | None:
+    """Return the command that repeats it from the root of a checkout.
+
+    With `here`, the command may name a program by its path on this machine.
+    """
+    if what.invocation is None:
+        return None
+    kind = None if isinstance(what, ResultRow) else what.kind
+    return relative_command(what.invocation, root, kind, here=here)
+
+
+class Report:
+    """Each fact is read from the store once, when a layout first asks for it."""
+
+    def __init__(self, store: Store, run: RunRow) -> None:
+        self._store = store
+        self.run = run
+
+    # The verdict.
+
+    @property
+    def passed(self) -> bool:
+        return self.run.exit_code == Exit.OK
+
+    @property
+    def is_running(self) -> bool:
+        return self.run.status == "running"
+
+    @property
+    def outcome(self) -> str:
+        if self.is_running:
+            return "Running"
+        return _OUTCOMES.get(self.run.exit_code, "Interrupted")
+
+    @cached_property
+    def conditions(self) -> list[str]:
+        """What the outcome does not cover. Each phrase can follow "Passed, but"."""
+        passed_over = self.unsuppressed_defects if self.passed else []
+        return sentences.conditions(self.run, passed_over)
+
+    @property
+    def headline(self) -> str:
+        """The outcome, which for a pass includes its conditions."""
+        if self.passed and self.conditions:
+            return f"{self.outcome}, but {', and '.join(self.conditions)}"
+        return self.outcome
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What a reader must know before trusting the verdict."""
+        return sentences.warnings(self._store, self.run)
+
+    @property
+    def problems(self) -> list[str]:
+        """What keeps the run from passing, whatever its results."""
+        return sentences.problems(self.run)
+
+    @property
+    def notes(self) -> list[str]:
+        return sentences.notes(self.run)
+
+    # The defects.
+
+    @cached_property
+    def _changes(self) -> list[Change]:
+        baseline = self.run.baseline if self._store.has_run(self.run.baseline) else None
+        return diff(self._store, self.run, baseline)
+
+    @cached_property
+    def defects(self) -> list[Defect]:
+        """The defects that the run showed, in the order in which to take them on."""
+        return sorted(seen_defects(self._store, self.run, self._changes), key=_priority)
+
+    @cached_property
+    def unsuppressed_defects(self) -> list[Defect]:
+        return [defect for defect in self.defects if not defect.suppressed_by]
+
+    @property
+    def defects_new_first(self) -> list[Defect]:
+        """`defects`, with the new ones in the user's own code ahead of all others."""
+        return sorted(self.defects, key=lambda defect: not _is_new_and_own(defect))
+
+    @cached_property
+    def unseen_defects(self) -> list[Defect]:
+        """The earlier defects that the run did not show. Each is fixed or was not checked."""
+        return unseen_defects(self._store, self._changes)
+
+    @cached_property
+    def failing(self) -> set[str]:
+        """The fingerprints of the defects that fail the run."""
+        return {defect.fingerprint for defect in self.defects if defect.fails_run}
+
+    def with_findings(self, defects: Sequence[Defect]) -> list[Defect]:
+        """Stacks are large, so a layout asks for them only for the defects that it shows."""
+        return with_findings(self._store, defects)
+
+    def with_owners(self, defects: Sequence[Defect]) -> list[Defect]:
+        """Fill in the owner, the issue and the bisection of the defects that a layout shows."""
+        return self._owners.assign(defects)
+
+    @cached_property
+    def _owners(self) -> Owners:
+        return Owners(self._store, self.run)
+
+    @property
+    def owner_problems(self) -> list[str]:
+        """Why owners, issues or bisections may be missing."""
+        return self._owners.problems
+
+    # The results.
+
+    @cached_property
+    def to_look_at(self) -> dict[str, list[ResultRow]]:
+        """The "unchecked", the "failed" and the "flaky" results."""
+        rows = runs.results_to_look_at(self._store, self.run.run_id)
+        return {
+            "unchecked": [row for row in rows if not row.checked],
+            "failed": [row for row in rows if row.checked and row.fails_run],
+            "flaky": [row for row in rows if row.flaky],
+        }
+
+    @cached_property
+    def result_groups(self) -> list[ResultGroup]:
+        return _group_results(self.to_look_at)
+
+    def groups_of(self, category: str) -> list[ResultGroup]:
+        return [group for group in self.result_groups if group.category == category]
+
+    @cached_property
+    def results(self) -> list[ResultRow]:
+        return runs.results(self._store, self.run.run_id)
+
+    @cached_property
+    def brief_results(self) -> list[runs.BriefResult]:
+        """All results, in a form that is much faster to read than `results`."""
+        return runs.brief_results(self._store, self.run.run_id)
+
+    @cached_property
+    def findings_by_test(self) -> dict[TestId, list[FindingRow]]:
+        """The unsuppressed findings, without their stacks."""
+        by_test = defaultdict(list)
+        for row in runs.unsuppressed_findings(self._store, self.run.run_id):
+            by_test[row.id].append(row)
+        return dict(by_test)
+
+    def log_location(self, log: str) -> str:
+        return self._store.where(log)
+
+    # The totals.
+
+    @cached_property
+    def _result_counts(self) -> list[runs.ResultCount]:
+        return runs.result_counts(self._store, self.run.run_id)
+
+    @property
+    def verdict_counts(self) -> dict[Verdict, int]:
+        return sentences.verdict_counts(self._result_counts)
+
+    @property
+    def result_totals(self) -> list[str]:
+        failed = len(self.to_look_at["failed"])
+        return sentences.result_totals(self.run, self._result_counts, failed)
+
+    @property
+    def defect_totals(self) -> list[str]:
+        return sentences.defect_totals(self.defects, self.unseen_defects)
+
+    @cached_property
+    def coverage(self) -> Coverage | None:
+        coverage = Coverage(self._store, self.run)
+        return coverage if self.run.coverage and coverage.is_published else None
+
+    @property
+    def totals(self) -> list[str]:
+        kernel_totals = self.coverage.totals if self.coverage else []
+        return [*self.result_totals, *self.defect_totals, *kernel_totals]
+
+    # What was checked, and where.
+
+    @cached_property
+    def commits(self) -> str | None:
+        """The commits that the run checked, and that earlier runs had not."""
+        return sentences.commits(self._store, self.run)
+
+    @cached_property
+    def platforms(self) -> list[str]:
+        return runs.platforms(self._store, self.run.run_id)
+
+    @cached_property
+    def trend(self) -> list[TrendPoint]:
+        return trend(self._store, self.run, _TREND_RUNS)
+
+    @property
+    def sweep_command(self) -> str | None:
+        return submit_command(self.run)
+
+    def runs_that_saw(self, defects: Iterable[Defect]) -> dict[str, RunRow]:
+        """Return the runs that first and last saw these defects, by their ids."""
+        named = {run_id for defect in defects for run_id in (defect.first_run, defect.last_run)}
+        return {run.run_id: run for run in self._store.runs if run.run_id in named}

@@ -1,0 +1,277 @@
+"""The sentences about a whole run that every report shares."""
+
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from cudasan_batch.queries.history.branches import base_runs, has_main_history, other_jobs
+from cudasan_batch.queries.history.changes import Status
+from cudasan_batch.queries.read.defects import Defect
+from cudasan_batch.queries.read.runs import BriefResult, ResultCount
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import RunRow, TimeSpent, TuningRow, Verdict
+from cudasan_batch.queries.store.transfer import awaits_upload
+from cudasan_batch.workers.model.note import NoteKind
+from cudasan_batch.workers.model.wording import count, duration, listed, shortened
+
+from .formatting import short_commit
+
+_FILTER_LENGTH = 80
+_NAMES_IN_A_WARNING = 20
+_SUITES_IN_A_NOTE = 2
+_WALL_CLOCK_PARTS = ("start-up", "sweep", "shutdown")
+_VERDICTS = (Verdict.CLEAN, Verdict.FINDINGS, Verdict.UNCHECKED, Verdict.NO_CUDA, Verdict.SKIPPED)
+
+
+# The conditions of a pass.
+
+
+def conditions(run: RunRow, passed_over: Sequence[Defect]) -> list[str]:
+    """`passed_over` are the unsuppressed defects, if the run passed in spite of them."""
+    return [*_left_out(run), *_passed_over(passed_over)]
+
+
+def _left_out(run: RunRow) -> Iterator[str]:
+    choices = []
+    if run.filter:
+        choices.append(shortened(run.filter, _FILTER_LENGTH))
+    if run.shard and not any(f"shard {run.shard}" in choice for choice in choices):
+        choices.append(f"shard {run.shard}")
+    if run.left_out:
+        choices.append(f"{count(run.left_out, 'result')} left out")
+    if choices:
+        yield f"only a part of the tests ran ({', '.join(choices)})"
+    if any(note.kind == NoteKind.CONFIGS_LEFT_OUT for note in run.remarks or ()):
+        yield "only some autotune configurations were launched"
+
+
+def _passed_over(defects: Sequence[Defect]) -> Iterator[str]:
+    leaks = [defect for defect in defects if defect.is_process_leak]
+    others = [defect for defect in defects if not defect.is_process_leak]
+    all_known = all(defect.status is Status.PERSISTING for defect in others)
+    numbers = {
+        "known defect" if all_known else "defect": len(others),
+        "per-process leak": len(leaks),
+    }
+    for noun, number in numbers.items():
+        if number:
+            yield f"{count(number, noun)} {'was' if number == 1 else 'were'} passed over"
+
+
+# Warnings and problems.
+
+
+def warnings(store: Store, run: RunRow) -> list[str]:
+    return [
+        *_partial_run_warnings(run),
+        *_other_run_warnings(store, run),
+        *_baseline_warnings(store, run),
+        *_upload_warnings(store, run),
+    ]
+
+
+def _partial_run_warnings(run: RunRow) -> Iterator[str]:
+    if run.left_out is None:
+        return
+    planned = run.planned or 0
+    noun = "result" if len(run.tools or ()) > 1 else "test"
+    warning = f"This run has {planned:,} of {count(planned + run.left_out, noun)}"
+    if run.changed_since:
+        warning += f", going by the changes since {run.changed_since[:10]}"
+    if run.chosen:
+        warning += ": " + ", ".join(f"{each.results:,} {each.reason}" for each in run.chosen)
+    warning += "."
+    if run.left_out:
+        warning += " It says nothing of the others."
+    yield warning
+
+
+def _other_run_warnings(store: Store, run: RunRow) -> Iterator[str]:
+    if run.missing_suites:
+        suites = count(len(run.missing_suites), "suite")
+        names = listed(run.missing_suites, _NAMES_IN_A_WARNING)
+        yield f"This run lacks {suites} that the last full run had: {names}"
+    failed_jobs = [
+        f"{job.run_id} (shard {job.shard})" if job.shard else job.run_id
+        for job in other_jobs(store, run)
+        if job.exit_code
+    ]
+    if failed_jobs:
+        jobs = count(len(failed_jobs), "other job")
+        yield (
+            f"{jobs} of this commit did not pass: {listed(failed_jobs, _NAMES_IN_A_WARNING)}."
+            " `cudasan-batch merge` gives one verdict for all."
+        )
+
+
+def _baseline_warnings(store: Store, run: RunRow) -> Iterator[str]:
+    if run.git_dirty and has_main_history(store, run):
+        yield "Tracked files differed from the commit, so this run changes no defect's status."
+    fails_on_new = run.gate is not None and run.gate.fail_on == "new"
+    if not fails_on_new or run.baseline:
+        return
+    label = "with this label " if run.label else ""
+    if run.failing and not base_runs(store, run):
+        base = run.against or "a commit that this one builds on"
+        yield f"The store has no run {label}of {base}, so every defect counts as new."
+    elif run.on_main is False and not run.against and not has_main_history(store, run):
+        yield (
+            f"The store has no run {label}of a main branch ({', '.join(run.main_branches or ())}),"
+            " so a defect that an earlier commit of any branch had counts as known."
+        )
+
+
+def _upload_warnings(store: Store, run: RunRow) -> Iterator[str]:
+    if store.bucket and awaits_upload(store.path / "runs" / run.run_id):
+        url = shlex.quote(store.bucket.url)
+        yield f"This run is on this machine alone. `cudasan-batch upload --store {url}` sends it."
+
+
+def problems(run: RunRow) -> list[str]:
+    lines = [note.sentence for note in run.remarks or () if note.is_problem]
+    if run.status == "interrupted" and run.source == "sweep":
+        lines.append(f"unfinished: `cudasan-batch resume {run.run_id}` runs the rest")
+    return lines
+
+
+# Totals. The parts of each line add up to its first number.
+
+
+def counted_as(result: ResultCount | BriefResult) -> Verdict:
+    """An unchecked result with findings counts once, as unchecked."""
+    return result.verdict if result.checked else Verdict.UNCHECKED
+
+
+def verdict_counts(counts: Iterable[ResultCount]) -> dict[Verdict, int]:
+    numbers: Counter[Verdict] = Counter()
+    for each in counts:
+        numbers[counted_as(each)] += each.results
+    return {verdict: numbers[verdict] for verdict in _VERDICTS if numbers[verdict]}
+
+
+def _results_by_verdict(run: RunRow, counts: Sequence[ResultCount]) -> str:
+    numbers = verdict_counts(counts)
+    parts = {verdict: f"{number:,} {verdict}" for verdict, number in numbers.items()}
+    unchecked_with_findings = sum(
+        each.results for each in counts if each.verdict == Verdict.FINDINGS and not each.checked
+    )
+    if unchecked_with_findings:
+        parts[Verdict.UNCHECKED] += f" ({unchecked_with_findings:,} with findings)"
+    total = sum(numbers.values())
+    line = count(total, "result")
+    if run.planned and run.planned > total:
+        line += f" of {run.planned:,} planned"
+    if parts:
+        line += f": {', '.join(parts.values())}"
+    return line
+
+
+def result_totals(run: RunRow, counts: Sequence[ResultCount], failed: int) -> list[str]:
+    incomplete = sum(each.results for each in counts if not each.complete)
+    flaky = sum(each.results for each in counts if each.flaky)
+    lines = [_results_by_verdict(run, counts)]
+    if incomplete:
+        lines.append(f"{incomplete:,} incomplete, where a further defect may be hidden")
+    if failed:
+        lines.append(f"{failed:,} failed with no device fault to explain it")
+    if flaky:
+        consequence = ", which fails the run" if run.fail_on_flaky else ""
+        lines.append(f"{flaky:,} flaky{consequence}")
+    return lines
+
+
+def _by_status(defects: Sequence[Defect]) -> str:
+    numbers = Counter(defect.status for defect in defects)
+    parts = [f"{numbers[status]:,} {status}" for status in Status if numbers[status]]
+    return f" ({', '.join(parts)})" if parts else ""
+
+
+def defect_totals(seen: Sequence[Defect], unseen: Sequence[Defect]) -> list[str]:
+    unsuppressed = [defect for defect in seen if not defect.suppressed_by]
+    suppressed = len(seen) - len(unsuppressed)
+    in_libraries = sum(1 for defect in unsuppressed if defect.nvidia_library)
+    first_line = count(len(unsuppressed), "defect") + _by_status(unsuppressed)
+    if suppressed:
+        first_line += f", and {suppressed:,} suppressed"
+    lines = [first_line]
+    if in_libraries:
+        lines.append(f"{in_libraries:,} of the defects inside NVIDIA's libraries")
+    if unseen:
+        lines.append(f"{count(len(unseen), 'earlier defect')} not seen{_by_status(unseen)}")
+    return lines
+
+
+# The commits that a run checked.
+
+
+def _previous_commit(store: Store, run: RunRow) -> str | None:
+    """Return the commit of the last run that this one is compared with."""
+    baseline = [each for each in store.runs if each.run_id == run.baseline]
+    for earlier in reversed(baseline or base_runs(store, run)):
+        if earlier.git_commit:
+            return earlier.git_commit
+    return run.base_commit
+
+
+def commits(store: Store, run: RunRow) -> str | None:
+    if not run.git_commit:
+        return None
+    previous = _previous_commit(store, run)
+    if previous and previous != run.git_commit:
+        line = f"Commits {short_commit(previous)}..{short_commit(run.git_commit)}"
+    else:
+        line = f"Commit {short_commit(run.git_commit)}"
+    if run.git_branch:
+        line += f" on {run.git_branch}"
+    if run.git_dirty:
+        line += ", with uncommitted changes"
+    return line
+
+
+# The notes at the foot of a report.
+
+
+def notes(run: RunRow) -> list[str]:
+    lines = []
+    if run.source == "replay":
+        lines.append("This run replayed recordings. No GPU was used.")
+    lines += [note.sentence for note in run.remarks or () if not note.is_problem]
+    for rule in run.suppressions or ():
+        if rule.expired:
+            lines.append(f"Expired suppression (on {rule.expires}): {rule.name}")
+        elif not rule.uses:
+            lines.append(f"Unused suppression: {rule.name}")
+    lines.append(" ".join(_timing(run.timing or ())))
+    lines.append(" ".join(_concurrency(run.tuning or ())))
+    return [line for line in lines if line]
+
+
+def _timing(timing: Sequence[TimeSpent]) -> Iterator[str]:
+    wall_clock = [each for each in timing if each.part in _WALL_CLOCK_PARTS]
+    if wall_clock:
+        times = ", ".join(f"{each.part} {duration(each.seconds)}" for each in wall_clock)
+        yield f"Time: {times}."
+    in_processes = [each for each in timing if each.part not in _WALL_CLOCK_PARTS]
+    total = sum(each.seconds for each in in_processes)
+    if total:
+        shares = ", ".join(f"{each.part} {each.seconds / total:.0%}" for each in in_processes)
+        yield f"In the processes: {shares}."
+
+
+def _concurrency(rows: Sequence[TuningRow]) -> Iterator[str]:
+    chosen = [(row.procs[0], row) for row in rows if row.procs]
+    if chosen:
+        yield f"Processes per GPU: {_suites_by_processes(chosen)}."
+    limits = [(row.memory_limit, row) for row in rows if row.memory_limit]
+    if limits:
+        yield f"GPU memory allowed at most {_suites_by_processes(limits)}."
+
+
+def _suites_by_processes(pairs: Iterable[tuple[int, TuningRow]]) -> str:
+    suites: dict[int, set[str]] = defaultdict(set)
+    for processes, row in pairs:
+        suites[processes].add(f"{row.suite} ({row.tool})")
+    return "; ".join(
+        f"{processes} for {listed(sorted(suites[processes]), _SUITES_IN_A_NOTE)}"
+        for processes in sorted(suites, reverse=True)
+    )
