@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git
-from cudasan_batch.orchestrator.runs.provenance import against
 from cudasan_batch.orchestrator.settings.request import Request
 from cudasan_batch.queries.history.branches import Commit, base_runs, is_main, is_whole
 from cudasan_batch.queries.store.reader import Store
@@ -118,12 +117,19 @@ def check_reference(git: Git, ref: str) -> None:
     A shallow checkout lacks most commits, so there every test runs instead.
     """
     has_all_commits = git.ask("rev-parse", "--is-shallow-repository") == "false"
-    if has_all_commits and not _knows(git, ref):
+    if has_all_commits and not _resolve(git, ref):
         raise UsageError(f"--changed {ref}: git knows no such branch or commit")
 
 
-def _knows(git: Git, ref: str) -> bool:
-    return bool(git.resolve(ref) or git.resolve(f"refs/remotes/origin/{ref}"))
+def _resolve(git: Git, ref: str) -> str | None:
+    return git.resolve(ref) or git.resolve(f"refs/remotes/origin/{ref}")
+
+
+def _branch_named(git: Git, ref: str, main_branches: Sequence[str]) -> str | None:
+    """Return the branch that a reference names, without its remote, or None for a mere commit."""
+    branches = git.branches()
+    name = branches.get(f"refs/remotes/{ref}", ref)
+    return name if name in branches.values() or is_main(name, main_branches) else None
 
 
 def _changed_since(
@@ -131,9 +137,11 @@ def _changed_since(
 ) -> tuple[str | None, list[RunRow]]:
     """Return the commit to measure changes from, if git has it, and the runs up to that commit."""
     if ref:
-        if not _knows(git, ref):
+        commit = _resolve(git, ref)
+        if not commit:
             return None, base_runs(store, run, retries=True)
-        run = against(run, git, ref, lambda: store.runs)
+        branch = _branch_named(git, ref, run.main_branches or ())
+        run = replace(run, against=ref, base_branch=branch, base_commit=commit)
     elif _follows_own_history(run):
         runs = base_runs(store, run, retries=True)
         last_commit = _last_whole_commit(runs)
