@@ -29,6 +29,7 @@ with scratch_bench(standins=True) as bench:
         print(f"The store holds {size / 1e6:.0f} MB.")
         shutil.rmtree(cache)
         for name in ("cold", "warm"):
-            before, flags = relay.fetched, ["--branch=topic", f"--commit={name}", "--fail-on=new"]
+            before = relay.fetched
+            flags = ["--branch=topic", f"--commit={name}", "--fail-on=new"]
             cost = measure(bench, "submit", "suite", *flags, code=1)
             print(f"{name} gate: {(relay.fetched - before) / 1e6:5.1f} MB fetched, {cost}")

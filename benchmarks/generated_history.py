@@ -11,7 +11,8 @@ import sys
 from datetime import datetime, timedelta
 from pathlib import Path
 
-TESTS_EACH, TURNOVER = 5, 4
+TESTS_EACH = 5
+TURNOVER = 4
 
 
 def generated(directory, runs=365, results=50_000, defects=400):
@@ -43,6 +44,7 @@ def generate(store, runs, results, defects):
         "faulted": False,
         "flaky": False,
         "ended_early": False,
+        "fails_run": False,
         "sanitizer_version": "2025.3.1",
     }
     base = to_table(
@@ -53,14 +55,13 @@ def generate(store, runs, results, defects):
         started = datetime(2025, 1, 1) + timedelta(days=365 * day / runs)
         commit = {"git_commit": f"{day:040x}", "commit_time": started, "commit_depth": day + 1}
         writer = begin(store, started.isoformat(), git_branch="main", on_main=True, **commit)
-        findings, guilty = [], set()
+        findings = []
+        guilty = set()
         for defect in range(day * TURNOVER, day * TURNOVER + defects):
             for index in random.Random(defect).sample(range(results), TESTS_EACH):
                 suite, test = names[index]
-                spec, file = (
-                    f"{defect * 2654435761:016x}@{defect % 900 + 1}",
-                    f"/repo/src/f{defect % 80}.cu",
-                )
+                spec = f"{defect * 2654435761:016x}@{defect % 900 + 1}"
+                file = f"/repo/src/f{defect % 80}.cu"
                 findings.append(
                     finding(
                         test,
@@ -86,10 +87,12 @@ def generate(store, runs, results, defects):
             "duration_s": [rng.random() for _ in range(results)],
             "gpu_name": ["H100" if day % 3 else "A100"] * results,
         }
+        columns["conclusive"] = columns["complete"]
         table = base
         for name, values in columns.items():
             table = table.set_column(base.column_names.index(name), name, pa.array(values))
-        path, manifest = writer.directory / "results.parquet", writer.directory / "manifest.json"
+        path = writer.directory / "results.parquet"
+        manifest = writer.directory / "manifest.json"
         pq.write_table(table, path, **parquet_options("results"))
         listed = json.loads(manifest.read_text())
         listed["files"][path.name] = [path.stat().st_size, checksum(path)]

@@ -17,7 +17,7 @@ MainHistories = dict[str | None, list[RunRow]]
 
 @dataclass(frozen=True)
 class Commit:
-    """As much as is known of it. A shallow checkout does not tell the depth."""
+    """What is known of a commit. A shallow checkout does not tell its depth."""
 
     id: str | None = None
     time: datetime | None = None
@@ -37,12 +37,12 @@ def is_main(branch: str, globs: Iterable[str]) -> bool:
 
 
 def is_whole(run: RunRow) -> bool:
-    """Neither a part nor broken."""
+    """Tell whether a run finished, with all of its tests and no problem."""
     return run.status == "finished" and not (run.filter or run.problems)
 
 
 def same_revision(one: RunRow, other: RunRow) -> bool:
-    """Whether one may be a retry of the other. Without a commit, the suites' content tells."""
+    """Tell whether one run may be a retry of the other, by commit or else by content."""
     if one.git_commit and other.git_commit:
         return one.git_commit == other.git_commit
     return one.content is not None and one.content == other.content
@@ -53,26 +53,27 @@ def _commit(run: RunRow) -> Commit:
 
 
 def _in_commit_order(runs: Iterable[RunRow]) -> list[RunRow]:
-    """As they arrived, except that a run of an older commit goes back to where that belongs."""
+    """Keep the order of arrival, but move a late run of an older commit to where it belongs."""
     ordered: list[RunRow] = []
     seen: set[str | None] = set()
     for run in runs:
-        at, commit = len(ordered), _commit(run)
-        retry = commit.id is not None and commit.id in seen
-        while at and (
-            ordered[at - 1].git_commit != commit.id
-            if retry
-            else _commit(ordered[at - 1]).follows(commit)
-        ):
-            at -= 1
-        ordered.insert(at, run)
+        commit = _commit(run)
+        position = len(ordered)
+        if commit.id is not None and commit.id in seen:  # A retry follows its commit's other runs.
+            while ordered[position - 1].git_commit != commit.id:
+                position -= 1
+        else:
+            while position and _commit(ordered[position - 1]).follows(commit):
+                position -= 1
+        ordered.insert(position, run)
         seen.add(commit.id)
     return ordered
 
 
 def _up_to(history: Sequence[RunRow], commit: Commit) -> list[RunRow]:
-    for index in reversed(range(len(history)) if commit.id else ()):
-        if (history[index].git_commit or "").startswith(commit.id or ""):
+    """Return the runs of this commit and of those before it."""
+    for index in reversed(range(len(history))):
+        if commit.id and (history[index].git_commit or "").startswith(commit.id):
             return list(history[: index + 1])
     # A run that does not know its commit's time began after that time.
     return [
@@ -83,13 +84,13 @@ def _up_to(history: Sequence[RunRow], commit: Commit) -> list[RunRow]:
 
 
 def without_merged_parts(runs: Sequence[RunRow]) -> list[RunRow]:
-    """A merged run stands for its parts."""
+    """Leave out the runs that a merged run among them replaces."""
     parts = {id for run in runs for id in run.merged_from or ()}
     return [run for run in runs if run.run_id not in parts]
 
 
 def _main_histories(runs: Sequence[RunRow]) -> MainHistories:
-    """Runs that tell nothing of their branch go with the branch that has most."""
+    """Group runs by main branch. Those that tell no branch join the one with most runs."""
     stated = (run.main_branches for run in reversed(runs) if run.main_branches)
     globs = next(stated, USUAL_MAIN_BRANCHES)
     by_branch: MainHistories = defaultdict(list)
@@ -105,7 +106,10 @@ def _main_histories(runs: Sequence[RunRow]) -> MainHistories:
 
 
 def histories(store: Store) -> list[list[RunRow]]:
-    """One for each label and main branch. A label with no run of a main branch is one history."""
+    """Return a history for each label and main branch.
+
+    All runs of a label that has no run of a main branch are one history.
+    """
     by_label: dict[str | None, list[RunRow]] = defaultdict(list)
     for run in without_merged_parts(store.runs):
         by_label[run.label].append(run)
@@ -113,7 +117,7 @@ def histories(store: Store) -> list[list[RunRow]]:
 
 
 def other_jobs(store: Store, run: RunRow) -> list[RunRow]:
-    """The latest try of each job that checked other tests of its commit, unless it was merged."""
+    """Return the latest try of each unmerged job that checked other tests of this commit."""
 
     def job(each: RunRow) -> tuple[object, ...]:
         return tuple(each.tools or ()), each.filter, each.listing or each.planned
@@ -129,7 +133,7 @@ def other_jobs(store: Store, run: RunRow) -> list[RunRow]:
 
 
 def has_main_history(store: Store, run: RunRow) -> bool:
-    """Whether a main branch had a run with this one's label by then."""
+    """Tell whether a main branch had a run with this one's label by then."""
     alike = [each for each in store.runs if each.label == run.label and each.run_id <= run.run_id]
     return bool(_main_histories(alike))
 
@@ -143,6 +147,7 @@ def _main_until_fork(run: RunRow, mains: MainHistories) -> list[RunRow]:
 
 
 def _against(run: RunRow, earlier: Sequence[RunRow], mains: MainHistories) -> list[RunRow]:
+    """Return the runs up to the branch or the commit that `--against` named."""
     commit = Commit(run.base_commit, run.base_time, run.base_depth)
     clean = [each for each in earlier if not each.git_dirty]
     branches = [run.base_branch] if run.base_branch else []
@@ -161,10 +166,11 @@ def _against(run: RunRow, earlier: Sequence[RunRow], mains: MainHistories) -> li
 
 
 def _comparable(earlier: Iterable[RunRow], run: RunRow) -> bool:
+    """Tell whether one of the earlier runs is whole, and used all of this run's tools."""
     return any(is_whole(each) and set(run.tools or ()) <= set(each.tools or ()) for each in earlier)
 
 
-def _predecessors(run: RunRow, earlier: list[RunRow], retries: bool) -> list[RunRow]:
+def _predecessors(run: RunRow, earlier: list[RunRow], *, retries: bool) -> list[RunRow]:
     def without_retries(runs: Iterable[RunRow]) -> list[RunRow]:
         return [each for each in runs if retries or not same_revision(each, run)]
 
@@ -186,7 +192,11 @@ def _predecessors(run: RunRow, earlier: list[RunRow], retries: bool) -> list[Run
 
 
 def base_runs(store: Store, run: RunRow, retries: bool = False) -> list[RunRow]:
-    """What it is measured against, oldest first. `retries` keeps earlier runs of its own commit."""
+    """Return the runs that a run is measured against, oldest first.
+
+    With `retries`, they include earlier runs of its own commit.
+    """
+    # A run whose manifest is damaged may be of any history, so nothing before it counts.
     unread = store.damaged.keys() - store.catalog.rows.keys()
     since = max((id for id in unread if id < run.run_id), default="")
     earlier = [
@@ -194,27 +204,32 @@ def base_runs(store: Store, run: RunRow, retries: bool = False) -> list[RunRow]:
         for each in store.runs_and_damaged
         if since < each.run_id < run.run_id and each.label == run.label
     ]
-    base = _predecessors(run, without_merged_parts([*earlier, run])[:-1], retries)
+    base = _predecessors(run, without_merged_parts([*earlier, run])[:-1], retries=retries)
     # A damaged run may be the one in which a defect was fixed, so nothing before it counts.
     damaged = (index + 1 for index, each in enumerate(base) if each.run_id in store.damaged)
     return base[max(damaged, default=0) :]
 
 
 def missing_suites(store: Store, run: RunRow, suites: Collection[str]) -> list[str]:
-    """`suites` are those that it has. Only the tools that both runs used are compared."""
+    """Return the suites of the last full run that are not among this run's `suites`.
+
+    Only the tools that both runs used are compared.
+    """
     tools = set(run.tools or ())
     whole = [
         each
         for each in base_runs(store, run, retries=True)
         if is_whole(each) and each.source != "import" and tools.intersection(each.tools or ())
     ]
-    # Runs of some suites by name have no such list, nor have those of earlier releases.
-    if not (full := [each for each in whole if each.missing_suites is not None] or whole):
+    if not whole:
         return []
-    last = full[-1]
+    # A run that was meant to have every suite has such a list, even if it is empty.
+    full = [each for each in whole if each.missing_suites is not None]
+    last = (full or whole)[-1]
     had = store.only([last.run_id], ["results"]).values(
         "SELECT DISTINCT suite FROM results WHERE list_contains($tools::VARCHAR[], tool)",
         tools=list(tools),
     )
-    retried = last.missing_suites or () if same_revision(last, run) else ()
-    return sorted({*had, *retried}.difference(suites))
+    if same_revision(last, run):  # A retry still lacks what its first try lacked.
+        had += last.missing_suites or ()
+    return sorted(set(had).difference(suites))

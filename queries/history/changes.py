@@ -7,12 +7,12 @@ from datetime import datetime
 from enum import StrEnum
 from operator import itemgetter
 
-from cudasan_batch.queries.store.connection import sql_file
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 
 from .branches import base_runs, histories, is_whole, without_merged_parts
 from .checkpoints import states_after
+from .states import DefectStates, history_sql
 
 
 class Status(StrEnum):
@@ -21,6 +21,9 @@ class Status(StrEnum):
     PERSISTING = "persisting"
     NOT_CHECKED = "not-checked"
     FIXED = "fixed"
+
+
+_RANK = {status: rank for rank, status in enumerate(Status)}
 
 
 @dataclass(frozen=True)
@@ -49,61 +52,92 @@ class Change:
 class TrendPoint:
     run_id: str
     day: str
-    #: Neither filtered nor broken.
+    #: Whether the run was neither filtered nor broken.
     whole: bool
     defects: int
 
 
-def diff(store: Store, run: RunRow, base: str | None = None) -> list[Change]:
-    damaged = None
-    while damaged != len(store.damaged):  # Reading a run may show it to be damaged.
-        damaged = len(store.damaged)
+def _states_before(store: Store, run: RunRow, base: str | None) -> DefectStates:
+    """Reading a run may show that it is damaged, which changes the runs to compare with."""
+    while True:
+        damaged_before = len(store.damaged)
         states = states_after(store, [[store.run(base)] if base else base_runs(store, run)])
+        if len(store.damaged) == damaged_before:
+            return states
+
+
+def _changes_in_last_run(states: DefectStates) -> list[Change]:
+    run_ids = [run.run_id for run in states.runs]
+    rows = states.ask(history_sql("changes"), position=len(run_ids) - 1)
+    changes = []
+    for fingerprint, new_lines, status, first, last, reason, *description in rows:
+        history = [run_ids[first], run_ids[last], reason, new_lines or []]
+        changes.append(Change(fingerprint, Status(status), *description, *history))
+    return changes
+
+
+def _seen_but_not_recorded(store: Store, states: DefectStates) -> set[str]:
+    """Return the last run's defects that an earlier run counted, but stored no record of."""
+    *earlier, run = states.runs
+    lacking = {
+        position: each.run_id
+        for position, each in enumerate(earlier)
+        if store.lacks_some_records(each.run_id)
+    }
+    if not lacking:
+        return set()
+    unfixed = states.ask(
+        "SELECT DISTINCT last, fingerprint FROM known WHERE history = 0 AND unfixed"
+    )
+    last_seen = [(lacking[last], fingerprint) for last, fingerprint in unfixed if last in lacking]
+    return store.counted_with_another(run.run_id, last_seen)
+
+
+def diff(store: Store, run: RunRow, base: str | None = None) -> list[Change]:
+    """Compare a run with its history or, if `base` names one, with that run alone."""
+    states = _states_before(store, run, base)
     states.add([run])
     states.keep()
-    rows = states.ask(sql_file("changes", "history/sql"), position=len(states.runs) - 1)
-    ids, rank = [each.run_id for each in states.runs], {s: n for n, s in enumerate(Status)}
-    changes = []
-    for name, lines, status, first, last, reason, *row in rows:
-        row += ids[first], ids[last], reason, lines or []
-        changes.append(Change(name, Status(status), *row))
-    if any(each.first_run == run.run_id for each in changes):
-        before = states.ask("SELECT DISTINCT last, name FROM known WHERE history = 0 AND standing")
-        known = store.counted_with_another(run.run_id, ((ids[last], name) for last, name in before))
-        changes = [
-            replace(each, status=Status.PERSISTING)
-            if each.fingerprint in known and each.first_run == run.run_id
-            else each
-            for each in changes
-        ]
-    return sorted(changes, key=lambda c: (rank[c.status], c.suppressed, -c.tests, c.fingerprint))
+    changes = {each.fingerprint: each for each in _changes_in_last_run(states)}
+    if first_seen := {name for name, each in changes.items() if each.first_run == run.run_id}:
+        for fingerprint in first_seen & _seen_but_not_recorded(store, states):
+            changes[fingerprint] = replace(changes[fingerprint], status=Status.PERSISTING)
+    return sorted(
+        changes.values(),
+        key=lambda each: (_RANK[each.status], each.suppressed, -each.tests, each.fingerprint),
+    )
 
 
 def open_tests(store: Store, runs: Sequence[RunRow]) -> set[int]:
-    """The keys of the tests with a defect that stands, and is not suppressed, after these runs."""
-    sql = "SELECT DISTINCT test_key FROM known WHERE standing AND NOT suppressed"
+    """Return the keys of the tests whose defects are neither fixed nor suppressed by these runs."""
+    sql = "SELECT DISTINCT test_key FROM known WHERE unfixed AND NOT suppressed"
     return {key for (key,) in states_after(store, [runs]).ask(sql)}
 
 
+_DEFECTS_IN_EACH_RUN = """
+SELECT run_id, count(DISTINCT fingerprint) FROM findings WHERE suppressed_by IS NULL GROUP BY ALL"""
+
+
 def trend(store: Store, run: RunRow, runs: int) -> list[TrendPoint]:
-    """The last `runs` runs with its label and branch, ending with it."""
+    """Count the defects in this run and the ones before it with the same label and branch."""
     alike = [
         each
         for each in store.runs
         if each.run_id <= run.run_id
         and (each.label, each.git_branch) == (run.label, run.git_branch)
-        and (each.on_main is not False or not run.on_main)
+        and not (run.on_main and each.on_main is False)
     ]
     shown = without_merged_parts(alike)[-runs:]
-    counts = dict(
-        store.only((each.run_id for each in shown), ["findings"]).rows(
-            """SELECT run_id, count(DISTINCT fingerprint) FROM findings
-               WHERE suppressed_by IS NULL GROUP BY ALL"""
-        )
-    )
+    reader = store.only((each.run_id for each in shown), ["findings"])
+    counts = dict(reader.rows(_DEFECTS_IN_EACH_RUN))
     return [
-        TrendPoint(r.run_id, f"{r.started_at:%Y-%m-%d}", is_whole(r), counts.get(r.run_id, 0))
-        for r in shown
+        TrendPoint(
+            run_id=each.run_id,
+            day=f"{each.started_at:%Y-%m-%d}",
+            whole=is_whole(each),
+            defects=counts.get(each.run_id, 0),
+        )
+        for each in shown
     ]
 
 
@@ -129,19 +163,22 @@ class DefectRow:
     fixed_in: str | None
     #: The share of its tests' runs in which it showed, while it was there.
     seen_rate: float
-    fingerprint_v1: str | None
 
 
 def defect_rows(store: Store, save: bool = True) -> list[DefectRow]:
-    """`save` allows checkpoints to be written."""
-    every = histories(store)
+    """Return the rows of the view `defects`. With `save`, checkpoints may be written."""
+    all_histories = histories(store)
     runs = [
-        {"history": history, "position": position, "run_id": run.run_id}
-        | {"started_at": run.started_at.isoformat(), "git_commit": run.git_commit}
-        for history, each in enumerate(every)
-        for position, run in enumerate(each)
+        {
+            "history": number,
+            "position": position,
+            "run_id": run.run_id,
+            "started_at": run.started_at.isoformat(),
+            "git_commit": run.git_commit,
+        }
+        for number, history in enumerate(all_histories)
+        for position, run in enumerate(history)
     ]
-    rows = states_after(store, every, save).ask(
-        sql_file("defects", "history/sql"), runs=json.dumps(runs)
-    )
+    states = states_after(store, all_histories, save=save)
+    rows = states.ask(history_sql("defects"), runs=json.dumps(runs))
     return [DefectRow(*row) for row in sorted(rows, key=itemgetter(0))]

@@ -1,13 +1,14 @@
 """Which kernels the tests of a run launched, by the names that findings give kernels."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from cudasan_batch.queries.store.layout import LAUNCH_TABLES
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.workers.model.names import stable_name
 
+#: For each test or suite with a record, the functions that it launched while it was checked.
 _CHECKED = """
 WITH chosen AS MATERIALIZED (FROM launch_lists WHERE {condition}),
 launched AS (
@@ -20,12 +21,9 @@ SELECT key, list_distinct(list(function))
 FROM (SELECT DISTINCT {key} AS key FROM chosen) LEFT JOIN launched USING (key)
 LEFT JOIN (SELECT DISTINCT kernel_key, function FROM kernels) USING (kernel_key) GROUP BY ALL"""
 
-#: What a compiler makes up: TorchInductor numbers its kernels anew when one is added.
-_MADE_UP = re.compile(r"_NV_ANON_NAMESPACE::|(^triton_\w+_)\d+$")
-
 
 def launched_kernels(store: Store, run_id: str, test_keys: Collection[int]) -> dict[int, set[str]]:
-    """The kernels that each of these tests had checked. A test with no record is left out."""
+    """Return the checked kernels of each of these tests. A test with no record is left out."""
     wanted = """test_key IN (SELECT unnest(from_json($keys, '["BIGINT"]')))"""
     rows = store.only([run_id], LAUNCH_TABLES).rows(
         _CHECKED.format(key="test_key", condition=wanted), keys=str(list(test_keys))
@@ -34,7 +32,7 @@ def launched_kernels(store: Store, run_id: str, test_keys: Collection[int]) -> d
 
 
 def _stable(names: Collection[str]) -> set[str]:
-    return {_MADE_UP.sub(r"\1", name) for name in names}
+    return set(map(stable_name, names))
 
 
 @dataclass(frozen=True)
@@ -60,19 +58,27 @@ class KernelChecks:
     _in_suites: dict[tuple[str, str, str], set[str] | None] = field(default_factory=dict)
     _names: dict[tuple[str, bool], set[str]] = field(default_factory=dict)
 
-    def _checked(self, run_id: str, of: DefectKernel) -> set[str] | None:
-        if of.test_key is not None:
-            if run_id not in self._in_tests:
-                self._in_tests[run_id] = launched_kernels(self.store, run_id, self.test_keys)
-            names = self._in_tests[run_id].get(of.test_key)
-            return None if names is None else _stable(names)
-        if (key := (run_id, of.tool, of.suite)) not in self._in_suites:
+    def _checked_in_test(self, run_id: str, test_key: int) -> set[str] | None:
+        if run_id not in self._in_tests:
+            self._in_tests[run_id] = launched_kernels(self.store, run_id, self.test_keys)
+        names = self._in_tests[run_id].get(test_key)
+        return None if names is None else _stable(names)
+
+    def _checked_in_suite(self, run_id: str, tool: str, suite: str) -> set[str] | None:
+        key = run_id, tool, suite
+        if key not in self._in_suites:
             sql = _CHECKED.format(key="suite", condition="tool = $tool AND suite = $suite")
-            rows = self.store.only([run_id], LAUNCH_TABLES).rows(sql, tool=of.tool, suite=of.suite)
+            rows = self.store.only([run_id], LAUNCH_TABLES).rows(sql, tool=tool, suite=suite)
             self._in_suites[key] = _stable(rows[0][1]) if rows else None
         return self._in_suites[key]
 
-    def _kernels(self, run_id: str, compiled_too: bool) -> set[str]:
+    def _checked(self, run_id: str, kernel: DefectKernel) -> set[str] | None:
+        """Return the kernels that were checked where this one should run, if that is recorded."""
+        if kernel.test_key is None:
+            return self._checked_in_suite(run_id, kernel.tool, kernel.suite)
+        return self._checked_in_test(run_id, kernel.test_key)
+
+    def _kernels(self, run_id: str, *, compiled_too: bool) -> set[str]:
         if (run_id, compiled_too) not in self._names:
             sql = "SELECT DISTINCT function FROM kernels WHERE $compiled OR library IS NULL"
             names = self.store.only([run_id], ["kernels"]).values(sql, compiled=compiled_too)
@@ -82,15 +88,23 @@ class KernelChecks:
     def was_checked(
         self, kernel: DefectKernel, run: RunRow, shown_in: RunRow | None = None
     ) -> bool:
-        """Without a record nothing tells otherwise: a merge or an import may have some only.
-
-        Where the name is not one that launches are recorded under, any checked launch must do.
-        """
-        if not run.coverage or (checked := self._checked(run.run_id, kernel)) is None:
+        """Tell whether `run` checked the kernel. `shown_in` is the run that last showed it."""
+        checked = self._checked(run.run_id, kernel) if run.coverage else None
+        if checked is None:  # A merge or an import may have recorded only some tests' launches.
             return True
-        (name,) = _stable([kernel.name])
-        if name in checked or not checked:
-            return bool(checked)
-        if shown_in and shown_in.coverage and (then := self._kernels(shown_in.run_id, False)):
-            return name not in then
-        return not (kernel.certain or name in self._kernels(run.run_id, True))
+        if not checked:
+            return False
+        name = stable_name(kernel.name)
+        if name in checked:
+            return True
+        # If launches are not recorded under the finding's name, any checked launch must do.
+        return not self._is_recorded_name(name, kernel, run, shown_in)
+
+    def _is_recorded_name(
+        self, name: str, kernel: DefectKernel, run: RunRow, shown_in: RunRow | None
+    ) -> bool:
+        if shown_in and shown_in.coverage:
+            launched_then = self._kernels(shown_in.run_id, compiled_too=False)
+            if launched_then:
+                return name in launched_then
+        return kernel.certain or name in self._kernels(run.run_id, compiled_too=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cudasan_batch.queries.store.errors import StoreError
 
-#: For a new user to try.
+#: Messages offer this to a new user.
 EXAMPLE_SQL = "SELECT tool, kind, test, file, line FROM findings"
 
 _PARAMETER = re.compile(r"^--\s*\$(\w+)\s*=[ \t]*(.*?)\s*$", re.MULTILINE)
@@ -38,27 +38,31 @@ def read_sql(path: Path) -> str:
         raise StoreError(f"{path} is not UTF-8 text") from None
 
 
-def _read(path: Path, built_in: bool) -> SavedQuery:
+def _read(path: Path, *, built_in: bool) -> SavedQuery:
     sql = read_sql(path)
-    description = re.match(r"\s*--\s*([^$\s].*)", sql)
-    defaults = dict(_PARAMETER.findall(sql))
+    first_comment = re.match(r"\s*--\s*([^$\s].*)", sql)
     return SavedQuery(
-        path.stem, description[1].strip() if description else "", defaults, sql, built_in
+        name=path.stem,
+        description=first_comment[1].strip() if first_comment else "",
+        defaults=dict(_PARAMETER.findall(sql)),
+        sql=sql,
+        built_in=built_in,
     )
 
 
 def saved_queries(directories: Iterable[Path]) -> dict[str, SavedQuery]:
-    """The built-in ones, then the user's, which replace any of the same name."""
+    """Return the built-in queries and the user's, which replace any of the same name."""
     built_in = Path(__file__).with_name("saved")
     return {
-        path.stem: _read(path, directory is built_in)
+        path.stem: _read(path, built_in=directory is built_in)
         for directory in (built_in, *directories)
         for path in sorted(directory.glob("*.sql"))
     }
 
 
 def find(name: str, known: Mapping[str, SavedQuery]) -> SavedQuery:
-    if name not in known:
-        nearest = "".join(f"; did you mean {each}?" for each in get_close_matches(name, known, 1))
-        raise StoreError(f"there is no saved query {name!r}{nearest}")
-    return known[name]
+    if name in known:
+        return known[name]
+    nearest = get_close_matches(name, known, n=1)
+    hint = f"; did you mean {nearest[0]}?" if nearest else ""
+    raise StoreError(f"there is no saved query {name!r}{hint}")

@@ -1,28 +1,49 @@
 """Opens every view of every run, for SQL that the product did not write."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import duckdb
 import pyarrow as pa
 
 from cudasan_batch.queries.history.branches import histories
 from cudasan_batch.queries.history.changes import DefectRow, defect_rows
-from cudasan_batch.queries.store.connection import add_table, open_sandbox, open_trusted
+from cudasan_batch.queries.store.connection import add_table, open_sandbox, open_trusted, sql_file
 from cudasan_batch.queries.store.errors import StoreError
 from cudasan_batch.queries.store.layout import TABLES
 from cudasan_batch.queries.store.reader import Store, user_errors
 
+_MAIN_RUNS = "CREATE TABLE main_runs AS FROM runs WHERE run_id IN (SELECT unnest($ids::VARCHAR[]))"
+
+
+@dataclass(frozen=True)
+class _PublishedDefect(DefectRow):
+    #: As in `findings`.
+    fingerprint_v1: str | None
+
 
 def open_views(store: Store, sandbox: bool = False) -> duckdb.DuckDBPyConnection:
-    """A sandbox is shut off from the file system."""
+    """Open all views. With `sandbox`, the connection is shut off from the file system."""
     runs = store.catalog.load(list(store.catalog.runs), TABLES)
-    connection = (open_sandbox if sandbox else open_trusted)(runs, TABLES)
-    add_table(connection, "defects", DefectRow, defect_rows(store, save=False))
-    connection.execute(
-        "CREATE TABLE main_runs AS FROM runs WHERE run_id IN (SELECT unnest($ids::VARCHAR[]))",
-        {"ids": [run.run_id for history in histories(store) for run in history]},
-    )
+    connection = open_sandbox(runs, TABLES) if sandbox else open_trusted(runs, TABLES)
+    connection.execute(sql_file("attempts"))
+    defects = [
+        _PublishedDefect(**vars(row), fingerprint_v1=store.former_fingerprints.get(row.fingerprint))
+        for row in defect_rows(store, save=False)
+    ]
+    add_table(connection, "defects", _PublishedDefect, defects)
+    main_runs = [run.run_id for history in histories(store) for run in history]
+    connection.execute(_MAIN_RUNS, {"ids": main_runs})
     return connection
+
+
+def _numbered_if_repeated(names: Sequence[str]) -> Iterator[str]:
+    """A join can give two columns one name, and a row could hold only one of them."""
+    seen: Counter[str] = Counter()
+    for name in names:
+        yield f"{name}_{seen[name]}" if seen[name] else name
+        seen[name] += 1
 
 
 def run_sql(store: Store, statement: str, parameters: Mapping[str, str]) -> pa.Table:
@@ -31,8 +52,4 @@ def run_sql(store: Store, statement: str, parameters: Mapping[str, str]) -> pa.T
         if relation is None:
             raise StoreError("there is no SQL query to answer")
         table = relation.to_arrow_table()
-    # A join can give two columns one name, and a row could hold only one of them.
-    names = table.column_names
-    return table.rename_columns(
-        [f"{name}_{n}" if (n := names[:i].count(name)) else name for i, name in enumerate(names)]
-    )
+    return table.rename_columns(list(_numbered_if_repeated(table.column_names)))

@@ -24,6 +24,10 @@ from .layout import (
 )
 
 
+class _DamagedRun(Exception):
+    """A run cannot be read. The message names the file."""
+
+
 @dataclass
 class StoredRun:
     directory: Path
@@ -43,27 +47,31 @@ class StoredRun:
 
     @property
     def version(self) -> str:
-        """It changes whenever the run's rows do."""
+        """A text that changes whenever the run's rows do."""
         if self.files and not self.is_old:
             return repr(self.files)
         # A journal may hold old rows too.
         counts = {table: len(rows) for table, rows in self.rows.items()}
         return f"{self.files or counts} {old_runs.rules_version()}"
 
-    def damage(self, tables: Iterable[str], verify: bool) -> str | None:
-        for table in sorted(self.files.keys() & set(tables) - self.intact):
-            path, (size, crc) = self.path(table), self.files[table]
+    def damage(self, tables: Iterable[str], *, verify: bool) -> str | None:
+        """Say what is wrong with these tables' files. Without `verify`, only sizes are compared."""
+        unverified = set(tables) & (self.files.keys() - self.intact)
+        for table in sorted(unverified):
+            path = self.path(table)
+            size, crc = self.files[table]
             try:
                 if path.stat().st_size != size or (verify and checksum(path) != crc):
                     return f"{path} is damaged"
             except OSError as error:
                 return f"{path} cannot be read ({error.strerror})"
-            self.intact |= {table} if verify else set()
+            if verify:
+                self.intact.add(table)
         return None
 
 
-def _published(run: Path, columns: set[str]) -> StoredRun | str:
-    """Or what is wrong with it."""
+def _read_published(run: Path, columns: set[str]) -> StoredRun:
+    """Read a run's manifest, and add the columns that it names to `columns`."""
     path = run / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -71,23 +79,23 @@ def _published(run: Path, columns: set[str]) -> StoredRun | str:
             raise StoreError(
                 f"run {run.name} has the newer format {manifest['format']}: upgrade cudasan-batch"
             )
-        stored = StoredRun(
-            run, old_runs.todays_run(dict(manifest["run"])), is_old=old_runs.is_old(manifest)
-        )
+        row = old_runs.todays_run(dict(manifest["run"]))
+        stored = StoredRun(run, row, is_old=old_runs.is_old(manifest))
         for table in TABLES:
             if table in FIRST_TABLES or f"{table}.parquet" in manifest["files"]:
                 size, crc = manifest["files"][f"{table}.parquet"]
                 stored.files[table] = size, crc
         columns.update(manifest.get("columns", []))
     except OSError as error:
-        return f"{path} cannot be read ({error.strerror})"
+        raise _DamagedRun(f"{path} cannot be read ({error.strerror})") from None
     except (ValueError, KeyError, TypeError):
-        return f"{path} is damaged"
+        raise _DamagedRun(f"{path} is damaged") from None
     return stored
 
 
-def _unpublished(run: Path, columns: set[str]) -> StoredRun | None:
-    live = is_live(run) is not False
+def _read_unpublished(run: Path, columns: set[str]) -> StoredRun | None:
+    """Read a run's journal, and add its columns to `columns`. Returns None if it has no run."""
+    status = "interrupted" if is_live(run) is False else "running"
     tables: Entry = defaultdict(list)
     try:
         for entry in journal.read_run(run):
@@ -97,11 +105,18 @@ def _unpublished(run: Path, columns: set[str]) -> StoredRun | None:
         return None
     if not tables["runs"]:
         return None
-    row = {**tables["runs"][-1], "status": "running" if live else "interrupted", "exit_code": None}
+    row = {**tables["runs"][-1], "status": status, "exit_code": None}
     tables["runs"] = [row]
     for table, rows in tables.items():
-        columns.update(f"{table}.{name}" for last in rows[-1:] for name in last)
+        if rows:
+            columns.update(f"{table}.{name}" for name in rows[-1])
     return StoredRun(run, row, rows=dict(tables))
+
+
+def _read_run(run: Path, columns: set[str]) -> StoredRun:
+    # A run that is published just now loses its journal, so the manifest is tried last.
+    unpublished = None if (run / MANIFEST).exists() else _read_unpublished(run, columns)
+    return unpublished or _read_published(run, columns)
 
 
 class Catalog:
@@ -109,8 +124,10 @@ class Catalog:
 
     def __init__(self, store: Path, bucket: Bucket | None, warn: Callable[[str], None]) -> None:
         check_format(store)
-        self._store, self._bucket, self._warn = store, bucket, warn
-        #: By id, oldest first.
+        self._store = store
+        self._bucket = bucket
+        self._warn = warn
+        #: The runs that can be read, by id, oldest first.
         self.runs: dict[str, StoredRun] = {}
         #: The row and the version of each run, damaged or not, whose manifest can be read.
         self.rows: dict[str, Row] = {}
@@ -119,17 +136,20 @@ class Catalog:
         self.damaged: dict[str, str] = {}
         columns: set[str] = set()
         for run in run_directories(store):
-            found = None if (run / MANIFEST).exists() else _unpublished(run, columns)
-            self._add(run.name, found or _published(run, columns))
+            try:
+                self._add(run.name, _read_run(run, columns))
+            except _DamagedRun as damage:
+                self._leave_out(run.name, str(damage))
         if unknown := sorted(columns.difference(COLUMNS)):
             warn(f"a later release stored {', '.join(unknown)}: upgrade cudasan-batch to see that")
 
-    def _add(self, run_id: str, run: StoredRun | str) -> None:
-        if isinstance(run, str):
-            self._leave_out(run_id, run)
+    def _add(self, run_id: str, run: StoredRun) -> None:
+        self.runs[run_id] = run
+        self.rows[run_id] = run.row
+        self.versions[run_id] = run.version
+        if self._bucket:  # Its files are fetched only when they are needed.
             return
-        self.runs[run_id], self.rows[run_id], self.versions[run_id] = run, run.row, run.version
-        if not self._bucket and (damage := run.damage(TABLES, verify=False)):
+        if damage := run.damage(TABLES, verify=False):
             self._leave_out(run_id, damage)
 
     def _leave_out(self, run_id: str, damage: str) -> None:
@@ -138,12 +158,17 @@ class Catalog:
         self._warn(f"{damage}, so run {run_id} is left out")
 
     def load(self, run_ids: Iterable[str], tables: Collection[str]) -> list[StoredRun]:
-        """Those of these runs whose files of these tables are whole."""
-        wanted = {id: self.runs[id] for id in run_ids if id in self.runs}
+        """Fetch and verify these tables of these runs, and return the runs that are undamaged."""
+        wanted = {run_id: self.runs[run_id] for run_id in run_ids if run_id in self.runs}
         if self._bucket:
-            lacking = (r.path(t) for r in wanted.values() for t in tables if r.damage([t], True))
+            lacking = [
+                run.path(table)
+                for run in wanted.values()
+                for table in tables
+                if run.damage([table], verify=True)
+            ]
             transfer.fetch(self._bucket, self._store, lacking)
-        for id, run in wanted.items():
+        for run_id, run in wanted.items():
             if damage := run.damage(tables, verify=True):
-                self._leave_out(id, damage)
-        return [run for id, run in wanted.items() if id in self.runs]
+                self._leave_out(run_id, damage)
+        return [run for run_id, run in wanted.items() if run_id in self.runs]

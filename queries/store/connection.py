@@ -1,4 +1,4 @@
-"""DuckDB connections whose views show every run in today's shape, whichever release wrote it."""
+"""Opens DuckDB connections whose views show the runs of every release in today's shape."""
 
 import glob
 import itertools
@@ -20,7 +20,7 @@ from .conversion import columns_of, sql_literal, to_plain
 from .layout import LAUNCH_TABLES, TABLES
 from .records import ROW_TYPES, Float32
 
-VIEWS = (*TABLES, "launches", "kernel_coverage", "defects", "main_runs")
+VIEWS = (*TABLES, "attempts", "launches", "kernel_coverage", "defects", "main_runs")
 
 _SIMPLE = {int: "BIGINT", float: "DOUBLE", Float32: "FLOAT", bool: "BOOLEAN", datetime: "TIMESTAMP"}
 
@@ -47,6 +47,7 @@ def _sql_type(kind: Any) -> str:
 
 
 def _json_scan(record_type: type, rows: Sequence[object]) -> str:
+    """Return SQL that holds these rows. Unlike an Arrow table, it needs no slow import."""
     shape = json.dumps([_sql_type(record_type)])
     parsed = f"from_json({sql_literal(json.dumps(rows, default=to_plain))}, {sql_literal(shape)})"
     return f"(SELECT unnest(row) FROM (SELECT unnest({parsed}) AS row))"
@@ -63,8 +64,13 @@ def _parquet_scan(table: str, paths: Sequence[str]) -> str:
 
 
 def _new_connection() -> duckdb.DuckDBPyConnection:
-    off = ("autoinstall_known_extensions", "python_enable_replacements")
-    connection = duckdb.connect(config={**dict.fromkeys(off, False), "temp_directory": ""})
+    connection = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "python_enable_replacements": False,
+            "temp_directory": "",
+        }
+    )
     connection.execute("SET enable_progress_bar = false; SET parquet_metadata_cache = true")
     return connection
 
@@ -119,7 +125,7 @@ def add_table(
 
 
 def open_trusted(runs: Sequence[StoredRun], tables: Sequence[str]) -> duckdb.DuckDBPyConnection:
-    """For a user's Python, which may change its settings. It can reach the file system."""
+    """Open a connection for a user's Python. It can change settings and reach the file system."""
     connection = _new_connection()
     _create_views(connection, runs, tables, _parquet_scan)
     return connection
@@ -134,14 +140,17 @@ def _shared_instance(process_id: int) -> duckdb.DuckDBPyConnection:
 
 
 def open_shared(runs: Sequence[StoredRun], tables: Sequence[str]) -> duckdb.DuckDBPyConnection:
-    """For the product's own SQL. Starting DuckDB takes longer than most of its queries.
+    """Open a connection for the product's own SQL.
 
-    Each connection has a database of its own in one instance, which goes when the connection does.
+    Starting DuckDB takes longer than most queries, so all such connections share one instance.
+    Each has a database of its own there, which goes when the connection does.
     """
-    instance, name = _shared_instance(os.getpid()), f"reader_{uuid.uuid4().hex}"
+    instance = _shared_instance(os.getpid())
+    name = f"reader_{uuid.uuid4().hex}"
     connection = instance.cursor()
     connection.execute(f"SET enable_progress_bar = false; ATTACH ':memory:' AS {name}; USE {name}")
-    weakref.finalize(connection, instance.cursor().execute, f"DETACH {name}").atexit = False
+    detach = weakref.finalize(connection, instance.cursor().execute, f"DETACH {name}")
+    detach.atexit = False
     show_runs(connection, runs, tables)
     return connection
 
@@ -153,7 +162,7 @@ def show_runs(
 
 
 def open_sandbox(runs: Sequence[StoredRun], tables: Sequence[str]) -> duckdb.DuckDBPyConnection:
-    """For the user's SQL.
+    """Open a connection for the user's SQL.
 
     DuckDB cannot be made to read a directory without being able to COPY over it, so Arrow
     reads the files and DuckDB is shut off from the file system.

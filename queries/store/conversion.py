@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 @cache
 def columns_of(record_type: type) -> dict[str, Any]:
-    """Each column's type, without its `| None`."""
+    """Return each column's type, without its `| None`."""
     return {
         name: get_args(kind)[0] if get_origin(kind) in (Union, types.UnionType) else kind
         for name, kind in get_type_hints(record_type, include_extras=True).items()
@@ -21,7 +21,7 @@ def columns_of(record_type: type) -> dict[str, Any]:
 
 
 def column_paths(prefix: str, kind: Any) -> Iterator[str]:
-    """Such as `runs.tuning` and `runs.tuning.procs`."""
+    """Yield the name of each column and nested field, such as `runs.tuning.procs`."""
     kind = get_args(kind)[0] if get_origin(kind) is Sequence else kind
     if hasattr(kind, "__dataclass_fields__"):
         for name, each in columns_of(kind).items():
@@ -30,6 +30,7 @@ def column_paths(prefix: str, kind: Any) -> Iterator[str]:
 
 
 def _reader(kind: Any) -> Callable[[Any], Any] | None:
+    """Return what turns a plain value into one of this type, or None if it is one already."""
     if get_origin(kind) is Sequence:
         read = _reader(get_args(kind)[0])
         return (lambda values: [read(each) for each in values]) if read else None
@@ -37,7 +38,9 @@ def _reader(kind: Any) -> Callable[[Any], Any] | None:
         return lambda value: datetime.fromisoformat(value) if isinstance(value, str) else value
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return lambda value: from_plain(kind, value)
-    return kind if isinstance(kind, type) and issubclass(kind, Enum) else None
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        return kind
+    return None
 
 
 @cache
@@ -46,7 +49,7 @@ def _readers(record_type: type) -> dict[str, Callable[[Any], Any] | None]:
 
 
 def from_plain(record_type: type[T], row: Mapping[str, Any]) -> T:
-    """A column that the row lacks gets its default. One that the record lacks is left out."""
+    """Make a record. A column that the row lacks gets its default, and others are ignored."""
     kind: type = record_type
     return record_type(
         **{
@@ -58,7 +61,7 @@ def from_plain(record_type: type[T], row: Mapping[str, Any]) -> T:
 
 
 def to_plain(value: Any) -> Any:
-    """One level of a record or a time, as `json.dumps` wants it from `default`."""
+    """Convert a time, or one level of a record. It is the `default` for `json.dumps`."""
     if isinstance(value, datetime):
         return value.isoformat()
     kind: type = type(value)

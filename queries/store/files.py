@@ -16,22 +16,22 @@ from .layout import written_aside
 
 class Files(Protocol):
     def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """Return a file's content, or None if there is no such file."""
 
     def write(self, name: str, data: bytes) -> None:
-        """A reader finds all of it, or what was there before."""
+        """Write a file, so that a reader finds either all of it or what was there before."""
 
     def names(self, directory: str) -> list[str]:
-        """Of its files and directories, each with `directory` in front."""
+        """List a directory's files and directories, each with `directory` in front."""
 
     def size(self, directory: str) -> int:
-        """Of all files below it."""
+        """Return the size of all files below a directory."""
 
     def remove(self, name: str) -> None:
-        """A file or a whole directory, if it exists."""
+        """Remove a file or a whole directory, if it exists."""
 
     def where(self, name: str) -> str:
-        """As a person would name it."""
+        """Return the path or the address by which a person would find it."""
 
 
 class Directory:
@@ -93,7 +93,8 @@ def endpoint() -> str | None:
 
 class Bucket:
     def __init__(self, url: str) -> None:
-        self.url, self._root = url, url.removeprefix("s3://")
+        self.url = url
+        self._root = url.removeprefix("s3://")
 
     @cached_property
     def _s3(self) -> Any:
@@ -123,12 +124,14 @@ class Bucket:
             cause = str(error).rpartition("AWS Error ")[2]
             raise WriteError(f"cannot {action} {self.where(name)}: {cause}") from None
 
-    def _below(self, directory: str, recursive: bool) -> list[Any]:
+    def _below(self, directory: str, *, recursive: bool) -> list[Any]:
         with self._errors("list", directory):
             s3 = self._s3
             from pyarrow.fs import FileSelector
 
-            selector = FileSelector(f"{self._root}/{directory}", True, recursive)
+            selector = FileSelector(
+                f"{self._root}/{directory}", allow_not_found=True, recursive=recursive
+            )
             return list(s3.get_file_info(selector))
 
     def check_exists(self) -> None:
@@ -154,21 +157,25 @@ class Bucket:
             file.write(data)
 
     def names(self, directory: str) -> list[str]:
-        return sorted(f"{directory}/{each.base_name}" for each in self._below(directory, False))
+        found = self._below(directory, recursive=False)
+        return sorted(f"{directory}/{each.base_name}" for each in found)
 
     def size(self, directory: str) -> int:
-        return sum(each.size or 0 for each in self._below(directory, True))
+        return sum(each.size or 0 for each in self._below(directory, recursive=True))
 
     def remove(self, name: str) -> None:
         with self._errors("remove", name), contextlib.suppress(FileNotFoundError):
             path = f"{self._root}/{name}"
-            is_file = self._s3.get_file_info(path).is_file
-            (self._s3.delete_file if is_file else self._s3.delete_dir)(path)
+            if self._s3.get_file_info(path).is_file:
+                self._s3.delete_file(path)
+            else:
+                self._s3.delete_dir(path)
 
     def where(self, name: str) -> str:
         return f"{self.url}/{name}".rstrip("/")
 
 
+#: The local directory of a store on S3 has its address in this file.
 _URL_FILE = "bucket"
 
 #: A `Path` keeps only one of the two slashes.
@@ -176,14 +183,22 @@ _S3 = re.compile(r"s3:/{1,2}(?P<bucket>[^/]*)(?P<prefix>.*)", re.DOTALL)
 
 
 def store_directory(stated: str | os.PathLike[str], start: Path | None = None) -> Path:
-    """`stated` is a directory, which may be relative to `start`, or s3://BUCKET/PREFIX."""
-    if not (match := _S3.fullmatch(text := os.fspath(stated))):
-        if re.match(r"[a-z][a-z0-9+]+://", text):
-            raise StoreError(f"a store is a directory or s3://BUCKET/PREFIX, and not {text}")
-        return start / text if start else Path(text)
-    parts = [match["bucket"], *filter(None, match["prefix"].split("/"))]
+    """Return the local directory of a store.
+
+    `stated` is a directory, which may be relative to `start`, or s3://BUCKET/PREFIX.
+    """
+    text = os.fspath(stated)
+    if address := _S3.fullmatch(text):
+        return _bucket_directory(address)
+    if re.match(r"[a-z][a-z0-9+]+://", text):
+        raise StoreError(f"a store is a directory or s3://BUCKET/PREFIX, and not {text}")
+    return start / text if start else Path(text)
+
+
+def _bucket_directory(address: re.Match[str]) -> Path:
+    parts = [address["bucket"], *filter(None, address["prefix"].split("/"))]
     if not re.fullmatch(r"[\w.-]+", parts[0], re.ASCII) or {".", ".."} & set(parts):
-        raise StoreError(f"{text} is not of the form s3://BUCKET/PREFIX")
+        raise StoreError(f"{address.string} is not of the form s3://BUCKET/PREFIX")
     url = "s3://" + "/".join(parts)
     digest = hashlib.sha256(ascii([endpoint(), url]).encode()).hexdigest()[:12]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()

@@ -1,7 +1,7 @@
 """A run's rows as they arrive. An entry is a length and compressed JSON: whole, or ignored.
 
 A run has two such files. `journal` holds final rows. `provisional` holds what is known of tests
-that are still to be run or attributed, and each of its rows stands until a final one replaces it.
+that are still to be run or attributed, and each of its rows counts until a final one replaces it.
 
 Launch lists are most of a journal, and only publishing needs them. So they are compressed apart,
 at the end of their entry, and other readers skip them.
@@ -9,6 +9,7 @@ at the end of their entry, and other readers skip them.
 
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -17,64 +18,95 @@ from . import old_runs
 from .conversion import to_plain
 from .layout import JOURNAL, PROVISIONAL, Entry, Row
 
-_APART = "launch_lists"
+_LAUNCH_LISTS = "launch_lists"
+
+_LENGTH_BYTES = 4
 
 
 def as_json(value: object) -> bytes:
-    """Valid UTF-8, even if a name was not."""
+    """Return JSON that is valid UTF-8, even if a name was not."""
     return json.dumps(value, ensure_ascii=False, default=to_plain).encode(errors="replace")
 
 
 def encode(entry: Mapping[str, Sequence[object]]) -> bytes:
-    body = zlib.compress(as_json({k: rows for k, rows in entry.items() if k != _APART}), 1)
-    if entry.get(_APART):
-        body += zlib.compress(as_json(entry[_APART]), 1)
-    return len(body).to_bytes(4) + body
+    others = {table: rows for table, rows in entry.items() if table != _LAUNCH_LISTS}
+    body = zlib.compress(as_json(others), level=1)
+    if entry.get(_LAUNCH_LISTS):
+        body += zlib.compress(as_json(entry[_LAUNCH_LISTS]), level=1)
+    return len(body).to_bytes(_LENGTH_BYTES) + body
 
 
-def entries(file: BinaryIO, launches: bool = False) -> Iterator[Entry]:
-    """Stops at a torn entry, and leaves the file positioned before it."""
+def _read_entry(file: BinaryIO, *, launches: bool) -> Entry | None:
+    """Read the next entry. Returns None if it is torn, or if the file has ended."""
+    size = int.from_bytes(file.read(_LENGTH_BYTES))
+    body = file.read(size)
+    stream = zlib.decompressobj()
+    try:
+        entry: Entry = json.loads(stream.decompress(body))
+        # They are checked even if they are not wanted, so that all readers stop at one place.
+        launch_lists = zlib.decompress(stream.unused_data) if stream.unused_data else None
+    except (zlib.error, ValueError):
+        return None
+    if not stream.eof or len(body) != size:
+        return None
+    if launches and launch_lists:
+        entry[_LAUNCH_LISTS] = json.loads(launch_lists)
+    return entry
+
+
+def entries(file: BinaryIO, *, launches: bool = False) -> Iterator[Entry]:
+    """Yield the entries up to the first torn one, and leave the file positioned before that."""
     while True:
-        start, size, stream = file.tell(), int.from_bytes(file.read(4)), zlib.decompressobj()
-        try:
-            entry = json.loads(stream.decompress(body := file.read(size)))
-            whole = stream.eof and len(body) == size
-            # They are checked even if they are not wanted, so that all readers stop at one place.
-            apart = stream.unused_data and zlib.decompress(stream.unused_data)
-        except (zlib.error, ValueError):
-            whole = False
-        if not whole:
+        start = file.tell()
+        entry = _read_entry(file, launches=launches)
+        if entry is None:
             file.seek(start)
             return
-        yield entry | {_APART: json.loads(apart)} if launches and apart else entry
-
-
-def _owner(finding: Row) -> object:
-    """What a final row must be about, to replace this provisional finding."""
-    return finding["test_key"] if finding["test"] is not None else _defect(finding)
+        yield entry
 
 
 def _defect(finding: Row) -> object:
     return finding["tool"], finding["suite"], finding["fingerprint"]
 
 
-def read_run(directory: Path, launches: bool = False) -> Iterator[Entry]:
-    """Every final entry, and last of all one with the provisional rows that still stand."""
-    results: dict[int, Row] = {}
-    findings: dict[object, dict[object, Row]] = {}
+class _ProvisionalRows:
+    """The provisional rows that no final row has replaced so far."""
+
+    def __init__(self) -> None:
+        self._results: dict[int, Row] = {}
+        #: By what a final row must be about to replace them: their test, or else their defect.
+        self._findings: dict[object, dict[object, Row]] = defaultdict(dict)
+
+    def add(self, provisional: Entry) -> None:
+        for row in provisional.get("results", []):
+            self._results[row["test_key"]] = row
+        for row in provisional.get("findings", []):
+            subject = _defect(row) if row["test"] is None else row["test_key"]
+            self._findings[subject][row["fingerprint"], row["line"]] = row
+
+    def replace_with(self, final: Entry) -> None:
+        if not (self._results or self._findings):
+            return
+        for row in final.get("results", []):
+            self._results.pop(row["test_key"], None)
+            self._findings.pop(row["test_key"], None)
+        for row in final.get("findings", []):
+            self._findings.pop(_defect(row), None)
+
+    def as_entry(self) -> Entry:
+        findings = [row for rows in self._findings.values() for row in rows.values()]
+        return {"results": list(self._results.values()), "findings": findings}
+
+
+def read_run(directory: Path, *, launches: bool = False) -> Iterator[Entry]:
+    """Yield every final entry, and then one with the provisional rows that none has replaced."""
+    provisional = _ProvisionalRows()
     if (directory / PROVISIONAL).exists():
         with open(directory / PROVISIONAL, "rb") as file:
             for entry in old_runs.todays_entries(entries(file), provisional=True):
-                results |= {row["test_key"]: row for row in entry.get("results", [])}
-                for row in entry.get("findings", []):
-                    findings.setdefault(_owner(row), {})[row["fingerprint"], row["line"]] = row
+                provisional.add(entry)
     with open(directory / JOURNAL, "rb") as file:
-        for entry in old_runs.todays_entries(entries(file, launches), provisional=False):
-            for row in entry.get("results", []) if results or findings else []:
-                results.pop(row["test_key"], None)
-                findings.pop(row["test_key"], None)
-            for row in entry.get("findings", []):
-                findings.pop(_defect(row), None)
+        for entry in old_runs.todays_entries(entries(file, launches=launches), provisional=False):
+            provisional.replace_with(entry)
             yield entry
-    standing = [row for rows in findings.values() for row in rows.values()]
-    yield {"results": list(results.values()), "findings": standing}
+    yield provisional.as_entry()

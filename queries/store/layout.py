@@ -41,14 +41,18 @@ LAUNCH_TABLES = ("launch_lists", "kernels")
 
 COLUMNS = [path for table, kind in ROW_TYPES.items() for path in column_paths(table, kind)]
 
-JOURNAL, PLAN, MANIFEST, LOGS = "journal", "plan.json", "manifest.json", "logs"
-
-PROVISIONAL, CACHE = "provisional", "cache"
+JOURNAL = "journal"
+PROVISIONAL = "provisional"
+PLAN = "plan.json"
+MANIFEST = "manifest.json"
+LOGS = "logs"
+CACHE = "cache"
 
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
 
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
+#: The smallest difference between the times in two ids.
 _ID_TICK = timedelta(microseconds=16)
 
 Row = dict[str, Any]
@@ -58,7 +62,7 @@ Entry = dict[str, list[Row]]
 
 
 def key_of(tool: str, suite: str, test: str | None) -> int:
-    """`test_key`. Queries of history join on it: a year of names is too slow to scan."""
+    """Return a `test_key`. History joins on it, since a year of names is too slow to scan."""
     name = "\0".join([tool, suite] if test is None else [tool, suite, test])
     return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:8], signed=True)
 
@@ -84,7 +88,7 @@ def check_format(store: Path) -> None:
 
 
 def run_directories(store: Path) -> list[Path]:
-    """Oldest first, since an id starts with its time."""
+    """Return the runs' directories, oldest first: an id starts with its time."""
     return sorted(path for path in (store / "runs").glob("[0-9]*") if path.is_dir())
 
 
@@ -93,7 +97,7 @@ def time_in(run_id: str) -> datetime:
 
 
 def new_run_id(store: Path, started: datetime) -> str:
-    """It sorts after every id in the store, also after one from a clock that was ahead."""
+    """Make an id that sorts after all in the store, even one from a clock that was ahead."""
     ids = (run.name for run in run_directories(store) if _RUN_ID.fullmatch(run.name))
     if last := max(ids, default=None):
         started = max(started, time_in(last) + _ID_TICK)
@@ -114,9 +118,9 @@ def lock_journal(journal: IO[bytes]) -> None:
 
 
 def is_live(run: Path) -> bool | None:
-    """Its writer holds a lock on the journal, which the kernel drops when the writer dies.
+    """Tell whether a run is being written. Returns None if this file system cannot tell.
 
-    None if this file system cannot tell.
+    A writer holds a lock on the journal, which the kernel drops when the writer dies.
     """
     try:
         with open(run / JOURNAL, "rb") as journal:
@@ -148,7 +152,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
-    """Yields a name to write to, which becomes `path` whole or not at all."""
+    """Yield a name to write to, which becomes `path` whole or not at all."""
     aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         yield aside

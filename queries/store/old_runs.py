@@ -281,8 +281,8 @@ SELECT old.* REPLACE (
     new.api_call AS api_call,
     parsed.invocation AS invocation)
 FROM {{rows}} old
-LEFT JOIN _old_records new ON new.key = {_RECORD_KEY}
-LEFT JOIN _old_commands_of_findings parsed ON parsed.command = old.command"""
+LEFT JOIN old_runs.records new ON new.key = {_RECORD_KEY}
+LEFT JOIN old_runs.commands_of_findings parsed ON parsed.command = old.command"""
 
 # ec39dc2 let any finding explain a failure. Today only a fault does, which `reason` tells.
 # A run that passed by the old rule still has no test that fails it.
@@ -298,7 +298,7 @@ FROM (
         coalesce(flaky, false) AS flaky,
         coalesce(ended_early, outcome = 'failed') AS ended_early)
     FROM {rows}) old
-LEFT JOIN _old_commands_of_results parsed ON parsed.command = old.command"""
+LEFT JOIN old_runs.commands_of_results parsed ON parsed.command = old.command"""
 
 # ec39dc2 stored only the exit code. Unless that rules it out, every defect failed the gate.
 # A process's own leak did so only if nothing else can explain the code 1.
@@ -342,8 +342,10 @@ def lacks_some_records(run: Row) -> bool:
 
 
 def _create_table(connection: "DuckDBPyConnection", name: str, arrow_table: object) -> None:
+    """The table has a schema of its own, so that SHOW TABLES lists only the user's views."""
+    connection.execute("CREATE SCHEMA IF NOT EXISTS old_runs")
     connection.register("_arrow", arrow_table)
-    connection.execute(f"CREATE OR REPLACE TABLE {name} AS FROM _arrow")
+    connection.execute(f"CREATE OR REPLACE TABLE old_runs.{name} AS FROM _arrow")
     connection.unregister("_arrow")
 
 
@@ -357,7 +359,7 @@ def _parse_commands(connection: "DuckDBPyConnection", table: str, rows: str) -> 
         if (invocation := invocation_of(command))
     ]
     columns = to_table(table, parsed).select(["command", "invocation"])
-    _create_table(connection, f"_old_commands_of_{table}", columns)
+    _create_table(connection, f"commands_of_{table}", columns)
 
 
 def _parse_records(connection: "DuckDBPyConnection", rows: str) -> None:
@@ -365,7 +367,7 @@ def _parse_records(connection: "DuckDBPyConnection", rows: str) -> None:
 
     distinct = connection.sql(_DISTINCT_RECORDS.format(rows=rows)).to_arrow_table()
     derived = to_table("findings", list(_derived_columns(distinct.to_pylist())))
-    _create_table(connection, "_old_records", derived.append_column("key", distinct["key"]))
+    _create_table(connection, "records", derived.append_column("key", distinct["key"]))
 
 
 def todays_rows(

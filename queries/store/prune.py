@@ -13,29 +13,47 @@ class PruneTarget:
     name: str
     size: int
 
+    @property
+    def is_whole_run(self) -> bool:
+        return self.name == f"runs/{self.run_id}"
 
-def choose(store: Store, older_than: timedelta, keep: int, whole_runs: bool) -> list[PruneTarget]:
-    """Never a live run, or one of the latest `keep`."""
+
+def _runs_old_enough(store: Store, older_than: timedelta, keep: int) -> list[str]:
+    run_ids = sorted([*store.catalog.runs, *store.damaged])
+    candidates = run_ids[: max(0, len(run_ids) - keep)]
+    if not older_than:  # Then even a run from a clock that was ahead is old enough.
+        return candidates
     cutoff = datetime.now(UTC).replace(tzinfo=None) - older_than
     started = {run.run_id: run.started_at for run in store.runs_and_damaged}
-    ids, targets = sorted([*store.catalog.runs, *store.damaged]), []
-    for id in ids[: max(0, len(ids) - keep)]:
-        # With no age stated, even a run from a clock that was ahead is old enough.
-        young = started[id] > cutoff if id in started else id > f"{cutoff:%Y%m%d-%H%M%S}~"
-        if (older_than and young) or is_live(store.path / "runs" / id) is not False:
+
+    def is_old(run_id: str) -> bool:
+        if run_id in started:
+            return started[run_id] <= cutoff
+        second = f"{cutoff:%Y%m%d-%H%M%S}"  # Without a manifest, only its id tells its time.
+        return run_id[: len(second)] <= second
+
+    return list(filter(is_old, candidates))
+
+
+def choose(store: Store, older_than: timedelta, keep: int, whole_runs: bool) -> list[PruneTarget]:
+    """Choose what to remove. Live runs and the latest `keep` runs are always left alone."""
+    targets = []
+    for run_id in _runs_old_enough(store, older_than, keep):
+        run = f"runs/{run_id}"
+        if is_live(store.path / run) is not False:
             continue
-        name = f"runs/{id}" if whole_runs else f"runs/{id}/{LOGS}"
-        inside = store.files.names(f"runs/{id}")
-        if inside if whole_runs else name in inside:
-            targets.append(PruneTarget(id, name, store.files.size(name)))
+        inside = store.files.names(run)
+        name = run if whole_runs else f"{run}/{LOGS}"
+        exists = bool(inside) if whole_runs else name in inside
+        if exists:
+            targets.append(PruneTarget(run_id, name, store.files.size(name)))
     return targets
 
 
 def remove(store: Store, targets: list[PruneTarget]) -> None:
-    whole = [target for target in targets if not target.name.endswith(LOGS)]
     for target in targets:
-        if store.bucket and target in whole:  # So that no reader finds half a run.
+        if store.bucket and target.is_whole_run:  # So that no reader finds half a run.
             store.files.remove(f"{target.name}/{MANIFEST}")
         store.files.remove(target.name)
-    if whole:
+    if any(target.is_whole_run for target in targets):
         store.files.remove(CACHE)

@@ -19,6 +19,7 @@ from .records import RunRow
 
 T = TypeVar("T")
 
+#: A list of all runs leaves these out, since they are slow to convert.
 _LONG_COLUMNS = dict.fromkeys(["tuning", "timing", "suppressions"])
 
 
@@ -47,7 +48,7 @@ class Reader:
         return [from_plain(record_type, row) for row in rows]
 
     def values(self, sql: str, **parameters: object) -> list[Any]:
-        """Of a query with one column."""
+        """Return the values of a query that has one column."""
         (column,), rows = self.table(sql, **parameters)
         return [row[column] for row in rows]
 
@@ -74,31 +75,32 @@ class Store:
 
     @property
     def runs(self) -> list[RunRow]:
-        """Oldest first, without `tuning`, `timing` and `suppressions`."""
+        """The readable runs, oldest first, without `tuning`, `timing` and `suppressions`."""
         return [run for run in self.runs_and_damaged if run.run_id not in self.damaged]
 
     def only(self, run_ids: Iterable[str], tables: Sequence[str] = FIRST_TABLES) -> Reader:
-        """These tables of these runs. No other file is read, or fetched."""
+        """Open these tables of these runs. No other file is read or fetched."""
         return Reader(open_shared(self.catalog.load(run_ids, tables), tables))
 
     def show(self, reader: Reader, run_ids: Iterable[str], tables: Sequence[str]) -> None:
-        """Makes a reader's views of these tables show other runs."""
+        """Make a reader's views of these tables show other runs."""
         show_runs(reader.connection, self.catalog.load(run_ids, tables), tables)
 
     def where(self, name: str = "") -> str:
-        """Where a reader finds a file that a row names, such as a log."""
+        """Return where a person finds a file that a row names, such as a log."""
         return self.files.where(name)
 
     def has_run(self, run_id: str | None) -> bool:
-        """Whether that run is there and can be read."""
+        """Tell whether that run is there and can be read."""
         return bool(run_id and self.catalog.load([run_id], FIRST_TABLES))
 
     def run(self, reference: str) -> RunRow:
         """Find a run by its id, a unique prefix of one, or `latest`."""
         known = sorted([*self.catalog.runs, *self.damaged])
-        matches = (
-            known[-1:] if reference == "latest" else [i for i in known if i.startswith(reference)]
-        )
+        if reference == "latest":
+            matches = known[-1:]
+        else:
+            matches = [run_id for run_id in known if run_id.startswith(reference)]
         if not matches:
             what = f"no run {reference!r}" if known else "no runs"
             raise StoreError(f"the store {self.where()} has {what}")
@@ -106,28 +108,33 @@ class Store:
             raise StoreError(
                 f"{reference!r} matches {len(matches)} runs, such as {', '.join(matches[-3:])}"
             )
-        if not self.has_run(matches[0]):
-            raise StoreError(f"run {matches[0]} cannot be read: {self.damaged[matches[0]]}")
-        stored = self.catalog.runs[matches[0]]
+        (run_id,) = matches
+        if not self.has_run(run_id):
+            raise StoreError(f"run {run_id} cannot be read: {self.damaged[run_id]}")
+        stored = self.catalog.runs[run_id]
         if stored.is_old:  # Only the views have all that is derived for it.
-            return self.only(matches, ["runs", "findings"]).records(RunRow, "FROM runs")[0]
+            return self.only([run_id], ["runs", "findings"]).records(RunRow, "FROM runs")[0]
         return from_plain(RunRow, stored.row)
 
-    def counted_with_another(self, run_id: str, last_seen: Iterable[tuple[str, str]]) -> set[str]:
-        """Return the defects of a run that an old run counted, but stored no record of.
+    def lacks_some_records(self, run_id: str) -> bool:
+        """Tell whether the run may have counted defects of which it stored no record."""
+        return old_runs.lacks_some_records(self.catalog.rows[run_id])
 
-        `last_seen` has the run and the fingerprint of each open defect's last sighting.
+    def counted_with_another(self, run_id: str, last_seen: Sequence[tuple[str, str]]) -> set[str]:
+        """Return the defects of a run that such runs counted as occurrences of another defect.
+
+        `last_seen` has such a run and a fingerprint for each defect that was last seen in one.
         """
-        rows = self.catalog.rows
-        old = [list(each) for each in last_seen if old_runs.lacks_some_records(rows[each[0]])]
-        if not old:
+        if not last_seen:
             return set()
-        reader = self.only({run_id, *(old_id for old_id, _ in old)}, ["findings"])
-        return set(reader.values(old_runs.COUNTED_WITH_ANOTHER, run_id=run_id, last_seen=old))
+        reader = self.only({run_id, *(old_id for old_id, _ in last_seen)}, ["findings"])
+        sightings = [list(each) for each in last_seen]
+        sql = old_runs.COUNTED_WITH_ANOTHER
+        return set(reader.values(sql, run_id=run_id, last_seen=sightings))
 
     @cached_property
     def former_fingerprints(self) -> dict[str, str]:
-        """For each defect of the old runs, the other fingerprint that files may be named by."""
+        """The fingerprint of version 1 of each defect that an old run showed."""
         old = [run_id for run_id, run in self.catalog.runs.items() if run.is_old]
         if not old:
             return {}

@@ -36,6 +36,7 @@ SCHEMAS = {
 
 
 def parquet_options(name: str) -> dict[str, Any]:
+    """Only columns whose values repeat get a dictionary."""
     distinct = ("test_key", "duration_s", "solo_s")
     repeating = [column for column in SCHEMAS[name].names if column not in distinct]
     repeating += [f"{each}.list.element" for each in ("kernel_keys", "counts", "shapes", "suites")]
@@ -43,10 +44,9 @@ def parquet_options(name: str) -> dict[str, Any]:
 
 
 def to_table(name: str, rows: Sequence[Mapping[str, Any]]) -> pa.Table:
-    """`rows` are as a journal or a manifest holds them."""
-    if times := [
-        column for column, kind in columns_of(ROW_TYPES[name]).items() if kind is datetime
-    ]:
+    """Make an Arrow table from rows as a journal or a manifest holds them."""
+    times = [column for column, kind in columns_of(ROW_TYPES[name]).items() if kind is datetime]
+    if times:
         rows = [
             {**row, **{t: datetime.fromisoformat(row[t]) for t in times if row.get(t)}}
             for row in rows

@@ -19,8 +19,11 @@ from .layout import FORMAT, JOURNAL, LOGS, MANIFEST, check_format, run_directori
 
 T = TypeVar("T")
 
-#: In a local run, it tells which manifest the bucket has, and whether that is the last.
-_IN_BUCKET, _FINAL = "in-bucket", b"final "
+#: This file of a local run holds the stamp of the manifest that the bucket has.
+_IN_BUCKET = "in-bucket"
+
+#: A stamp starts with this if its run has finished, and so will never change again.
+_FINAL = b"final "
 
 _AT_ONCE = 16
 
@@ -33,23 +36,29 @@ def _for_each(job: Callable[[T], object], items: Iterable[T]) -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def _stamp(manifest: bytes) -> bytes:
+def _is_finished(manifest: bytes) -> bool:
     try:
-        final: bool = json.loads(manifest)["run"]["status"] == "finished"
+        return bool(json.loads(manifest)["run"]["status"] == "finished")
     except (ValueError, KeyError, TypeError):
-        final = False
-    return _FINAL * final + hashlib.sha256(manifest).hexdigest().encode()
+        return False
+
+
+def _stamp(manifest: bytes) -> bytes:
+    digest = hashlib.sha256(manifest).hexdigest().encode()
+    return _FINAL + digest if _is_finished(manifest) else digest
 
 
 def _fetch_manifest(bucket: Bucket, store: Path, name: str) -> None:
     local = Directory(store)
-    if (manifest := bucket.read(f"{name}/{MANIFEST}")) is None:
+    manifest = bucket.read(f"{name}/{MANIFEST}")
+    if manifest is None:
         return
-    if (stamp := _stamp(manifest)) == local.read(f"{name}/{_IN_BUCKET}"):
+    stamp = _stamp(manifest)
+    if stamp == local.read(f"{name}/{_IN_BUCKET}"):
         return
-    new = Directory(hidden := store / "runs" / f".{secrets.token_hex(8)}")
-    new.write(MANIFEST, manifest)
-    new.write(_IN_BUCKET, stamp)
+    hidden = store / "runs" / f".{secrets.token_hex(8)}"
+    Directory(hidden).write(MANIFEST, manifest)
+    Directory(hidden).write(_IN_BUCKET, stamp)
     if not stamp.startswith(_FINAL) or local.read(f"{name}/{MANIFEST}") != manifest:
         local.remove(name)
     try:
@@ -58,18 +67,21 @@ def _fetch_manifest(bucket: Bucket, store: Path, name: str) -> None:
         shutil.rmtree(hidden)
 
 
+def _local_stamp(run: Path) -> bytes | None:
+    """Return None for a run that was made here, and is unfinished or not yet uploaded."""
+    return None if (run / JOURNAL).exists() else Directory(run).read(_IN_BUCKET)
+
+
 def refresh(bucket: Bucket, store: Path) -> None:
-    """Afterwards the directory has the manifest of every run in the bucket."""
+    """Give the local directory the manifest of every run in the bucket."""
     local = Directory(store)
-    stamps = {
-        f"runs/{run.name}": None if (run / JOURNAL).exists() else Directory(run).read(_IN_BUCKET)
-        for run in run_directories(store)
-    }
+    stamps = {f"runs/{run.name}": _local_stamp(run) for run in run_directories(store)}
     listed = {name for name in bucket.names("runs") if name.removeprefix("runs/")[:1].isdecimal()}
-    if not (stated := bucket.read("format")):
+    stated_format = bucket.read("format")
+    if not stated_format:
         bucket.check_exists()
-    elif stated != local.read("format"):
-        local.write("format", stated)
+    elif stated_format != local.read("format"):
+        local.write("format", stated_format)
     for name, stamp in stamps.items():
         if stamp and name not in listed:  # It has been pruned.
             local.remove(name)
@@ -88,7 +100,7 @@ def fetch(bucket: Bucket, store: Path, paths: Iterable[Path]) -> None:
 
 
 def prepare(bucket: Bucket, store: Path, writing: bool = True) -> None:
-    """Before a run: a bucket that is not there should not be found out after a night's work."""
+    """Check the bucket before a run, so that a wrong one does not cost a night's work."""
     refresh(bucket, store)
     check_format(store)
     if writing and bucket.read("format") is None:
@@ -101,19 +113,25 @@ def awaits_upload(run: Path) -> bool:
 
 
 def upload(bucket: Bucket, run: Path, mark: bool = True) -> bool:
-    """Returns whether the bucket lacked it. `mark` is for a run in the bucket's own directory."""
-    local, name = Directory(run), f"runs/{run.name}"
+    """Send a run, and return whether the bucket lacked it.
+
+    `mark` records the upload in the run, which is right only in the bucket's own directory.
+    """
+    local = Directory(run)
+    name = f"runs/{run.name}"
 
     def send(file: str) -> None:
-        if (data := local.read(file)) is None:
+        data = local.read(file)
+        if data is None:
             raise WriteError(f"cannot upload {local.where(file)}: it is missing")
         bucket.write(f"{name}/{file}", data)
 
-    manifest, there = local.read(MANIFEST) or b"", bucket.read(f"{name}/{MANIFEST}")
+    manifest = local.read(MANIFEST) or b""
+    uploaded = bucket.read(f"{name}/{MANIFEST}")
     # A copy from before a `resume` must not replace the finished run.
-    lacking = there is None or not (there == manifest or _stamp(there).startswith(_FINAL))
+    lacking = uploaded is None or (uploaded != manifest and not _is_finished(uploaded))
     if lacking:
-        if there is not None:
+        if uploaded is not None:
             bucket.remove(f"{name}/{MANIFEST}")
         _for_each(send, [*json.loads(manifest)["files"], *local.names(LOGS)])
         send(MANIFEST)

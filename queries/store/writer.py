@@ -67,7 +67,7 @@ def _typed(entry: Entry) -> Rows:
 
 
 def _weight(rows: Sequence[Row]) -> int:
-    """In rows of results, roughly by the memory that they take."""
+    """Estimate the memory that these rows take, in rows of results."""
     return len(rows) + sum(len(row.get("kernel_keys", ())) for row in rows) // 8
 
 
@@ -78,7 +78,8 @@ class RunWriter:
         """Use `create` or `reopen`."""
         self.directory = directory
         self._files = {JOURNAL: open(directory / JOURNAL, "a+b", buffering=0)}  # noqa: SIM115
-        self._synced = 0.0
+        self._synced_at = 0.0
+        #: The key and the library of each kernel that the run has.
         self._kernels: set[tuple[int, str | None]] = set()
         lock_journal(self._files[JOURNAL])
 
@@ -107,24 +108,29 @@ class RunWriter:
             raise StoreError(f"run {directory.name} is still running")
         with _writing(directory):
             writer = cls(directory)
-            for path in filter(Path.exists, (directory / JOURNAL, directory / PROVISIONAL)):
-                with open(path, "r+b") as file:
-                    for entry in journal.entries(file):
-                        for row in entry.get("runs", []):
-                            writer.run = from_plain(RunRow, old_runs.todays_run(row))
-                        for row in entry.get("kernels", []):
-                            writer._kernels.add((row["kernel_key"], row["library"]))
-                    file.truncate()
-            if (directory / MANIFEST).exists() and not (directory / PROVISIONAL).exists():
+            writer._recover(directory / JOURNAL)
+            if (directory / PROVISIONAL).exists():
+                writer._recover(directory / PROVISIONAL)
+            elif (directory / MANIFEST).exists():
                 writer._append(PROVISIONAL, {"results": old_runs.results_not_run(directory)})
         return writer
 
+    def _recover(self, path: Path) -> None:
+        """Learn the run's row and its kernels from a journal, and cut off any torn entry."""
+        with open(path, "r+b") as file:
+            for entry in journal.entries(file):
+                for row in entry.get("runs", []):
+                    self.run = from_plain(RunRow, old_runs.todays_run(row))
+                for row in entry.get("kernels", []):
+                    self._kernels.add((row["kernel_key"], row["library"]))
+            file.truncate()
+
     def rows(self) -> Iterator[Rows]:
-        """What has been stored so far. The last item holds the provisional rows that stand."""
+        """Yield what has been stored so far. The last item holds the provisional rows."""
         return map(_typed, journal.read_run(self.directory))
 
     def standing(self) -> Rows:
-        """The provisional rows that no final row has replaced."""
+        """Return the provisional rows that no final row has replaced."""
         if not (self.directory / PROVISIONAL).exists():
             return [], []
         for entry in journal.read_run(self.directory):
@@ -151,13 +157,13 @@ class RunWriter:
             except OSError:
                 file.truncate(end)  # A torn entry would hide any that came after it.
                 raise
-            if time.monotonic() - self._synced > _SYNC_SECONDS:
+            if time.monotonic() - self._synced_at > _SYNC_SECONDS:
                 self._sync()
 
     def _sync(self) -> None:
         for file in self._files.values():
             os.fsync(file.fileno())
-        self._synced = time.monotonic()
+        self._synced_at = time.monotonic()
 
     def update(self, run: RunRow) -> None:
         self.run = run
@@ -166,10 +172,10 @@ class RunWriter:
     def add(
         self, results: Sequence[ResultRow], findings: Sequence[FindingRow], final: bool = True
     ) -> None:
-        self.add_rows({"results": results, "findings": findings}, final)
+        self.add_rows({"results": results, "findings": findings}, final=final)
 
     def add_rows(self, tables: Mapping[str, Sequence[Any]], final: bool = True) -> None:
-        """The records of any tables but `runs`. All of them are stored, or none.
+        """Store records of any tables but `runs`: either all of them, or none.
 
         Each is given its run's id and its test's key. A kernel that the run has is left out.
         """
@@ -185,7 +191,7 @@ class RunWriter:
         self._kernels.update(kernels)
 
     def add_log(self, gzipped: bytes) -> str:
-        """Returns its path within the store."""
+        """Store a log, and return its path within the store."""
         name = f"{LOGS}/{secrets.token_hex(6)}.log.gz"
         with _writing(self.directory):
             (self.directory / LOGS).mkdir(exist_ok=True)
@@ -197,13 +203,13 @@ class RunWriter:
             aside.write_text(json.dumps(plan))
 
     def publish(self, run: RunRow) -> None:
-        """A run whose status is not `finished` keeps what `resume` needs."""
+        """Write the Parquet files. An unfinished run also keeps what `resume` needs."""
         self.update(replace(run, finished_at=utc_now()))
         with _writing(self.directory):
             self._sync()
             # Reading the run's row from the manifest spares every query a file for each run.
             row = json.loads(journal.as_json(self.run))
-            written = self._write_tables({"runs": [row]})
+            written = self._write_tables(row)
             paths = (self.directory / f"{table}.parquet" for table in written)
             files = {path.name: [path.stat().st_size, checksum(path)] for path in paths}
             sync(self.directory)
@@ -211,18 +217,20 @@ class RunWriter:
             with written_aside(self.directory / MANIFEST) as aside:
                 aside.write_text(json.dumps(manifest))
             sync(self.directory)
-            for name in (JOURNAL, PROVISIONAL, PLAN) if run.status == "finished" else ():
-                (self.directory / name).unlink(missing_ok=True)
+            if run.status == "finished":
+                for name in (JOURNAL, PROVISIONAL, PLAN):
+                    (self.directory / name).unlink(missing_ok=True)
         self.close()
 
-    def _write_tables(self, first: Entry) -> list[str]:
-        """Returns their names. Any but the first tables gets a file only if it has rows."""
+    def _write_tables(self, run: Row) -> list[str]:
+        """Return the tables that got a file. Those for coverage get one only if they have rows."""
         import pyarrow.parquet as pq
 
         from .schema import SCHEMAS, parquet_options, to_table
 
         files: dict[str, Any] = {}
-        waiting = {table: first.get(table, []) for table in TABLES}
+        waiting: Entry = {table: [] for table in TABLES}
+        waiting["runs"] = [run]
         weights = dict.fromkeys(TABLES, 0)
 
         def write(table: str) -> None:
@@ -231,7 +239,8 @@ class RunWriter:
                 file = pq.ParquetWriter(aside, SCHEMAS[table], **parquet_options(table))
                 files[table] = stack.enter_context(file)
             files[table].write_table(to_table(table, waiting[table]))
-            waiting[table], weights[table] = [], 0
+            waiting[table] = []
+            weights[table] = 0
 
         with contextlib.ExitStack() as stack:
             for entry in journal.read_run(self.directory, launches=True):
@@ -246,8 +255,9 @@ class RunWriter:
         return list(files)
 
     def discard(self) -> None:
-        """For a run that never got as far as a plan."""
-        shutil.rmtree(self.directory.rename(self.directory.with_name(f".{self.directory.name}")))
+        """Remove the run, as if it had never begun."""
+        hidden = self.directory.rename(self.directory.with_name(f".{self.directory.name}"))
+        shutil.rmtree(hidden)
         self.close()
 
     def close(self) -> None:

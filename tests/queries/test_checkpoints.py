@@ -38,7 +38,7 @@ def both_ways(path):
         one_by_one.add([run])
     one_by_one.keep()
     return [
-        each.ask("SELECT standing, * FROM known ORDER BY ALL")
+        each.ask("SELECT unfixed, * FROM known ORDER BY ALL")
         for each in (states_after(store, [runs]), one_by_one)
     ]
 

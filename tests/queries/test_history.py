@@ -1,11 +1,13 @@
 import pytest
 
 from cudasan_batch.queries.history import changes
+from cudasan_batch.queries.history.launches import DefectKernel, KernelChecks
 from cudasan_batch.queries.read.defects import defect_detail
 from cudasan_batch.queries.read.saved_queries import saved_queries
 from cudasan_batch.queries.read.user_sql import open_views
 from cudasan_batch.queries.store.reader import Reader, Store
-from standins.nights import night
+from cudasan_batch.queries.store.records import KernelRow, LaunchListRow
+from standins.nights import PLACE, begin, finish, night
 
 FILTERED = {"filter": "other*"}
 STORIES = {
@@ -171,3 +173,26 @@ def test_saved_queries(week, name):
         len(open_views(week, sandbox=True).execute(saved.sql, saved.defaults).fetchall()) == count
     )
     assert saved.description
+
+
+@pytest.mark.parametrize(
+    ("had_the_defect", "launched", "same"),
+    [
+        ("triton_matmul_128", "triton_matmul_128", True),
+        ("triton_matmul_128", "triton_matmul_256", False),
+        ("triton_poi_fused_add_0", "triton_poi_fused_add_3", True),
+    ],
+)
+def test_only_a_number_that_a_compiler_made_up_leaves_a_kernel_the_same(
+    tmp_path, had_the_defect, launched, same
+):
+    writer = begin(tmp_path, coverage=True)
+    lists = {"kernel_keys": [1], "counts": [1], "shapes": [1]}
+    launches = LaunchListRow(**PLACE, test="t", checked=True, complete=True, **lists)
+    kernel = KernelRow(kernel_key=1, kernel=launched, function=launched, symbol=launched)
+    writer.add_rows({"launch_lists": [launches], "kernels": [kernel]})
+    finish(writer)
+    store = Store(tmp_path, pytest.fail)
+    sought = DefectKernel(had_the_defect, certain=True, **PLACE, test_key=launches.test_key)
+    checks = KernelChecks(store, [launches.test_key])
+    assert checks.was_checked(sought, store.run("latest")) == same

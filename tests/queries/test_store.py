@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import os
 import shutil
@@ -12,7 +13,7 @@ from cudasan_batch.queries import StoreError, connect
 from cudasan_batch.queries.read.user_sql import open_views
 from cudasan_batch.queries.store.errors import WriteError
 from cudasan_batch.queries.store.reader import Reader, Store
-from cudasan_batch.queries.store.records import ResultRow
+from cudasan_batch.queries.store.records import AttemptRow, ResultRow
 from cudasan_batch.queries.store.writer import RunWriter
 from standins.bench import DATA
 from standins.commands import command, rows
@@ -194,3 +195,24 @@ def test_without_flock_a_store_is_read_and_a_new_run_is_refused(tmp_path, monkey
     log = DATA / "recordings" / "2025.3" / "memcheck.clean.log"
     assert "has no working flock" in command(tmp_path, "import", log, code=2)[1]
     assert len(list((tmp_path / "runs").iterdir())) == 1
+
+
+@pytest.mark.parametrize("sandbox", [False, True])
+def test_attempts_has_a_row_for_each_try(tmp_path, sandbox):
+    tries = [
+        AttemptRow(outcome="crashed", message="a signal"),
+        AttemptRow(outcome="passed", alone=True, conditions=["pools-kept"]),
+    ]
+    writer = begin(tmp_path)
+    tried = [result("twice", tries=tries), result("once", "timeout"), result("faults", "a!")]
+    writer.add([*tried, result("never", outcome="not-run"), result("none", tries=[])], [])
+    finish(writer)
+    attempts = open_views(Store(tmp_path, pytest.fail), sandbox=sandbox).table("attempts")
+    assert attempts.columns[6:] == [field.name for field in dataclasses.fields(AttemptRow)]
+    columns = "test, number, outcome, message, unchecked_reason, fault, alone, conditions"
+    assert attempts.select(columns).order("test, number").fetchall() == [
+        ("faults", 1, "passed", None, None, "a!", False, []),
+        ("once", 1, "timeout", None, "timeout", None, False, []),
+        ("twice", 1, "crashed", "a signal", None, None, False, []),
+        ("twice", 2, "passed", None, None, None, True, ["pools-kept"]),
+    ]

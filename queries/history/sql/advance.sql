@@ -2,7 +2,7 @@
 WITH counted AS (
     SELECT *, shown_bits > 0 AS showed, quiet_bits & ~coalesce(unlaunched_bits, 0) AS evidence,
            evidence & ~coalesce(up_to(last_of(shown_bits)), 0) AS since_last,
-           -- Quiet runs that a showing has followed were misses, unless they were too many for that.
+           -- Quiet runs before a sighting were misses, unless there were too many of them for that.
            quiet + bit_count(evidence & up_to(first_of(shown_bits))) AS gap,
            showed AND coalesce(gap > most_quiet_runs(), true) AS afresh,
            bit_count(evidence & ~since_last & ~coalesce(up_to(first_of(shown_bits)), 0)) AS in_between,
@@ -21,6 +21,6 @@ SELECT fingerprint, test_key, gpu,
        coalesce($start + last_of(listed_bits), listed, 0)::INTEGER AS listed,
        coalesce($start + last_of(shown_bits & $unfiltered), last_unfiltered, 0)::INTEGER AS last_unfiltered,
        coalesce($start + last_of(unlaunched_bits), not_launched)::INTEGER AS not_launched,
-       build, tool, suite, of_one_test, suppressed, formerly, launch, names_kernel, lines, line_count,
+       build, tool, suite, of_one_test, suppressed, launch, names_kernel, lines, line_count,
        kind, severity, function, kernel, file, line
 FROM counted

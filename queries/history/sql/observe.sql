@@ -3,8 +3,7 @@ WITH untested AS (
     SELECT test_key, tool, suite FROM states WHERE NOT of_one_test
     UNION SELECT test_key, tool, suite FROM findings WHERE test IS NULL
 ), checks AS MATERIALIZED (
-    SELECT test_key, bit, coalesce(gpu_name, '') AS gpu,
-           fully_checked(verdict, complete, ended_early) AS in_full
+    SELECT test_key, bit, coalesce(gpu_name, '') AS gpu, conclusive
     FROM results JOIN positions USING (run_id)
     WHERE test_key IN (SELECT test_key FROM states UNION ALL SELECT test_key FROM findings)
     UNION ALL
@@ -13,22 +12,20 @@ WITH untested AS (
     FROM (SELECT DISTINCT untested.test_key, run_id, coalesce(gpu_name, '') AS gpu
           FROM results JOIN untested USING (tool, suite))
     JOIN positions USING (run_id)
-), showings AS MATERIALIZED (
-    SELECT if(bit < since, heir, fingerprint) AS fingerprint, test_key, coalesce(gpu, '') AS gpu,
+), sightings AS MATERIALIZED (
+    SELECT fingerprint, test_key, coalesce(gpu, '') AS gpu,
            bit_or(bit) AS shown_bits, max(bit) AS bit
     FROM findings JOIN positions USING (run_id)
     LEFT JOIN (SELECT test_key, bit, any_value(gpu) AS gpu FROM checks GROUP BY ALL HAVING count(*) = 1)
         USING (test_key, bit)
-    LEFT JOIN (SELECT old AS fingerprint, test_key, heir, since FROM heirs) USING (fingerprint, test_key)
     GROUP BY 1, 2, 3
 ), last_rows AS MATERIALIZED (
     SELECT fingerprint, test_key, bit, tool, suite, test IS NOT NULL AS of_one_test,
-           suppressed_by IS NOT NULL AS suppressed, fingerprint_v1, kind, severity, function, kernel, file, line
-    FROM findings JOIN positions USING (run_id) SEMI JOIN showings USING (fingerprint, bit)
+           suppressed_by IS NOT NULL AS suppressed, kind, severity, function, kernel, file, line
+    FROM findings JOIN positions USING (run_id) SEMI JOIN sightings USING (fingerprint, bit)
 ), in_tests AS (
     SELECT fingerprint, test_key, bit, any_value(tool) AS tool, any_value(suite) AS suite,
            any_value(of_one_test) AS of_one_test, bool_and(suppressed) AS suppressed,
-           min(fingerprint_v1) AS formerly,
            coalesce(min(kernel), min(function) FILTER (kind = 'race')) AS launch,
            count(kernel) > 0 AS names_kernel, list(line) FILTER (line IS NOT NULL) AS lines
     FROM last_rows GROUP BY ALL
@@ -40,10 +37,10 @@ WITH untested AS (
                  min(function) AS function, min(kernel) AS kernel FROM last_rows GROUP BY ALL)
     GROUP BY fingerprint, bit
 ), together AS (
-    SELECT *, 0 AS shown_bits FROM states ANTI JOIN showings USING (fingerprint, test_key, gpu)
+    SELECT *, 0 AS shown_bits FROM states ANTI JOIN sightings USING (fingerprint, test_key, gpu)
     UNION ALL BY NAME
     SELECT * EXCLUDE (bit)
-    FROM showings JOIN in_tests USING (fingerprint, test_key, bit) JOIN places USING (fingerprint, bit)
+    FROM sightings JOIN in_tests USING (fingerprint, test_key, bit) JOIN places USING (fingerprint, bit)
     JOIN (SELECT bit, build FROM positions) USING (bit)
     LEFT JOIN (SELECT fingerprint, test_key, gpu, first, last, shown, missed, quiet, listed,
                       last_unfiltered, not_launched FROM states) USING (fingerprint, test_key, gpu)
@@ -52,7 +49,7 @@ SELECT together.*, coalesce(listed_bits, 0) AS listed_bits,
        -- If it is not known which GPU showed a defect, a check on any will do.
        coalesce(if(gpu = '', on_any, on_own), 0) & ~shown_bits AS quiet_bits
 FROM together
-LEFT JOIN (SELECT test_key, bit_or(bit) AS listed_bits, bit_or(bit) FILTER (in_full) AS on_any
+LEFT JOIN (SELECT test_key, bit_or(bit) AS listed_bits, bit_or(bit) FILTER (conclusive) AS on_any
            FROM checks GROUP BY ALL) USING (test_key)
-LEFT JOIN (SELECT test_key, gpu, bit_or(bit) AS on_own FROM checks WHERE in_full GROUP BY ALL)
+LEFT JOIN (SELECT test_key, gpu, bit_or(bit) AS on_own FROM checks WHERE conclusive GROUP BY ALL)
     USING (test_key, gpu)

@@ -12,7 +12,6 @@ CREATE TABLE no_states (
     listed INTEGER, last_unfiltered INTEGER, not_launched INTEGER,
     -- The rest is as it last showed.
     build VARCHAR, tool VARCHAR, suite VARCHAR, of_one_test BOOLEAN, suppressed BOOLEAN,
-    formerly VARCHAR,  -- Its fingerprint of version 1. Null if its own is of that version.
     launch VARCHAR,  -- Its kernel or, for a race whose report names none, its function.
     names_kernel BOOLEAN,
     lines BIGINT[],

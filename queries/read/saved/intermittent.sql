@@ -1,4 +1,4 @@
--- Defects that a test shows, fully checked does not show, and then shows again.
+-- Defects that come and go: between two sightings, their test was fully checked without them.
 -- $runs = 30
 -- $limit = 20
 WITH recent AS (
@@ -12,7 +12,7 @@ WITH recent AS (
     SELECT fingerprint, test_key, seen_in, count(*) AS missed_in
     FROM (FROM results WHERE run_id >= (SELECT min(run_id) FROM recent)) JOIN spans USING (test_key)
     ANTI JOIN seen USING (fingerprint, test_key, run_id)
-    WHERE run_id > first_run AND run_id < last_run AND fully_checked(verdict, complete, ended_early)
+    WHERE run_id > first_run AND run_id < last_run AND conclusive
     GROUP BY ALL ORDER BY missed_in DESC, fingerprint, test_key LIMIT $limit::INTEGER
 )
 SELECT fingerprint, any_value(kind) AS kind, any_value(function) AS function, suite, test,

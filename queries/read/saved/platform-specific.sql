@@ -7,8 +7,7 @@ WITH recent AS (
     FROM findings SEMI JOIN recent USING (run_id)
 ), platforms AS MATERIALIZED (
     UNPIVOT (
-        SELECT run_id, test_key, fully_checked(verdict, complete, ended_early) AS whole,
-               gpu_name, sanitizer_version
+        SELECT run_id, test_key, conclusive, gpu_name, sanitizer_version
         FROM results
         WHERE run_id >= (SELECT min(run_id) FROM recent) AND test_key IN (SELECT test_key FROM seen)
     ) ON gpu_name, sanitizer_version INTO NAME aspect VALUE platform
@@ -20,6 +19,6 @@ WITH recent AS (
 SELECT fingerprint, kind, function, aspect, only_on, list_sort(list(DISTINCT platform)) AS not_on
 FROM confined
 JOIN (SELECT DISTINCT fingerprint, test_key FROM seen) USING (fingerprint)
-JOIN (SELECT DISTINCT test_key, aspect, platform FROM platforms WHERE whole) USING (test_key, aspect)
+JOIN (SELECT DISTINCT test_key, aspect, platform FROM platforms WHERE conclusive) USING (test_key, aspect)
 WHERE platform <> only_on
 GROUP BY ALL ORDER BY aspect, only_on, fingerprint;
