@@ -16,7 +16,7 @@ from pathlib import PurePosixPath
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.frameworks.arguments import is_python
 from cudasan_batch.workers.model.finding import Kind
-from cudasan_batch.workers.model.invocation import Invocation, Variable
+from cudasan_batch.workers.model.invocation import Invocation
 from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY
 
 _INHERITED_PATH = '"${PYTHONPATH:+:$PYTHONPATH}"'
@@ -202,40 +202,3 @@ def submit_command(run: RunRow) -> str | None:
     arguments += submitted.options
     shell = _Shell(run.root, submitted.cwd)
     return shell.line(["cudasan-batch submit", *map(shell.argument, arguments)])
-
-
-def _parse(command: str) -> Invocation | None:
-    command, _, comment = command.partition("  # CTest also provides ")
-    try:
-        cd, directory, then, *words = shlex.split(command)
-        variables, (sanitizer, *rest) = split_env(words)
-    except ValueError:
-        return None
-    flags = list(takewhile(lambda word: word.startswith("--"), rest))
-    if (cd, then) != ("cd", "&&") or flags == rest:
-        return None
-    path = f"PYTHONPATH={variables.get('PYTHONPATH')}"
-    hook = _HOOK_ON_PATH.match(path)
-    if hook:
-        variables["PYTHONPATH"] = path[hook.end() + 1 :]
-        if path.endswith(_INHERITED_PATH.strip('"')):
-            del variables["PYTHONPATH"]
-    before = words[: -len(rest) - 1]
-    return Invocation(
-        directory=directory,
-        unset=[before[index + 1] for index, word in enumerate(before) if word == "-u"],
-        variables=[Variable(name=name, value=value) for name, value in variables.items()],
-        needs_hook=bool(hook),
-        sanitizer=sanitizer,
-        flags=flags,
-        arguments=rest[len(flags) :],
-        left_to_ctest=comment.strip("'").split(),
-    )
-
-
-def short_command(
-    command: str | None, root: str | None, kind: str | None = None, here: bool = False
-) -> str | None:
-    """Return a stored command as reports print it."""
-    invocation = _parse(command or "")
-    return relative_command(invocation, root, kind, here) if invocation else command
