@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from cudasan_batch.orchestrator.judge.facts import AttributedFinding, TestState
+from cudasan_batch.orchestrator.judge.facts import AttributedFinding, TestFacts
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.workers.model.attempt import Occurrence
 from cudasan_batch.workers.model.gpu import WorkerInfo
@@ -43,7 +43,7 @@ class FindingSeen:
 @dataclass(frozen=True)
 class TestsDecided:
     work: Work
-    tests: Mapping[str, TestState]
+    tests: Mapping[str, TestFacts]
     #: Those of no single test.
     findings: Sequence[AttributedFinding] = ()
 

@@ -2,86 +2,64 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
 from cudasan_batch.orchestrator.schedule.queue import BatchResult, RunRequest
 from cudasan_batch.queries.store.records import Attribution
-from cudasan_batch.workers.model.attempt import Observation, Occurrence
+from cudasan_batch.workers.model.attempt import (
+    USUAL,
+    Condition,
+    Conditions,
+    Observation,
+    Occurrence,
+)
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.process.batch import Ending
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.follow_on import is_fault, is_memory_fault
 
-from .facts import AttributedFinding, TestState
-
-T = TypeVar("T")
-
-Steps = Generator[Any, Any, T]
-
-Resume = Callable[[Any], None]
-
-
-def drive(steps: Steps[Any], run: Callable[[RunRequest, Resume], None], finish: Resume) -> None:
-    """`run` is given each request, and what to call with its result."""
-
-    def resume(answer: Any) -> None:
-        try:
-            wanted = steps.send(answer)
-            while wanted == ():
-                wanted = steps.send([])
-        except StopIteration as end:
-            finish(end.value)
-            return
-        if not isinstance(wanted, tuple):
-            run(wanted, resume)
-            return
-        answers: dict[int, Any] = {}
-
-        def collector(index: int) -> Resume:
-            def collect(value: Any) -> None:
-                answers[index] = value
-                if len(answers) == len(wanted):
-                    resume([answers[each] for each in range(len(wanted))])
-
-            return collect
-
-        for index, inner in enumerate(wanted):
-            drive(inner, run, collector(index))
-
-    resume(None)
-
+from .facts import AttributedFinding, TestFacts
+from .host_stacks import add_host_stacks
+from .steps import Steps
 
 _log = logging.getLogger(__name__)
 
 #: Processes that may be spent on finding the test behind one fingerprint, and behind all of them.
 PROCESSES_PER_FINGERPRINT = 48
-
 PROCESSES_PER_RUN = 2_000
-
 _SUSPECTS_AT_ONCE = 8
 
 #: How often a process may end in each of these ways before the search makes do with its result.
 #: Its tests have run before without the loss of a worker, so that is hardly their doing.
-_TRIES = {Ending.LOST: 10, Ending.OUT_OF_MEMORY: 3, Ending.PREEMPTED: 3, Ending.BROKEN: 2}
+_TRIES = {
+    Ending.LOST: 10,
+    Ending.OUT_OF_MEMORY: 3,
+    Ending.WRONG_CONDITIONS: 4,
+    Ending.PREEMPTED: 3,
+    Ending.BROKEN: 2,
+}
+_PAST_FAULTS: Conditions = frozenset({Condition.PAST_FAULTS})
 
 
 @dataclass
-class Budget:
+class SearchBudget:
     """What a whole run has spent on searches, and which fingerprints need none."""
 
     confirmed: set[str] = field(default_factory=set)
+    #: The processes so far, by suite and fingerprint.
     spent: Counter[tuple[str, str]] = field(default_factory=Counter)
     processes: int = 0
 
-    def afford(self, suite: str, fingerprints: Iterable[str], processes: int) -> bool:
+    def spend(self, suite: str, fingerprints: Iterable[str], processes: int) -> bool:
+        """Count these processes, and return False instead if they cannot be afforded."""
         keys = {(suite, fingerprint) for fingerprint in fingerprints}
-        open_ = [key for key in keys if self.spent[key] + processes <= PROCESSES_PER_FINGERPRINT]
-        if not open_ or self.processes + processes > PROCESSES_PER_RUN:
+        limit = PROCESSES_PER_FINGERPRINT - processes
+        affordable = [key for key in keys if self.spent[key] <= limit]
+        if not affordable or self.processes + processes > PROCESSES_PER_RUN:
             return False
         self.processes += processes
-        self.spent.update(dict.fromkeys(open_, processes))
+        self.spent.update(dict.fromkeys(affordable, processes))
         return True
 
 
@@ -90,185 +68,229 @@ def _fingerprint(occurrence: Occurrence) -> str:
 
 
 def _counts(result: BatchResult) -> Counter[str]:
+    """Return how often a process printed each fingerprint."""
     counts: Counter[str] = Counter()
     for occurrence in result.process.occurrences:
         counts[_fingerprint(occurrence)] += occurrence.count
     return counts
 
 
-def _halves(tests: Sequence[str]) -> list[Sequence[str]]:
-    return [half for half in (tests[: len(tests) // 2], tests[len(tests) // 2 :]) if half]
+def _parts_to_try(sought: Sequence[Occurrence], tests: Sequence[str]) -> list[Sequence[str]]:
+    """Split the tests: those on the findings' host stacks each run alone, or else halves do."""
+    specific = (each.suspects for each in sought if len(each.suspects) <= _SUSPECTS_AT_ONCE)
+    named = dict.fromkeys(test for suspects in specific for test in suspects)
+    suspects = [test for test in named if test in tests][:_SUSPECTS_AT_ONCE]
+    parts: list[Sequence[str]]
+    if suspects:
+        parts = [[test] for test in suspects]
+        parts.append([test for test in tests if test not in suspects])
+    else:
+        middle = len(tests) // 2
+        parts = [tests[:middle], tests[middle:]]
+    return [part for part in parts if part]
 
 
 def may_be_per_process(occurrence: Occurrence) -> bool:
-    """A leak or an API error from outside the tests, as a library's one-time set-up gives."""
+    """Tell whether it is a leak or an API error outside the tests, as a library's set-up gives."""
     return occurrence.test is None and not occurrence.finding.record.device_stack
 
 
-def _run(tests: Sequence[str], past_faults: bool = False) -> Steps[BatchResult]:
-    endings: Counter[Ending] = Counter()
-    while True:
-        result: BatchResult = yield RunRequest(list(tests), past_faults=past_faults)
-        endings[ending := result.process.ending] += 1
-        if endings[ending] >= _TRIES.get(ending, 1):
-            return result
-
-
-def _run_to_the_end(tests: Sequence[str]) -> Steps[list[BatchResult]]:
-    """A finding is no test's only if each has run again, in a process that got to its exit."""
-    result = yield from _run(tests)
-    parts: dict[tuple[bool, bool], list[str]] = defaultdict(list)
-    for test in tests:
-        observed = result.process.tests.get(test) or Observation()
-        parts[observed.troubled, observed.outcome is Outcome.NOT_RUN].append(test)
-    if result.process.ending is Ending.NORMAL or len(parts) < 2:
-        return [result]
-    more = yield tuple(map(_run_to_the_end, parts.values()))
-    return [result, *(each for results in more for each in results)]
-
-
 class Search:
-    """For one suite under one tool."""
+    """Attributes the findings of one suite under one tool."""
 
     def __init__(
-        self, suite: str, checks: Checks, tests: Mapping[str, TestState], budget: Budget
+        self, suite: str, checks: Checks, tests: Mapping[str, TestFacts], budget: SearchBudget
     ) -> None:
-        self._suite, self._checks, self._tests, self._budget = suite, checks, tests, budget
+        self._suite = suite
+        self._checks = checks
+        self._tests = tests
+        self._budget = budget
         #: How often each of these fingerprints comes in a process, whichever tests it runs.
         self.per_process: dict[str, int] = {}
-        #: Findings of no single test, for the attributor to pass on.
+        #: The findings of no single test, for the tracker to pass on.
         self.batch_findings: list[AttributedFinding] = []
 
-    def attribute(self, result: BatchResult) -> Steps[None]:
-        counts, process = _counts(result), result.process
-        own = []
+    def examine(self, result: BatchResult) -> Steps[None]:
+        """Give each finding of a process that has ended to a test, or to its batch."""
+        yield from self._with_host_stacks(result)
+        yield from self._attribute(result)
+
+    def _with_host_stacks(self, result: BatchResult) -> Steps[None]:
+        if result.process.occurrences and self._checks.defers_host_stacks:
+            yield from add_host_stacks(result, self._tests)
+
+    def _run(self, tests: Sequence[str], conditions: Conditions = USUAL) -> Steps[BatchResult]:
+        endings: Counter[Ending] = Counter()
+        while True:
+            result: BatchResult = yield RunRequest(list(tests), conditions=conditions)
+            ending = result.process.ending
+            endings[ending] += 1
+            if endings[ending] >= _TRIES.get(ending, 1):
+                yield from self._with_host_stacks(result)
+                return result
+
+    def _run_to_the_end(self, tests: Sequence[str]) -> Steps[list[BatchResult]]:
+        """A finding is no test's only if each has run again, in a process that got to its exit."""
+        result = yield from self._run(tests)
+        alike: dict[tuple[bool, bool], list[str]] = defaultdict(list)
+        for test in tests:
+            observed = result.process.tests.get(test) or Observation()
+            alike[observed.troubled, observed.outcome is Outcome.NOT_RUN].append(test)
+        if result.process.ending is Ending.NORMAL or len(alike) < 2:
+            return [result]
+        more = yield tuple(self._run_to_the_end(part) for part in alike.values())
+        return [result, *(each for results in more for each in results)]
+
+    def _comes_in_every_process(self, fingerprint: str, counts: Counter[str]) -> bool:
+        return counts[fingerprint] <= self.per_process.get(fingerprint, 0)
+
+    def _attribute(self, result: BatchResult) -> Steps[None]:
+        process = result.process
+        counts = _counts(result)
+        of_tests = []
         for occurrence in process.occurrences:
-            usual = self.per_process.get(_fingerprint(occurrence), 0)
-            if not process.tests or counts[_fingerprint(occurrence)] <= usual:
-                self._on_the_batch(occurrence, result)
+            if process.tests and not self._comes_in_every_process(_fingerprint(occurrence), counts):
+                of_tests.append(occurrence)
             else:
-                own.append(occurrence)
+                self._give_to_the_batch(occurrence, result)
         if len(result.tests) == 1:
-            for occurrence in own:
-                self._tests[result.tests[0]].add(occurrence, Attribution.CONFIRMED, result)
-            self._budget.confirmed.update(map(_fingerprint, own))
-            yield tuple(self._rerun(test, True) for test in self._cut_short_by_fault(own, result))
+            yield from self._attribute_alone(of_tests, result)
             return
-        stray = [each for each in own if not each.in_test]
+
+        placed = [each for each in of_tests if each.in_test]
+        stray = [each for each in of_tests if not each.in_test]
         # Before any rerun, or a stop in the meantime would store the fault against the wrong test.
         for occurrence in stray:
-            if occurrence.test:
-                self._void_if_fault(occurrence, result)
-        yield from self._confirm([each for each in own if each.in_test], result)
+            self._withdraw_if_fault(occurrence, result)
+        yield from self._confirm(placed, result)
         if stray:
             found = yield from self._locate(stray, list(process.tests), result)
             for occurrence in stray:
                 if _fingerprint(occurrence) not in found:
                     self._give_up(occurrence, result)
 
-    def _cut_short_by_fault(self, own: list[Occurrence], result: BatchResult) -> set[str]:
-        """The tests that may show more if their fault ends only its kernel."""
-        checks, process = self._checks, result.process
-        if checks.tool != "memcheck" or not checks.past_faults().runs_past_faults:
-            return set()
-        alone = result.tests[0] if len(result.tests) == 1 else None
-        timed_out = Outcome.TIMEOUT in (each.outcome for each in process.tests.values())
-        if process.flooded or timed_out or (alone and checks.runs_past_faults):
-            return set()
-        return {
-            test
-            for each in own
-            if is_memory_fault(each.finding.record)
-            and (test := alone or each.in_test)
-            and not (self._tests[test].ran_past_faults or checks.expects(test, each.finding))
-        }
+    def _attribute_alone(self, own: Sequence[Occurrence], result: BatchResult) -> Steps[None]:
+        test = result.tests[0]
+        for occurrence in own:
+            self._tests[test].add(occurrence, Attribution.CONFIRMED, result)
+            self._budget.confirmed.add(_fingerprint(occurrence))
+        if self._checks.runs_past_faults:
+            return
+        if any(self._may_hide_more(test, each, result) for each in own):
+            yield from self._rerun(test, result.info.allocator | _PAST_FAULTS)
 
-    def _confirm(self, placed: list[Occurrence], result: BatchResult) -> Steps[None]:
+    def _may_hide_more(self, test: str, occurrence: Occurrence, result: BatchResult) -> bool:
+        """Tell whether a test may show more defects if this fault ends only its kernel."""
+        finding = occurrence.finding
+        if not is_memory_fault(finding.record) or self._tests[test].ran_past_faults:
+            return False
+        can_run_past = self._checks.under(_PAST_FAULTS).runs_past_faults
+        timed_out = any(each.outcome is Outcome.TIMEOUT for each in result.process.tests.values())
+        never_ends = result.process.flooded or timed_out
+        return can_run_past and not (never_ends or self._checks.expects(test, finding))
+
+    def _confirm(self, placed: Sequence[Occurrence], result: BatchResult) -> Steps[None]:
         """For each new fingerprint, one of the tests during which it came runs alone.
 
         So does every test that a memory fault has cut short.
         """
         doubted: dict[str, Occurrence] = {}
-        faulted = self._cut_short_by_fault(placed, result)
+        faulted = set()
         for occurrence in placed:
-            ends_test = occurrence.test in faulted and is_memory_fault(occurrence.finding.record)
-            if ends_test or _fingerprint(occurrence) not in self._budget.confirmed:
+            test = str(occurrence.test)
+            cut_short = self._may_hide_more(test, occurrence, result)
+            if cut_short:
+                faulted.add(test)
+            if cut_short or _fingerprint(occurrence) not in self._budget.confirmed:
                 doubted.setdefault(_fingerprint(occurrence), occurrence)
+
         tests = list(dict.fromkeys(str(each.test) for each in doubted.values()))
-        reruns = yield tuple(self._rerun(test, test in faulted) for test in tests)
+        reruns = yield tuple(
+            self._rerun(test, _PAST_FAULTS if test in faulted else USUAL) for test in tests
+        )
         for test, repeated in zip(tests, reruns, strict=True):
-            late = [
+            not_repeated = [
                 each
                 for fingerprint, each in doubted.items()
-                if each.test == test and fingerprint not in repeated and self._may_be_late(each)
+                if each.test == test and fingerprint not in repeated
             ]
-            ran = list(result.process.tests)
-            if late and (earlier := ran[: ran.index(test)]):
-                moved = yield from self._locate(late, earlier, result)
-                for each in late:
-                    if _fingerprint(each) in moved:
-                        self._tests[test].cleared |= {_fingerprint(each)}
-                        self._void_if_fault(each, result)
+            yield from self._seek_in_earlier_tests(test, not_repeated, result)
+
         for occurrence in placed:
-            state = self._tests[str(occurrence.test)]
-            if _fingerprint(occurrence) not in state.cleared:
-                state.add(occurrence, Attribution.STREAM, result)
+            facts = self._tests[str(occurrence.test)]
+            if _fingerprint(occurrence) not in facts.cleared:
+                facts.add(occurrence, Attribution.STREAM, result)
+
+    def _seek_in_earlier_tests(
+        self, test: str, occurrences: Sequence[Occurrence], result: BatchResult
+    ) -> Steps[None]:
+        """Clear a test of the records that came from kernels which earlier tests left running."""
+        late = [each for each in occurrences if self._may_be_late(each)]
+        if not late:
+            return
+        ran = list(result.process.tests)
+        earlier = ran[: ran.index(test)]
+        if not earlier:
+            return
+        found = yield from self._locate(late, earlier, result)
+        for occurrence in late:
+            if _fingerprint(occurrence) in found:
+                self._tests[test].cleared |= {_fingerprint(occurrence)}
+                self._withdraw_if_fault(occurrence, result)
 
     def _may_be_late(self, occurrence: Occurrence) -> bool:
-        """Whether it may come from a kernel that an earlier test did not wait for."""
         record = occurrence.finding.record
         return not self._checks.blocks_launches and bool(record.device_stack or is_fault(record))
 
-    def _void_if_fault(self, another_tests: Occurrence, result: BatchResult) -> None:
+    def _withdraw_if_fault(self, of_another_test: Occurrence, result: BatchResult) -> None:
         """The test that was running when another's fault struck has to run again."""
-        if is_fault(another_tests.finding.record):
-            state = self._tests[str(another_tests.test)]
-            state.attempts = [each for each in state.attempts if each.batch is not result]
+        if of_another_test.test and is_fault(of_another_test.finding.record):
+            self._tests[of_another_test.test].withdraw(result.info)
 
-    def _rerun(self, test: str, past_faults: bool) -> Steps[Counter[str]]:
-        self._tests[test].ran_past_faults |= past_faults
-        result = yield from _run([test], past_faults)
-        yield from self.attribute(result)
+    def _rerun(self, test: str, conditions: Conditions) -> Steps[Counter[str]]:
+        """Run one test alone, and return how often it printed each fingerprint."""
+        self._tests[test].ran_past_faults |= Condition.PAST_FAULTS in conditions
+        result = yield from self._run([test], conditions)
+        yield from self._attribute(result)
         return _counts(result)
 
     def _locate(
-        self, sought: list[Occurrence], tests: Sequence[str], whole: BatchResult
+        self, sought: Sequence[Occurrence], tests: Sequence[str], whole: BatchResult
     ) -> Steps[set[str]]:
-        """Runs these tests again in parts. Returns the fingerprints that came again."""
-        named = (
-            t for each in sought if len(each.suspects) <= _SUSPECTS_AT_ONCE for t in each.suspects
-        )
-        suspects = [test for test in dict.fromkeys(named) if test in tests][:_SUSPECTS_AT_ONCE]
-        parts = _halves(tests)
-        if suspects:
-            rest = [test for test in tests if test not in suspects]
-            parts = [*([test] for test in suspects), *([rest] if rest else [])]
-        if not self._budget.afford(self._suite, map(_fingerprint, sought), len(parts)):
+        """Run these tests again in parts, and return the fingerprints that came again."""
+        parts = _parts_to_try(sought, tests)
+        if not self._budget.spend(self._suite, map(_fingerprint, sought), len(parts)):
             return set()
         _log.info("%s: %d tests run in %d parts, to attribute", self._suite, len(tests), len(parts))
-        results = [each for ran in (yield tuple(map(_run_to_the_end, parts))) for each in ran]
+        by_part = yield tuple(self._run_to_the_end(part) for part in parts)
+        results = [result for of_part in by_part for result in of_part]
         if len(results) == len(parts):
-            yield from self._compare(filter(may_be_per_process, sought), whole, results)
-        yield tuple(map(self.attribute, results))
+            yield from self._find_per_process(sought, whole, results)
+        yield tuple(self._attribute(result) for result in results)
         return {fingerprint for result in results for fingerprint in _counts(result)}
 
-    def _compare(
-        self, sought: Iterable[Occurrence], whole: BatchResult, parts: list[BatchResult]
+    def _find_per_process(
+        self, sought: Sequence[Occurrence], whole: BatchResult, parts: Sequence[BatchResult]
     ) -> Steps[None]:
         """Tests' own leaks add up to the whole's. A library's handle comes again in every part."""
         runs = [whole, *(each for each in parts if each.process.used_cuda)]
         if len(runs) < 3 or any(each.process.ending is not Ending.NORMAL for each in runs):
             return
-        counts, shared = list(map(_counts, runs)), {}
-        for fingerprint in set(map(_fingerprint, sought)) - self.per_process.keys():
+        counts = [_counts(each) for each in runs]
+        candidates = {_fingerprint(each) for each in sought if may_be_per_process(each)}
+        shared = {}
+        for fingerprint in candidates - self.per_process.keys():
             in_whole, *in_parts = (each[fingerprint] for each in counts)
-            each_time, rest = divmod(sum(in_parts) - in_whole, len(in_parts) - 1)
-            if not rest and 0 < each_time <= min(in_parts):
+            each_time, remainder = divmod(sum(in_parts) - in_whole, len(in_parts) - 1)
+            if not remainder and 0 < each_time <= min(in_parts):
                 shared[fingerprint] = each_time
+        if not shared:
+            return
         # A leak that comes only sometimes could give those counts by chance, but hardly twice.
-        again = yield tuple(_run(each.tests) for each in runs if shared)
+        again = yield tuple(self._run(each.tests) for each in runs)
+        pairs = list(zip(counts, map(_counts, again), strict=True))
         for fingerprint, each_time in shared.items():
-            if [_counts(each)[fingerprint] for each in again] == [c[fingerprint] for c in counts]:
+            if all(first[fingerprint] == second[fingerprint] for first, second in pairs):
                 _log.info("%s: %s comes in every process", self._suite, fingerprint)
                 self.per_process[fingerprint] = each_time
 
@@ -277,8 +299,8 @@ class Search:
         shown_by: dict[str, dict[str, BatchResult]] = defaultdict(dict)
         for test in tests:
             for found in self._tests[test].findings.values():
-                ordinary = not found.finding.after_fault
-                if found.attribution is Attribution.CONFIRMED and found.batch and ordinary:
+                confirmed = found.attribution is Attribution.CONFIRMED
+                if found.batch and confirmed and not found.finding.after_fault:
                     for each in filter(may_be_per_process, found.batch.process.occurrences):
                         shown_by[_fingerprint(each)][test] = found.batch
         pairs = {
@@ -288,32 +310,38 @@ class Search:
         }
         yield tuple(self._compare_pair(pair, alone) for pair, alone in pairs.items())
 
-    def _compare_pair(self, pair: Sequence[str], alone: list[BatchResult]) -> Steps[None]:
-        both = yield from _run(pair)
-        yield from self._compare(filter(may_be_per_process, both.process.occurrences), both, alone)
+    def _compare_pair(self, pair: Sequence[str], alone: Sequence[BatchResult]) -> Steps[None]:
+        both = yield from self._run(pair)
+        yield from self._find_per_process(both.process.occurrences, both, alone)
 
     def release_per_process(self, test: str) -> None:
-        """Moves from the test to the batch what has since been shown to come in every process."""
+        """Move from the test to the batch what has since been shown to come in every process."""
         findings = self._tests[test].findings
         for site, found in list(findings.items()):
-            usual = self.per_process.get(found.finding.fingerprint, 0)
-            if found.batch and _counts(found.batch)[found.finding.fingerprint] <= usual:
+            finding = found.finding
+            if found.batch and self._comes_in_every_process(
+                finding.fingerprint, _counts(found.batch)
+            ):
                 del findings[site]
-                self._on_the_batch(Occurrence(found.finding, None, (), found.count), found.batch)
+                self._give_to_the_batch(Occurrence(finding, None, count=found.count), found.batch)
 
-    def _on_the_batch(self, occurrence: Occurrence, result: BatchResult) -> None:
-        usual = self.per_process.get(_fingerprint(occurrence), 0)
-        per_process = _counts(result)[_fingerprint(occurrence)] <= usual
-        found = occurrence.finding, occurrence.count, Attribution.BATCH, result, per_process
-        self.batch_findings.append(AttributedFinding(*found))
+    def _give_to_the_batch(self, occurrence: Occurrence, result: BatchResult) -> None:
+        found = AttributedFinding(
+            finding=occurrence.finding,
+            count=occurrence.count,
+            attribution=Attribution.BATCH,
+            batch=result,
+            per_process=self._comes_in_every_process(_fingerprint(occurrence), _counts(result)),
+        )
+        self.batch_findings.append(found)
 
     def _give_up(self, occurrence: Occurrence, result: BatchResult) -> None:
-        """It did not come again, or the budget is spent."""
+        """Place a finding that did not come again, or for which the budget is spent."""
         ran = result.process.tests
         suspects = [test for test in occurrence.suspects if test in ran]
         if len(suspects) == 1:
             self._tests[suspects[0]].add(occurrence, Attribution.STREAM, result)
             return
-        self._on_the_batch(occurrence, result)
+        self._give_to_the_batch(occurrence, result)
         for test in suspects or ran:
             self._tests[test].suspected = True

@@ -1,34 +1,43 @@
-"""Counts what a run has stored, and puts the verdict on it into its row."""
+"""Counts a run's results, and concludes its verdict from them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.queries.store.layout import key_of
 from cudasan_batch.queries.store.records import (
     FindingRow,
+    GateRules,
     ResultRow,
     RunRow,
     SuppressionUse,
     Verdict,
 )
 from cudasan_batch.workers.model.note import Note, NoteKind
-from cudasan_batch.workers.model.test import Outcome
 
-from .results import exit_code
+from .results import EXERCISED
 
-_EXERCISED = {Verdict.CLEAN, Verdict.FINDINGS}
+_IDLE = frozenset({Verdict.SKIPPED, Verdict.NO_CUDA})
 
 
 class Tally:
+    """All that the verdict needs to know of a run's rows, which may be millions."""
+
     def __init__(self) -> None:
         self.verdicts: Counter[Verdict] = Counter()
+        #: How many findings each rule suppressed.
         self.suppressed: Counter[str] = Counter()
-        #: Fingerprints that are not suppressed: of a process's own leaks, and of everything else.
+        #: The unsuppressed fingerprints of the leaks that come in every process.
         self.process_leaks: set[str] = set()
+        #: Every other unsuppressed fingerprint.
         self.defects: set[str] = set()
+        #: The rules that declared an error as expected.
         self.expected: set[str] = set()
-        self.unchecked = self.failed = self.flaky = 0
+        self.unchecked = 0
+        self.failed = 0
+        self.flaky = 0
+        #: The verdicts that each tool gave in each suite.
         self._by_suite: dict[tuple[str, str], set[Verdict]] = defaultdict(set)
         self._incomplete: set[tuple[str, str]] = set()
 
@@ -36,23 +45,23 @@ class Tally:
         for finding in findings:
             if finding.suppressed_by:
                 self.suppressed[finding.suppressed_by] += 1
+            elif finding.is_process_leak:
+                self.process_leaks.add(finding.fingerprint)
             else:
-                found = self.process_leaks if finding.is_process_leak else self.defects
-                found.add(finding.fingerprint)
+                self.defects.add(finding.fingerprint)
         for row in results:
-            failed = row.outcome == Outcome.FAILED
             self.verdicts[row.verdict] += 1
             self._by_suite[row.tool, row.suite].add(row.verdict)
-            self.unchecked += not row.was_checked
-            self.failed += failed and not row.had_fault
+            self.unchecked += not row.checked
+            self.failed += bool(row.fails_run)
             self.flaky += bool(row.flaky)
             self.expected.update(row.expected or ())
-            if failed or row.ended_early or not row.complete:
+            if row.ended_early or not row.complete:
                 self._incomplete.add((row.tool, row.suite))
 
     @property
     def exercised(self) -> bool:
-        return not _EXERCISED.isdisjoint(self.verdicts)
+        return not EXERCISED.isdisjoint(self.verdicts)
 
     @property
     def suites(self) -> set[str]:
@@ -61,27 +70,48 @@ class Tally:
     def idle_suites(
         self, exempt: Collection[str] = (), skipped: Collection[tuple[str, str]] = ()
     ) -> list[str]:
-        idle = {Verdict.SKIPPED, Verdict.NO_CUDA}
-        suites = {
-            suite: None
-            for (tool, suite), seen in self._by_suite.items()
-            if seen <= idle and (suite, tool) not in skipped
-        }
-        return [suite for suite in suites if suite not in exempt]
+        """Return the suites that gave some tool nothing to check.
+
+        `skipped` holds the pairs of a suite and a tool that were skipped on purpose.
+        """
+        idle = (
+            suite
+            for (tool, suite), verdicts in self._by_suite.items()
+            if verdicts <= _IDLE and (suite, tool) not in skipped and suite not in exempt
+        )
+        return list(dict.fromkeys(idle))
 
     def unexercised(
         self, exempt: Collection[str], skipped: Collection[tuple[str, str]] = ()
     ) -> list[Note]:
-        return [
-            Note(NoteKind.UNEXERCISED_SUITE, suite) for suite in self.idle_suites(exempt, skipped)
-        ]
+        suites = self.idle_suites(exempt, skipped)
+        return [Note(NoteKind.UNEXERCISED_SUITE, suite) for suite in suites]
 
     def whole_suites(self) -> list[int]:
+        """Return the keys of the suites that a tool checked in full."""
         return [
-            key_of(*key, None)
-            for key, verdicts in self._by_suite.items()
-            if key not in self._incomplete and verdicts & _EXERCISED
+            key_of(tool, suite, None)
+            for (tool, suite), verdicts in self._by_suite.items()
+            if (tool, suite) not in self._incomplete and verdicts & EXERCISED
         ]
+
+
+def gating_defects(run: RunRow, tally: Tally) -> set[str]:
+    """Return the fingerprints that fail the run, unless history knows them."""
+    rules = run.gate or GateRules()
+    if rules.fail_on == "never":
+        return set()
+    return tally.defects | tally.process_leaks if rules.fail_on_batch_leaks else tally.defects
+
+
+def _exit_code(run: RunRow, tally: Tally, failing: Collection[str]) -> Exit:
+    if failing:
+        return Exit.FINDINGS
+    if tally.unchecked or any(note.is_problem for note in run.remarks or ()):
+        return Exit.UNCHECKED
+    if tally.failed or (run.fail_on_flaky and tally.flaky):
+        return Exit.TEST_FAILED
+    return Exit.OK
 
 
 def concluded(
@@ -89,18 +119,13 @@ def concluded(
     tally: Tally,
     suppressions: list[SuppressionUse],
     failing: Collection[str],
+    *,
     interrupted: bool = False,
 ) -> RunRow:
-    """`run` already has its `problems`."""
-    code = exit_code(
-        interrupted=interrupted,
-        failing=failing,
-        unchecked=bool(run.problems or tally.unchecked),
-        tests_failed=bool(tally.failed or (run.fail_on_flaky and tally.flaky)),
-    )
+    """Return the run with its verdict. `failing` holds the fingerprints that fail it."""
     return replace(
         run,
-        exit_code=code,
+        exit_code=Exit.INTERRUPTED if interrupted else _exit_code(run, tally, failing),
         failing=sorted(failing),
         suppressions=suppressions,
         whole_suites=[] if run.filter else tally.whole_suites(),

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from cudasan_batch.orchestrator.settings.request import Request, Treatment
 from cudasan_batch.orchestrator.settings.schema import Suite
 from cudasan_batch.queries.store.records import TestId
-from cudasan_batch.workers.frameworks.arguments import is_python
 from cudasan_batch.workers.frameworks.command import COMMAND
 from cudasan_batch.workers.frameworks.ctest_entries import DISABLED
 from cudasan_batch.workers.frameworks.registry import framework
@@ -17,7 +16,6 @@ from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group, Outcome, Program, Test
 from cudasan_batch.workers.suites.listing import UNLISTED, Listing
 
-from .pools import Pools, left_on
 from .selection import Selection
 from .work import HostAffinity, SuiteKey, Work
 
@@ -84,7 +82,6 @@ class Plan:
         #: Those of the tests that are held back, and are not in the plan unless they are chosen.
         self.withheld = 0
         self._notes: dict[Note, None] = {}
-        self._pools = Pools()
         self._selection, self._listings = Selection(request), 0
         self._allowed_idle: set[str] = set()
         #: Those with a test that an override or CTest skips, that a tool's args leave out, and
@@ -97,7 +94,7 @@ class Plan:
 
     @property
     def notes(self) -> list[Note]:
-        return [*self._pools.notes(), *self._notes]
+        return list(self._notes)
 
     def note(self, notes: Sequence[Note]) -> None:
         self._notes |= dict.fromkeys(notes)
@@ -136,8 +133,7 @@ class Plan:
                 together = []
         self.work += part.work
         for work in part.work:
-            unchecked = work.tool == "memcheck" and not work.checks.reports_at_exit
-            if unchecked and is_python(work.program.argv):
+            if work.checks.python and work.checks.omits_leaks:
                 self._notes[Note(NoteKind.NO_LEAK_CHECK)] = None
         self._listings += len(listings)
         if listings and self._listings == listings[-1].total:
@@ -222,9 +218,6 @@ class Plan:
             work.program = replace(program, env={**program.env, **dict(treatment.env)})
             stated = request.settings.env, suite.env, request.env(suite, tool), dict(treatment.env)
             work.stated_env = frozenset(name for env in stated for name in env)
-            if not request.setting(suite, "keep_pools"):
-                work.with_pools = left_on(work.program, work.stated_env)
-                work.program = self._pools.turned_off(work.program, work.stated_env)
             work.checks = replace(
                 request.checks_of(suite, group, tool, treatment.sanitizer_args),
                 timeout=treatment.timeout,

@@ -36,16 +36,6 @@ class Work:
     unrecorded: bool = False
     #: The variables of `program` that come from the settings.
     stated_env: frozenset[str] = frozenset()
-    #: The program without our switches for pool allocators, if it has them.
-    with_pools: Program | None = None
-
-    def is_switched(self, idle_variables: tuple[str, ...]) -> bool:
-        """Whether one of those switches bears on a process that had no use for these variables."""
-        if not (pooled := self.with_pools):
-            return False
-        switches = (name for name, _ in self.program.env.items() - pooled.env.items())
-        in_use = any(not name.startswith(idle_variables) for name in switches)
-        return in_use or pooled.argv != self.program.argv
 
     @property
     def suite(self) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from cudasan_batch.orchestrator.events import TestsDecided
-from cudasan_batch.orchestrator.judge.facts import TestState
+from cudasan_batch.orchestrator.judge.facts import TestFacts
 from cudasan_batch.orchestrator.plan.candidates import Reason
 from cudasan_batch.orchestrator.plan.choice import Choice
 from cudasan_batch.orchestrator.plan.pacing import Pacing, Slices
@@ -19,9 +19,8 @@ from cudasan_batch.workers.model.note import Note, NoteKind
 _SHORTEST_TIMEOUT, _TIMES_USUAL = 60, 4
 
 
-def _solo_seconds(test: str, state: TestState) -> float:
-    ran = (a.batch for a in state.attempts if a.batch and test in a.batch.process.tests)
-    return max((batch.solo_seconds(test) for batch in ran), default=0)
+def _solo_seconds(facts: TestFacts) -> float:
+    return max((attempt.solo_seconds or 0 for attempt in facts.counted), default=0)
 
 
 class ChosenTests:
@@ -66,7 +65,7 @@ class ChosenTests:
         for test, state in event.tests.items():
             if (number := numbers.pop(test, None)) is None:
                 continue
-            self._pacing.decided(number, _solo_seconds(test, state))
+            self._pacing.decided(number, _solo_seconds(state))
             if not event.work.unrecorded:
                 why = self.choice.chosen.get(number)
                 self._reasons[why.reason if why else Reason.FIXTURE] += 1

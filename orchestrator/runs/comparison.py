@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from cudasan_batch.orchestrator.judge.gate import Tally
+from cudasan_batch.orchestrator.judge.gate import Tally, gating_defects
 from cudasan_batch.orchestrator.settings.schema import Settings
 from cudasan_batch.queries.history import changes as history
 from cudasan_batch.queries.history.branches import missing_suites
@@ -42,15 +42,8 @@ def with_missing_suites(run: RunRow, tally: Tally, store: Store) -> RunRow:
     return replace(run, missing_suites=missing)
 
 
-def candidates(run: RunRow, tally: Tally) -> set[str]:
-    """The fingerprints that fail the gate, unless history knows them."""
-    rules = run.gate or GateRules()
-    found = tally.defects | (tally.process_leaks if rules.fail_on_batch_leaks else set())
-    return set() if rules.fail_on == "never" else found
-
-
 def failing_fingerprints(run: RunRow, tally: Tally, open_store: Callable[[], Store]) -> set[str]:
     """Opening the store reads all of the run's rows, so that is done only if history is needed."""
-    found = candidates(run, tally)
+    found = gating_defects(run, tally)
     only_new = run.gate and run.gate.fail_on == "new"
     return found - _known(open_store(), run) if found and only_new else found

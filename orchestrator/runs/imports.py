@@ -5,17 +5,22 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import date
 from io import BufferedReader
 from pathlib import Path
 from typing import cast
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.orchestrator.judge.facts import Attempt, AttributedFinding
+from cudasan_batch.orchestrator.judge.facts import AttributedFinding
 from cudasan_batch.orchestrator.judge.gate import Tally, concluded
-from cudasan_batch.orchestrator.judge.results import judge
-from cudasan_batch.orchestrator.settings.rules import Suppressions, expected_in, unused_notes
+from cudasan_batch.orchestrator.judge.results import most_severe, settle
+from cudasan_batch.orchestrator.settings.rules import (
+    Suppressions,
+    expected_in,
+    silencing_rules,
+    unused_notes,
+)
 from cudasan_batch.orchestrator.settings.schema import Settings
 from cudasan_batch.queries.store.records import (
     Attribution,
@@ -23,25 +28,22 @@ from cudasan_batch.queries.store.records import (
     ResultRow,
     RunRow,
     TestId,
-    Verdict,
 )
 from cudasan_batch.queries.store.writer import RunWriter
-from cudasan_batch.workers.model.attempt import Observation
+from cudasan_batch.workers.model.attempt import Attempt, Observation, ProcessInfo
 from cudasan_batch.workers.model.errors import Unreadable
-from cudasan_batch.workers.model.finding import Finding, Kind
+from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.launches import Launched, Launches
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.process.saved_logs import read_log
 from cudasan_batch.workers.process.sessions import Log, Session
+from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.notices import Notice
 from cudasan_batch.workers.sanitizer.text import MAX_LINE_CHARS
 
 from .rows import LaunchRows, finding_row, folded, result_row
-
-#: When logs disagree about a test, the later of these wins: they are not tries of one another.
-GRAVITY = [Verdict.SKIPPED, Verdict.NO_CUDA, Verdict.CLEAN, Verdict.UNCHECKED, Verdict.FINDINGS]
 
 
 def _read(path: Path, secrets: Sequence[str]) -> Log:
@@ -86,80 +88,86 @@ def _with_ending(observed: Observation) -> Observation:
 
 
 def _attempts(session: Session, name: str) -> Iterator[tuple[str, Attempt]]:
-    outside, used_cuda = session.outside, Notice.NO_CUDA not in session.notices
+    """Yield the try that a session shows of each test. Without tests, it is one try of `name`."""
+    outside = session.outside
+    process = ProcessInfo(used_cuda=Notice.NO_CUDA not in session.notices)
     missing = outside.unchecked_reason
     if not session.tests:
         outcome = Outcome.CRASHED if Notice.DIED in session.notices else Outcome.UNKNOWN
-        yield name, Attempt(Observation(outcome, fault=outside.fault), None, missing, used_cuda)
+        yield name, Attempt(Observation(outcome, fault=outside.fault), process, missing)
     elif outside.fault:
         missing = missing or "a device fault outside any test ended the checks"
     for test, observed in session.tests.items():
-        yield test, Attempt(_with_ending(observed), None, missing, used_cuda)
+        yield test, Attempt(_with_ending(observed), process, missing)
         if observed.fault:
             missing = missing or "it ran after a device fault"
 
 
-@dataclass
 class Imported:
-    """The rows of some logs."""
+    """Turns the sessions of some logs into rows."""
 
-    settings: Settings
-    results: dict[TestId, ResultRow] = field(default_factory=dict)
-    findings: list[FindingRow] = field(default_factory=list)
-    #: Of the sessions that recorded launches. The test is None for what came outside any.
-    launches: dict[TestId, Launches] = field(default_factory=dict)
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._silenced = silencing_rules(settings, settings.silence_presets)
+        self.suppressions = Suppressions(settings.suppress, date.today())
+        #: Each test's result in each session.
+        self._results: dict[TestId, list[ResultRow]] = defaultdict(list)
+        self.findings: list[FindingRow] = []
+        #: The launches in the sessions that recorded any. The test is None for those outside any.
+        self.launches: dict[TestId, Launches] = {}
 
-    def __post_init__(self) -> None:
-        self.suppressions = Suppressions(self.settings.suppress, date.today())
+    @property
+    def results(self) -> dict[TestId, ResultRow]:
+        return {id: most_severe(rows) for id, rows in self._results.items()}
 
     def add(self, session: Session, name: str, tool: str, suite: str, log: str | None) -> None:
-        silenced = [rule.pattern for rule in self.settings.silence]
+        checks = Checks(
+            tool, silenced=self._silenced, expected=expected_in(self._settings.expect, suite)
+        )
         # With one test or none, there is no doubt about whose a finding is.
-        only = None if len(session.tests) > 1 else next(iter(session.tests), name)
-        own: dict[str | None, list[FindingRow]] = defaultdict(list)
-        parsed: dict[str | None, dict[str, Finding]] = defaultdict(dict)
+        only_test = None if len(session.tests) > 1 else next(iter(session.tests), name)
+        findings: dict[str | None, list[FindingRow]] = defaultdict(list)
         for occurrence in session.occurrences.values():
-            finding, test = occurrence.finding, occurrence.test or only
-            if not (finding.record.api and any(each.matches(finding) for each in silenced)):
+            if not checks.silences(occurrence.finding):
+                test = occurrence.test or only_test
                 attribution = Attribution.STREAM if test else Attribution.BATCH
-                found = AttributedFinding(finding, occurrence.count, attribution)
-                row = replace(finding_row(tool, suite, test, found, self.suppressions), log=log)
-                own[test].append(row)
-                parsed[test][finding.fingerprint] = finding
+                found = AttributedFinding(occurrence.finding, occurrence.count, attribution)
+                row = finding_row(tool, suite, test, found, self.suppressions)
+                findings[test].append(replace(row, log=log))
+
         # Leaks print at exit, and a log cannot be run again to find whose they are.
-        suspected = any(row.kind == Kind.LEAK and not row.suppressed_by for row in own[None])
-        rules = expected_in(self.settings.expect, suite)
+        suspected = any(row.kind == Kind.LEAK and not row.suppressed_by for row in findings[None])
         for test, attempt in _attempts(session, name):
-            judgement = judge(test, [attempt], own[test], parsed[test], rules, suspected)
-            own[test] = judgement.findings
-            result = result_row(tool, suite, test, judgement)
-            self._merge(replace(result, outcome=Outcome.UNKNOWN, log=log))
-        self.findings += (row for rows in own.values() for row in rows)
-        observations = [*session.tests.items(), (None if session.tests else name, session.outside)]
-        if any(observed.launches for _, observed in observations):
-            for owner, observed in observations:
-                launches = self.launches.setdefault((tool, suite, owner), {})
-                for symbol, each in (observed.launches or {}).items():
-                    launches[symbol] = launches.get(symbol, Launched()) + each
+            result = settle(test, [attempt], findings[test], checks.expected, suspected=suspected)
+            findings[test] = list(result.findings)
+            # How a test ended is its own job's business. An import only says what was checked.
+            stored = result_row(tool, suite, test, result)
+            stored = replace(stored, outcome=Outcome.UNKNOWN, fails_run=False, log=log)
+            self._results[stored.id].append(stored)
+        self.findings += (row for rows in findings.values() for row in rows)
+        self._add_launches(session, name, tool, suite)
+
+    def _add_launches(self, session: Session, name: str, tool: str, suite: str) -> None:
+        observations: dict[str | None, Observation] = {}
+        observations.update(session.tests.items())
+        observations[None if session.tests else name] = session.outside
+        if not any(observed.launches for observed in observations.values()):
+            return
+        for test, observed in observations.items():
+            launches = self.launches.setdefault((tool, suite, test), {})
+            for symbol, launched in (observed.launches or {}).items():
+                launches[symbol] = launches.get(symbol, Launched()) + launched
 
     def launch_rows(self) -> LaunchRows:
         rows = LaunchRows()
-        unchecked = {id[:2] for id, row in self.results.items() if not row.checked}
-        for id, launches in self.launches.items():
-            if id in self.results:
-                rows.add_test(self.results[id], launches)
+        results = self.results
+        unchecked = {(row.tool, row.suite) for row in results.values() if not row.checked}
+        for (tool, suite, test), launches in self.launches.items():
+            if test is None:
+                rows.add_outside(tool, suite, launches, (tool, suite) not in unchecked)
             else:
-                rows.add_outside(*id[:2], launches, id[:2] not in unchecked)
+                rows.add_test(results[tool, suite, test], launches)
         return rows
-
-    def _merge(self, row: ResultRow) -> None:
-        first = self.results.setdefault(row.id, row)
-        first.verdict = max(first.verdict, row.verdict, key=GRAVITY.index)
-        first.complete &= row.complete
-        first.checked, first.faulted = first.checked and row.checked, first.faulted or row.faulted
-        first.ended_early = first.ended_early or row.ended_early
-        first.reason = first.reason or row.reason
-        first.expected = sorted({*(first.expected or ()), *(row.expected or ())}) or None
 
 
 def store_logs(

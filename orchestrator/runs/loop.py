@@ -22,9 +22,9 @@ from cudasan_batch.orchestrator.execute.executor import (
 )
 from cudasan_batch.orchestrator.execute.listers import Lister, was_rebuilt
 from cudasan_batch.orchestrator.execute.turns import Turns
-from cudasan_batch.orchestrator.judge.attribution import Budget
-from cudasan_batch.orchestrator.judge.facts import TestState
-from cudasan_batch.orchestrator.judge.reruns import Attributor
+from cudasan_batch.orchestrator.judge.attribution import SearchBudget
+from cudasan_batch.orchestrator.judge.facts import TestFacts
+from cudasan_batch.orchestrator.judge.tracker import Tracker
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.schedule.demand import RecentDemand, demand_of, spare_gpus
 from cudasan_batch.orchestrator.schedule.scheduler import Ended, Preempt, Scheduler, Start
@@ -54,15 +54,15 @@ class Loop:
         self.accounts = Timekeeper()
         #: Each GPU that was left out or lost, and why.
         self.incidents: list[str] = []
-        self._attributors: dict[Work, Attributor] = {}
-        self._budget = Budget()
+        self._trackers: dict[Work, Tracker] = {}
+        self._budget = SearchBudget()
         self._names: dict[int, str] = {}
         self._reported = self._resized = 0.0
         self._demand = RecentDemand()
 
-    def undecided(self, work: Work) -> Mapping[str, TestState]:
+    def undecided(self, work: Work) -> Mapping[str, TestFacts]:
         """What is known of its tests that have run and have no final result."""
-        return self._attributors[work].undecided() if work in self._attributors else {}
+        return self._trackers[work].undecided() if work in self._trackers else {}
 
     def run(
         self, executor: Executor, lister: Lister, turns: Turns, gpu_wait: float, cluster: bool
@@ -120,8 +120,8 @@ class Loop:
     def _admit_work(self) -> None:
         queues = self._intake.take(self._lister)
         for queue in queues:
-            attributor = self._attributors[queue.work] = Attributor(queue, self._budget)
-            attributor.search.per_process |= self._recorder.process_leaks[queue.work.suite]
+            tracker = self._trackers[queue.work] = Tracker(queue, self._budget)
+            tracker.search.per_process |= self._recorder.process_leaks[queue.work.suite]
         if queues:
             self._scheduler.add_queues(queues)
         self._scheduler.share_listed = self._intake.share_listed
@@ -207,23 +207,23 @@ class Loop:
             said = "batch %d ended %s after %d tests and %.1f s"
             _log.info(said, batch.id, process.ending.name, len(process.tests), process.seconds)
             self.accounts.add_process(batch, result)
-            attributor = self._attributors[work := batch.queue.work]
-            attributor.on_result(batch.request, result)
+            tracker = self._trackers[work := batch.queue.work]
+            tracker.on_result(result)
             self._pass_on(work)
-            self._recorder.store_troubled(work, attributor.troubled_in(process))
+            self._recorder.store_troubled(work, tracker.troubled_in(process))
 
     def _pass_on(self, work: Work) -> None:
         """Announces what has been decided, and lets go of work that is finished."""
-        attributor = self._attributors[work]
-        tests, findings = attributor.take_decided()
+        tracker = self._trackers[work]
+        tests, findings = tracker.take_decided()
         if tests or findings:
             self.accounts.ended_once[work].update(tests)
             self._emit(TestsDecided(work, tests, findings))
-        if attributor.queue.undecided:
+        if tracker.queue.undecided:
             return
-        del self._attributors[work], self._scheduler.queues[work]
-        for other in [] if attributor.queue.passed else list(self._attributors):
-            if work in other.needs and other in self._attributors:
+        del self._trackers[work], self._scheduler.queues[work]
+        for other in [] if tracker.queue.passed else list(self._trackers):
+            if work in other.needs and other in self._trackers:
                 setup = next(iter(work.tests))
-                self._attributors[other].abandon(f"the fixture's setup {setup} did not pass")
+                self._trackers[other].abandon(f"the fixture's setup {setup} did not pass")
                 self._pass_on(other)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, get_args
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git
 from cudasan_batch.orchestrator.judge.gate import Tally, concluded
+from cudasan_batch.orchestrator.judge.results import most_severe
 from cudasan_batch.orchestrator.plan.contents import digest_of
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
 from cudasan_batch.orchestrator.settings.schema import FailOn
@@ -23,39 +24,14 @@ from cudasan_batch.queries.store.records import (
     GateRules,
     ResultRow,
     RunRow,
-    Verdict,
 )
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.note import Note, NoteKind
-from cudasan_batch.workers.model.test import Outcome
 
 from .comparison import failing_fingerprints, gate_rules, with_missing_suites
-from .imports import GRAVITY
 from .merge_parts import JobRun, check_together, missing_shards, parts_in, unsharded_filter
 from .provenance import against
 from .submitted import submitted_together
-
-
-def _gravest(rows: Sequence[ResultRow]) -> ResultRow:
-    """Of a test that several parts ran, such as a fixture. No part makes up for another."""
-    worst = max(
-        rows,
-        key=lambda row: (
-            not row.checked,
-            row.outcome == Outcome.FAILED and not row.faulted,
-            GRAVITY.index(row.verdict),
-        ),
-    )
-    found = next((row for row in rows if row.verdict == Verdict.FINDINGS), worst)
-    return replace(
-        worst,
-        verdict=max(worst.verdict, found.verdict, key=GRAVITY.index),
-        gpu_name=found.gpu_name,
-        complete=all(row.complete for row in rows),
-        flaky=any(row.flaky for row in rows),
-        ended_early=any(row.ended_early for row in rows),
-        reason=worst.reason or next(filter(None, (row.reason for row in rows)), None),
-    )
 
 
 def _weight(row: FindingRow) -> tuple[bool, bool]:
@@ -78,7 +54,7 @@ def copy_rows(parts: Sequence[RunRows], writer: RunWriter) -> Tally:
         for row in (row for rows in part.batches("findings") for row in rows):
             row.log = logs.get(row.log)
             findings[row.site] = max(findings.get(row.site, row), row, key=_weight)
-    last = [_gravest(rows) for rows in repeated.values()], list(findings.values())
+    last = [most_severe(rows) for rows in repeated.values()], list(findings.values())
     writer.add(*last)
     tally.add(*last)
     for table in TABLES[len(FIRST_TABLES) :]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.events import Listener, SuitesListed, TestsDecided
 from cudasan_batch.orchestrator.execute.listers import Lister
-from cudasan_batch.orchestrator.judge.facts import Attempt, TestState
+from cudasan_batch.orchestrator.judge.facts import TestFacts
 from cudasan_batch.orchestrator.plan.contents import CompiledKernels, Contents
 from cudasan_batch.orchestrator.plan.plan import Plan
 from cudasan_batch.orchestrator.plan.timings import load_history
@@ -20,6 +20,7 @@ from cudasan_batch.queries.store.layout import PLAN
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import KernelRow, RunRow, TestId
 from cudasan_batch.queries.store.writer import RunWriter
+from cudasan_batch.workers.model.attempt import Attempt
 from cudasan_batch.workers.suites.listing import Listing
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ class Planner:
                 self._writer.add_rows({"kernels": kernels})
         self._writer.update(run)
         for work, test, observed in part.settled:
-            self._emit(TestsDecided(work, {test: TestState([Attempt(observed)])}))
+            self._emit(TestsDecided(work, {test: TestFacts([Attempt(observed)])}))
         if self.complete:
             tests = sum(len(work.tests) for work in self.plan.work)
             tests += len(self.feed.choice.chosen) if self.feed else 0

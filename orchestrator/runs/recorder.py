@@ -1,177 +1,267 @@
 """Stores what a sweep finds and decides, as it happens."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from cudasan_batch.orchestrator.events import Event, FindingSeen, TestsDecided
-from cudasan_batch.orchestrator.judge.facts import (
-    Attempt,
-    AttributedFinding,
-    TestState,
-    attempts_before_resume,
-)
+from cudasan_batch.orchestrator.judge.facts import AttributedFinding, TestFacts
 from cudasan_batch.orchestrator.judge.gate import Tally
-from cudasan_batch.orchestrator.judge.results import judge
+from cudasan_batch.orchestrator.judge.results import Result, own_findings, settle
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.settings.rules import Suppressions
 from cudasan_batch.queries.store.records import Attribution, FindingRow, ResultRow, TestId
 from cudasan_batch.queries.store.writer import RunWriter
-from cudasan_batch.workers.model.attempt import Observation
+from cudasan_batch.workers.model.attempt import Attempt, Condition, Doubt, Observation, ProcessInfo
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.flags import filters_dropped
 
 from .command_line import absolute_command
-from .repeat import invocation_of
-from .rows import LaunchRows, finding_row, folded, result_row
+from .repeat import invocation_of, left_out_library_kernels
+from .rows import LaunchRows, attempt_of, finding_row, folded, result_row, tries_of
 
 _UNATTRIBUTED = "the run stopped before it could be tried again, or its findings attributed"
-
 _WAITING = "it was waiting to be tried again, or for its findings to be attributed"
+
+#: The notes that name the suites in which a result came about under a condition, or has a doubt.
+_NOTES_ON_SUITES: dict[Condition | Doubt, NoteKind] = {
+    Condition.SMALL_PADDING: NoteKind.SMALL_PADDING,
+    Condition.NO_ALLOCATION_ORDER: NoteKind.ALLOCATION_ORDER_UNCHECKED,
+    Doubt.POOL_PICKED: NoteKind.POOL_PICKED,
+    Doubt.CONFIGS_LEFT_OUT: NoteKind.CONFIGS_LEFT_OUT,
+}
+#: The kinds of note that results give rise to, in the order in which they are shown.
+_NOTES_ON_RESULTS = (
+    NoteKind.POOLS_OFF,
+    NoteKind.POOLS_NEEDED,
+    NoteKind.LIBRARY_KERNELS_LEFT_OUT,
+    NoteKind.UNRECOGNISED_LIBRARY,
+    NoteKind.FILTERS_DROPPED,
+    *_NOTES_ON_SUITES.values(),
+)
+
+
+class _ResultNotes:
+    """Gathers one note of each kind on how the results came about."""
+
+    def __init__(self, stored: Sequence[Note]) -> None:
+        self._names = {n.kind: set(n.names) for n in stored if n.kind in _NOTES_ON_RESULTS}
+        self._last_process: ProcessInfo | None = None
+
+    @property
+    def notes(self) -> list[Note]:
+        kinds = (kind for kind in _NOTES_ON_RESULTS if kind in self._names)
+        return [Note(kind, names=sorted(self._names[kind])) for kind in kinds]
+
+    def _add(self, kind: NoteKind, *names: str) -> None:
+        self._names.setdefault(kind, set()).update(names)
+
+    def add(self, work: Work, result: Result) -> None:
+        if result.needs_pools:
+            self._add(NoteKind.POOLS_NEEDED)
+        for doubt in result.attempt.observed.doubts:
+            self._add(_NOTES_ON_SUITES[doubt], work.suite)
+        if result.attempt.process is not self._last_process:
+            self._last_process = result.attempt.process
+            self._add_process(work, result.attempt.process)
+
+    def _add_process(self, work: Work, process: ProcessInfo) -> None:
+        for library in process.libraries.pools_off:
+            self._add(NoteKind.POOLS_OFF, library)
+        for library in process.libraries.unrecognised:
+            self._add(NoteKind.UNRECOGNISED_LIBRARY, library)
+        for condition in process.conditions:
+            if condition in _NOTES_ON_SUITES:
+                self._add(_NOTES_ON_SUITES[condition], work.suite)
+        if left_out_library_kernels(process):
+            self._add(NoteKind.LIBRARY_KERNELS_LEFT_OUT, work.tool)
+        if process.flags and filters_dropped(work.checks, process.flags):
+            self._add(NoteKind.FILTERS_DROPPED)
+
+
+def _earlier_attempts(provisional: Sequence[ResultRow]) -> dict[TestId, list[Attempt]]:
+    """Return the tries that tests made before the run was resumed."""
+    earlier = {}
+    for row in provisional:
+        made = [each for each in row.tries or () if each.outcome != Outcome.NOT_RUN or each.fault]
+        if any(each.counts for each in made):
+            earlier[row.id] = [attempt_of(each) for each in made]
+    return earlier
 
 
 class Recorder:
     """Each finding is stored provisionally when it is printed, so nothing later can lose it."""
 
     def __init__(self, writer: RunWriter, suppressions: Suppressions) -> None:
-        self._writer, self._suppressions = writer, suppressions
+        self._writer = writer
+        self._suppressions = suppressions
         self.tally = Tally()
-        self.notes: set[Note] = set()
+        self._notes = _ResultNotes(writer.run.remarks or ())
+        self._stored_notes = self._notes.notes
         #: The tests that have their final result.
         self.done: set[TestId] = set()
-        self._batch_sites: set[object] = set()
-        #: Of each suite, how often each of its processes' own leaks comes.
+        #: For each suite, how often each of its processes' own leaks comes.
         self.process_leaks: dict[str, dict[str, int]] = defaultdict(dict)
+        self._batch_sites: set[object] = set()
+        #: The provisional findings of each test, by their sites.
+        self._printed: dict[TestId, dict[object, FindingRow]] = defaultdict(dict)
+        # The rows that wait for the next `flush`.
         self._results: list[ResultRow] = []
         self._findings: list[FindingRow] = []
-        self._printed: dict[TestId, dict[object, FindingRow]] = defaultdict(dict)
         self._newly_printed: list[FindingRow] = []
         self._launches = LaunchRows()
-        *final, (results, findings) = writer.rows()
-        for rows in final:
-            self._count(*rows)
-        self._earlier = {r.id: r for r in results if r.outcome != Outcome.NOT_RUN or r.faulted}
-        for row in findings:
+
+        *final, (provisional_results, provisional_findings) = writer.rows()
+        for results, findings in final:
+            self._count(results, findings)
+        self._earlier = _earlier_attempts(provisional_results)
+        for row in provisional_findings:
             self._printed[row.id][row.site] = row
+
+    @property
+    def notes(self) -> list[Note]:
+        return self._notes.notes
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, FindingSeen) and not event.work.unrecorded:
-            occurrence, test = event.occurrence, event.occurrence.in_test
-            attribution = Attribution.STREAM if test else Attribution.BATCH
-            found = AttributedFinding(occurrence.finding, occurrence.count, attribution)
-            row = self._finding(event.work, test, found)
-            if self._printed[row.id].setdefault(row.site, row) is row:
-                self._newly_printed.append(row)
+            self._on_finding(event)
         elif isinstance(event, TestsDecided) and not event.work.unrecorded:
-            for row in (self._finding(event.work, None, found) for found in event.findings):
-                if row.site not in self._batch_sites:
-                    self._batch_sites.add(row.site)
-                    self._findings.append(row)
-            for test, state in event.tests.items():
-                result, findings, attempt = self._rows(event.work, test, state)
-                if event.work.checks.coverage and attempt.batch:
-                    self._add_launches(result, attempt.observed, attempt.batch.process.outside)
-                self._printed.pop(result.id, None)
-                self._results.append(result)
-                self._findings += findings
+            self._on_decided(event)
 
-    def _add_launches(self, result: ResultRow, observed: Observation, outside: Observation) -> None:
-        """Those from outside the tests go with the first test of their process."""
-        self._launches.add_test(result, observed.launches)
-        launches, outside.launches = outside.launches, None
-        self._launches.add_outside(result.tool, result.suite, launches, not outside.troubled)
+    def _on_finding(self, event: FindingSeen) -> None:
+        occurrence = event.occurrence
+        test = occurrence.in_test
+        attribution = Attribution.STREAM if test else Attribution.BATCH
+        found = AttributedFinding(occurrence.finding, occurrence.count, attribution)
+        row = self._finding_row(event.work, test, found)
+        stored = self._printed[row.id].get(row.site)
+        if stored is None or (row.host_stack and not stored.host_stack):
+            self._printed[row.id][row.site] = row
+            self._newly_printed.append(row)
+
+    def _on_decided(self, event: TestsDecided) -> None:
+        work = event.work
+        for found in event.findings:
+            row = self._finding_row(work, None, found)
+            if row.site not in self._batch_sites:
+                self._batch_sites.add(row.site)
+                self._findings.append(row)
+        for test, facts in event.tests.items():
+            result, result_row = self._settle(work, test, facts)
+            if work.checks.coverage and result.attempt.process.worker:
+                self._add_launches(result_row, result.attempt)
+            self._printed.pop(result_row.id, None)
+            self._results.append(result_row)
+            self._findings += result.findings
+
+    def _add_launches(self, row: ResultRow, attempt: Attempt) -> None:
+        """The launches from outside the tests go with the first test of their process."""
+        self._launches.add_test(row, attempt.observed.launches)
+        outside = attempt.process.outside
+        self._launches.add_outside(row.tool, row.suite, outside.launches, not outside.troubled)
+        outside.launches = None
 
     def add_log(self, gzipped: bytes) -> str:
         return self._writer.add_log(gzipped)
 
     def flush(self) -> None:
-        """Stores what has come since the last call. The final rows go whole or not at all."""
+        """Store what has come since the last call. The final rows go whole or not at all."""
         if self._newly_printed:
             self._writer.add([], self._newly_printed, final=False)
         if self._results or self._findings:
-            rows: dict[str, Sequence[object]] = {
-                "results": self._results,
-                "findings": self._findings,
-            }
-            self._writer.add_rows({**rows, **self._launches.take()})
+            self._store_notes()
+            launches = self._launches.take()
+            self._writer.add_rows(
+                {"results": self._results, "findings": self._findings, **launches}
+            )
             self._count(self._results, self._findings)
-        self._newly_printed, self._results, self._findings = [], [], []
+        self._newly_printed = []
+        self._results = []
+        self._findings = []
+
+    def _store_notes(self) -> None:
+        """A run that is resumed must still say how its earlier results came about."""
+        if self.notes != self._stored_notes:
+            self._stored_notes = self.notes
+            self._writer.update(self._writer.run.with_remarks(self.notes))
 
     def store_unfinished(
-        self, work: Work, tests: Mapping[str, TestState], why: str, every: bool = True
+        self, work: Work, tests: Mapping[str, TestFacts], why: str, *, every: bool = True
     ) -> None:
-        """A provisional result for each test of this work that has no final one.
+        """Store a provisional result for each test of this work that has no final one.
 
         Without `every`, a test against which there is nothing is left out of the run.
         """
-        results, findings = [], []
+        results: list[ResultRow] = []
+        findings: list[FindingRow] = []
         for test in work.tests:
-            id, state = (work.tool, work.suite, test), tests.get(test) or TestState()
-            if id in self.done or (id in self._earlier and not state.attempts):
+            id = (work.tool, work.suite, test)
+            facts = tests.get(test) or TestFacts()
+            if id in self.done or (id in self._earlier and not facts.counted):
                 continue
-            troubled = any(each.observed.troubled for each in state.attempts)
-            if not (every or troubled or state.findings or state.suspected or id in self._printed):
+            if not (every or facts.has_evidence or id in self._printed):
                 continue
-            attempts = state.attempts or [Attempt(Observation(unchecked_reason=why))]
-            state = replace(state, attempts=attempts)
-            result, own = self._provisional(work, test, state, _UNATTRIBUTED)
-            results.append(result)
-            findings += own
+            if not facts.counted:
+                not_run = Attempt(Observation(unchecked_reason=why))
+                facts = replace(facts, attempts=[*facts.attempts, not_run])
+            result, row = self._settle(work, test, _unfinished(facts, _UNATTRIBUTED))
+            results.append(row)
+            findings += result.findings
         self._writer.add(results, findings, final=False)
 
-    def store_troubled(self, work: Work, tests: Mapping[str, TestState]) -> None:
-        """Their crashes and faults must outlast a driver that is killed before their next try."""
-        tried = {test: state for test, state in tests.items() if state.attempts}
-        if tried and not work.unrecorded:
-            results = [self._provisional(work, *each, _WAITING)[0] for each in tried.items()]
-            self._writer.add(results, [], final=False)
+    def store_troubled(self, work: Work, tests: Mapping[str, TestFacts]) -> None:
+        """Store their tries, which must outlast a driver that is killed before the next."""
+        rows = [
+            self._settle(work, test, _unfinished(facts, _WAITING))[1]
+            for test, facts in tests.items()
+            if facts.counted and not work.unrecorded
+        ]
+        if rows:
+            self._writer.add(rows, [], final=False)
 
-    def _provisional(
-        self, work: Work, test: str, state: TestState, why: str
-    ) -> tuple[ResultRow, list[FindingRow]]:
-        attempts = [replace(each, missing=each.missing or why) for each in state.attempts]
-        return self._rows(work, test, replace(state, attempts=attempts))[:2]
-
-    def _count(self, results: list[ResultRow], findings: list[FindingRow]) -> None:
+    def _count(self, results: Sequence[ResultRow], findings: Sequence[FindingRow]) -> None:
         self.tally.add(results, findings)
         self.done.update(row.id for row in results)
-        if any(row.needs_pools for row in results):
-            self.notes.add(Note(NoteKind.POOLS_NEEDED))
         for row in findings:
             if row.test is None:
                 self._batch_sites.add(row.site)
             if row.is_process_leak:
                 self.process_leaks[row.suite][row.fingerprint] = row.occurrences
 
-    def _finding(self, work: Work, test: str | None, found: AttributedFinding) -> FindingRow:
+    def _finding_row(self, work: Work, test: str | None, found: AttributedFinding) -> FindingRow:
         row = finding_row(work.tool, work.suite, test, found, self._suppressions)
-        row.invocation = invocation_of(work, test, found.batch)
-        row.command = absolute_command(row.invocation) if row.invocation else None
+        if found.batch:
+            _add_invocation(row, work, found.batch.info)
         return row
 
-    def _unattributed(self, id: TestId, state: TestState) -> Iterable[FindingRow]:
-        """What was printed during the test by a process that no search got to look at."""
-        attributed = state.cleared | {each.finding.fingerprint for each in state.findings.values()}
-        printed = self._printed.get(id, {}).values()
-        return (row for row in printed if row.fingerprint not in attributed)
+    def _findings_of(self, work: Work, test: str, facts: TestFacts) -> Iterator[FindingRow]:
+        yield from folded(self._finding_row(work, test, each) for each in own_findings(facts))
+        # These were printed during the test by a process that no search got to look at.
+        attributed = facts.cleared | {each.finding.fingerprint for each in facts.findings.values()}
+        printed = self._printed.get((work.tool, work.suite, test), {})
+        yield from (row for row in printed.values() if row.fingerprint not in attributed)
 
-    def _rows(
-        self, work: Work, test: str, state: TestState
-    ) -> tuple[ResultRow, list[FindingRow], Attempt]:
-        id, attempts, findings = (work.tool, work.suite, test), state.attempts, []
-        if state.findings or id in self._printed:
-            findings = folded(self._finding(work, test, each) for each in state.findings.values())
-            findings += self._unattributed(id, state)
-        if earlier := self._earlier.get(id):
-            attempts = [*attempts_before_resume(earlier), *attempts]
-        parsed = {each.finding.fingerprint: each.finding for each in state.findings.values()}
-        judgement = judge(test, attempts, findings, parsed, work.checks.expected, state.suspected)
-        row = result_row(work.tool, work.suite, test, judgement)
-        flags = judgement.attempt.batch.process.flags if judgement.attempt.batch else ()
-        if flags and filters_dropped(work.checks, flags):
-            self.notes.add(Note(NoteKind.FILTERS_DROPPED))
+    def _settle(self, work: Work, test: str, facts: TestFacts) -> tuple[Result, ResultRow]:
+        id = (work.tool, work.suite, test)
+        attempts = [*self._earlier.get(id, ()), *facts.attempts]
+        has_findings = facts.findings or id in self._printed
+        findings = list(self._findings_of(work, test, facts)) if has_findings else ()
+        result = settle(test, attempts, findings, work.checks.expected, suspected=facts.suspected)
+        self._notes.add(work, result)
+        row = result_row(work.tool, work.suite, test, result)
+        row.tries = tries_of(attempts)
         if not row.complete or row.flaky or row.outcome == Outcome.FAILED:
-            row.invocation = invocation_of(work, test, judgement.attempt.batch)
-            row.command = absolute_command(row.invocation) if row.invocation else None
-        return row, judgement.findings, judgement.attempt
+            _add_invocation(row, work, result.attempt.process)
+        return result, row
+
+
+def _unfinished(facts: TestFacts, why: str) -> TestFacts:
+    """Return facts whose tries count against the test. Only a later try can make it checked."""
+    attempts = [replace(each, missing=each.missing or why) for each in facts.attempts]
+    return replace(facts, attempts=attempts)
+
+
+def _add_invocation(row: FindingRow | ResultRow, work: Work, process: ProcessInfo) -> None:
+    row.invocation = invocation_of(work, row.test, process)
+    row.command = absolute_command(row.invocation) if row.invocation else None

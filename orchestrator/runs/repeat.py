@@ -1,76 +1,82 @@
-"""The shell command that repeats a result."""
+"""Makes the invocation that repeats a result or a finding."""
 
 import re
 from dataclasses import replace
 
 from cudasan_batch.orchestrator.plan.work import Work
-from cudasan_batch.orchestrator.schedule.queue import BatchResult
-from cudasan_batch.orchestrator.settings.request import POOLS_OFF
 from cudasan_batch.workers.frameworks.registry import framework
+from cudasan_batch.workers.model.attempt import ProcessInfo
 from cudasan_batch.workers.model.invocation import Invocation, Variable
 from cudasan_batch.workers.model.secrets import Secrets, is_secret
 from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.python.library_kernels import EXCLUSIONS
 
 #: CTest goes back through CUB's wrapper, which this variable would have start a second sanitizer.
 _ONE_SANITIZER = ("CCCL_TEST_MODE",)
+_MAX_CTEST_ENTRIES = 50
+#: These flags are long, and only save time.
+_LIBRARY_FILTERS = frozenset(f"--kernel-name-exclude={each}" for each in EXCLUSIONS)
 
 
-def _variables(program: Program, idle: tuple[str, ...]) -> dict[str, str]:
-    """Secrets are left to the reader's own environment, and so are idle switches for pools."""
-    return {
-        name: value
-        for name, value in program.env.items()
-        if value is not None
-        and not is_secret(name)
-        and not (POOLS_OFF.get(name) == value and name.startswith(idle))
-    }
+def left_out_library_kernels(process: ProcessInfo) -> bool:
+    return not _LIBRARY_FILTERS.isdisjoint(process.flags)
 
 
-def _ctest_can_repeat(work: Work) -> bool:
-    """It passes on no arguments, and an entry's variables win over those that it is given."""
-    listed, program = work.group.program, work.program
+def _ctest_can_repeat(listed: Program, program: Program) -> bool:
+    """CTest passes on no arguments, and an entry's variables win over those that it is given."""
     return program.argv == listed.argv and program.env.items() >= listed.env.items()
 
 
 def _ctest_command(work: Work, test: str | None) -> list[str]:
     entries = work.group.entries
-    chosen = sorted({entries[test]} if test else set(entries.values()))[:50]
+    chosen = [entries[test]] if test else sorted(set(entries.values()))[:_MAX_CTEST_ENTRIES]
     names = "|".join(re.sub(r"[][\\.*+?^$()|]", r"\\\g<0>", entry) for entry in chosen)
     return ["ctest", "-V", "-R", f"^({names})$"]
 
 
-def invocation_of(work: Work, test: str | None, batch: BatchResult | None) -> Invocation | None:
-    """For one test, or for its whole suite."""
-    if not batch or not batch.process.flags:
+def invocation_of(work: Work, test: str | None, process: ProcessInfo) -> Invocation | None:
+    """Return what repeats one test, or its whole suite, as that process ran it."""
+    if not (process.worker and process.flags):
         return None
-    if batch.with_pools and work.with_pools:
-        work = replace(work, program=work.with_pools)
-    program, directory = work.program, work.group.ctest_directory
-    argv, needs = list(program.argv), []
-    unset: tuple[str, ...] = ()
+    switches = process.libraries
+    program = replace(
+        work.program,
+        argv=(*work.program.argv, *switches.arguments),
+        env={**work.program.env, **switches.variables},
+    )
+    directory = program.cwd
+    variables = {name: value for name, value in program.env.items() if value is not None}
+    arguments = list(program.argv)
     if test:
-        argv = framework(program.kind).repeat(program, work.tests[test])
-    if directory:  # Its variables are CTest's to give, and not ours to store.
-        ours = {k: v for k, v in program.env.items() if k in POOLS_OFF or k in work.stated_env}
-        if _ctest_can_repeat(work):
-            argv, unset = _ctest_command(work, test), _ONE_SANITIZER
-            program = replace(program, cwd=directory)
+        arguments = framework(program.kind).repeat(program, work.tests[test])
+    unset: tuple[str, ...] = ()
+    left_to_ctest: list[str] = []
+
+    if (
+        work.group.ctest_directory
+    ):  # An entry's variables are CTest's to give, and not ours to store.
+        ours = work.stated_env | switches.variables.keys()
+        variables = {name: value for name, value in variables.items() if name in ours}
+        if _ctest_can_repeat(work.group.program, program):
+            directory = work.group.ctest_directory
+            arguments = _ctest_command(work, test)
+            unset = _ONE_SANITIZER
         else:
-            needs = sorted(program.env.keys() - ours.keys()) + list(work.constraints.requires)
-        program = replace(program, env=ours)
-    env = _variables(program, batch.process.idle_variables)
+            left_to_ctest = [*sorted(program.env.keys() - ours), *work.constraints.requires]
+
     mask = Secrets(work.program.env).mask
     return Invocation(
-        directory=mask(program.cwd),
+        directory=mask(directory),
         unset=unset,
         variables=[
-            Variable(name=name, value=mask(value), is_switch=name in POOLS_OFF)
-            for name, value in env.items()
+            Variable(name=name, value=mask(value), is_switch=name in switches.variables)
+            for name, value in variables.items()
+            if not is_secret(name)  # The reader's own environment has those.
         ],
-        needs_hook=env.get("CUDASAN_NO_CUPY_POOL") == "1",
-        sanitizer=batch.worker.sanitizer,
-        flags=[mask(flag) for flag in batch.process.flags],
-        arguments=[mask(word) for word in argv],
-        test_file=work.tests[test].file or None if test else None,
-        left_to_ctest=needs,
+        needs_hook=switches.needs_hook,
+        sanitizer=process.worker.sanitizer,
+        flags=[mask(flag) for flag in process.flags if flag not in _LIBRARY_FILTERS],
+        arguments=[mask(word) for word in arguments],
+        test_file=(work.tests[test].file or None) if test else None,
+        left_to_ctest=left_to_ctest,
     )

@@ -3,31 +3,40 @@
 from collections.abc import Iterable, Sequence
 
 from cudasan_batch.orchestrator.judge.facts import AttributedFinding
-from cudasan_batch.orchestrator.judge.results import Judgement
+from cudasan_batch.orchestrator.judge.results import Result
 from cudasan_batch.orchestrator.settings.rules import Suppressions
 from cudasan_batch.queries.store.layout import kernel_key
-from cudasan_batch.queries.store.records import FindingRow, KernelRow, LaunchListRow, ResultRow
+from cudasan_batch.queries.store.records import (
+    AttemptRow,
+    FindingRow,
+    KernelRow,
+    LaunchListRow,
+    ResultRow,
+)
+from cudasan_batch.workers.model.attempt import Attempt, Condition, Observation, ProcessInfo
 from cudasan_batch.workers.model.finding import Kind, Severity
 from cudasan_batch.workers.model.launches import Launched, Launches
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.demangle import name_of_kernel
 from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION
 from cudasan_batch.workers.sanitizer.ownership import nvidia_library
+from cudasan_batch.workers.sanitizer.releases import known_false_report
 
 
 def finding_row(
     tool: str, suite: str, test: str | None, found: AttributedFinding, rules: Suppressions
 ) -> FindingRow:
-    finding, record = found.finding, found.finding.record
-    process_leak = found.per_process and record.kind is Kind.LEAK
-    return FindingRow(
+    finding = found.finding
+    record = finding.record
+    is_process_leak = found.per_process and record.kind is Kind.LEAK
+    row = FindingRow(
         tool=tool,
         suite=suite,
         test=test,
         fingerprint=finding.fingerprint,
         fingerprint_version=FINGERPRINT_VERSION,
         kind=record.kind,
-        severity=Severity.WARNING if process_leak else record.severity,
+        severity=Severity.WARNING if is_process_leak else record.severity,
         message=record.message,
         function=finding.function,
         kernel=finding.kernel,
@@ -39,7 +48,6 @@ def finding_row(
         device_stack=record.device_stack,
         host_stack=record.host_stack,
         raw=record.raw,
-        log=found.batch.log if found.batch else None,
         nvidia_library=nvidia_library(record),
         fingerprint_v1=finding.fingerprint_v1,
         after_fault=finding.after_fault,
@@ -47,45 +55,112 @@ def finding_row(
         other_access=record.other_access or None,
         api_call=record.api,
     )
+    if found.batch:
+        row.log = found.batch.log
+        row.known_false_report = known_false_report(found.batch.worker.sanitizer_version, finding)
+    return row
 
 
 def folded(findings: Iterable[FindingRow]) -> list[FindingRow]:
-    """One row for each result, fingerprint and line."""
+    """Return one row for each result, fingerprint and line."""
     rows: dict[object, FindingRow] = {}
     for row in findings:
-        if (first := rows.setdefault(row.site, row)) is not row:
+        first = rows.setdefault(row.site, row)
+        if first is not row:
             first.occurrences += row.occurrences
     return list(rows.values())
 
 
-def result_row(tool: str, suite: str, test: str, judgement: Judgement) -> ResultRow:
-    observed, batch = judgement.attempt.observed, judgement.attempt.batch
+def result_row(tool: str, suite: str, test: str, result: Result) -> ResultRow:
+    attempt = result.attempt
     row = ResultRow(
         tool=tool,
         suite=suite,
         test=test,
-        outcome=observed.outcome,
-        verdict=judgement.verdict,
-        complete=judgement.complete,
-        reason=judgement.reason,
-        checked=judgement.checked,
-        faulted=bool(observed.fault),
-        flaky=judgement.flaky,
-        ended_early=observed.ended_early or observed.outcome is Outcome.FAILED,
-        expected=judgement.expected or None,
-        needs_pools=judgement.needs_pools,
+        outcome=attempt.observed.outcome,
+        verdict=result.verdict,
+        complete=result.complete,
+        reason=result.reason,
+        checked=result.checked,
+        faulted=bool(attempt.observed.fault),
+        flaky=result.flaky,
+        ended_early=result.ended_early,
+        expected=result.expected or None,
+        needs_pools=result.needs_pools,
+        conclusive=result.conclusive,
+        fails_run=result.fails_run,
+        log=attempt.process.log,
     )
-    row.conclusive = row.complete and not row.ended_early and row.verdict in ("clean", "findings")
-    row.fails_run = row.outcome == Outcome.FAILED and not row.faulted
-    if batch:
-        worker, gpu = batch.worker, batch.worker.gpu
-        row.host, row.gpu_uuid, row.gpu_name = worker.host, gpu.uuid, gpu.name
-        row.driver_version, row.cuda_version = gpu.driver_version, gpu.cuda_version
+    if worker := attempt.process.worker:
+        row.host = worker.host
+        row.gpu_uuid = worker.gpu.uuid
+        row.gpu_name = worker.gpu.name
+        row.driver_version = worker.gpu.driver_version
+        row.cuda_version = worker.gpu.cuda_version
         row.sanitizer_version = worker.sanitizer_version
-        row.sanitizer_args, row.log = " ".join(batch.process.flags), batch.log
-    if batch and test in batch.process.tests and observed.outcome is not Outcome.NOT_RUN:
-        row.duration_s, row.solo_s = observed.seconds, batch.solo_seconds(test)
+        row.sanitizer_args = " ".join(attempt.process.flags)
+    if attempt.solo_seconds is not None:
+        row.duration_s = attempt.observed.seconds
+        row.solo_s = attempt.solo_seconds
     return row
+
+
+def _attempt_row(attempt: Attempt) -> AttemptRow:
+    observed = attempt.observed
+    process = attempt.process
+    return AttemptRow(
+        outcome=observed.outcome,
+        message=observed.reason,
+        unchecked_reason=observed.unchecked_reason,
+        missing=attempt.missing,
+        fault=observed.fault,
+        ended_early=observed.ended_early,
+        logged_errors=observed.logged_errors,
+        used_cuda=process.used_cuda,
+        alone=process.alone,
+        conditions=sorted(process.conditions),
+        counts=attempt.counts,
+        duration_s=observed.seconds or None,
+        host=process.host,
+        gpu_uuid=process.gpu_uuid,
+        log=process.log,
+    )
+
+
+def attempt_of(row: AttemptRow) -> Attempt:
+    """Return the attempt that a row stores, for a run that is resumed."""
+    observed = Observation(
+        outcome=Outcome(row.outcome),
+        seconds=row.duration_s or 0.0,
+        reason=row.message,
+        unchecked_reason=row.unchecked_reason,
+        fault=row.fault,
+        ended_early=row.ended_early,
+        logged_errors=tuple(row.logged_errors),
+    )
+    process = ProcessInfo(
+        conditions=frozenset(map(Condition, row.conditions)),
+        alone=row.alone,
+        used_cuda=row.used_cuda,
+        host=row.host,
+        gpu_uuid=row.gpu_uuid,
+        log=row.log,
+    )
+    return Attempt(observed, process, row.missing, row.counts)
+
+
+def tries_of(attempts: Sequence[Attempt]) -> list[AttemptRow] | None:
+    """Return the rows of a test's tries, or None if its result's own columns say it all.
+
+    That is so for nearly every test, and halves what a large sweep writes.
+    """
+    if len(attempts) == 1:
+        attempt = attempts[0]
+        observed = attempt.observed
+        unusual_process = attempt.process.alone or attempt.process.conditions
+        if not (unusual_process or attempt.missing or observed.troubled or observed.logged_errors):
+            return None
+    return [_attempt_row(attempt) for attempt in attempts]
 
 
 class LaunchRows:

@@ -16,7 +16,7 @@ from cudasan_batch.orchestrator.execute.opening import open_executor
 from cudasan_batch.orchestrator.execute.ray_session import ClusterError
 from cudasan_batch.orchestrator.execute.target import Placement
 from cudasan_batch.orchestrator.execute.turns import Turns
-from cudasan_batch.orchestrator.judge.gate import Tally, concluded
+from cudasan_batch.orchestrator.judge.gate import Tally, concluded, gating_defects
 from cudasan_batch.orchestrator.schedule.scheduler import Scheduler
 from cudasan_batch.orchestrator.settings.request import Request
 from cudasan_batch.orchestrator.settings.rules import unused_notes
@@ -28,7 +28,7 @@ from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.secrets import MASK, is_secret
 
-from .comparison import candidates, failing_fingerprints, gate_rules, with_missing_suites
+from .comparison import failing_fingerprints, gate_rules, with_missing_suites
 from .loop import Loop
 from .planner import Planner, StoredPlan
 from .provenance import repository_root
@@ -155,8 +155,7 @@ class Sweep:
         incidents = list(dict.fromkeys(self._loop.incidents))[:_MAX_INCIDENTS]
         remarks += [Note(NoteKind.GPU_INCIDENT, detail=each) for each in incidents]
         earlier = [note for note in writer.run.remarks or () if not note.is_problem]
-        remarks += plan.notes if plan.size or plan.withheld else earlier
-        remarks += sorted(recorder.notes, key=lambda note: note.kind)
+        remarks += [*recorder.notes, *plan.notes] if plan.size or plan.withheld else earlier
         if not (obstacles or request.choosing):
             remarks += unused_notes(settings.expect, tally.expected)
         run = replace(
@@ -183,10 +182,10 @@ class Sweep:
         except WriteError as error:  # The store's server is away. `resume` asks it again.
             stopped = Note(NoteKind.STOPPED, detail=str(error))
             run = replace(run.with_remarks([*(run.remarks or ()), stopped]), status="interrupted")
-            failing = set() if request.fail_on == "new" else candidates(run, tally)
+            failing = set() if request.fail_on == "new" else gating_defects(run, tally)
         interrupted = bool(obstacles and self._stop.reason)
         uses = request.suppressions.uses(tally.suppressed)
-        run = concluded(run, tally, uses, failing, interrupted)
+        run = concluded(run, tally, uses, failing, interrupted=interrupted)
         writer.publish(run)
         return Exit(run.exit_code or 0)
 

@@ -4,16 +4,16 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cached_property
 from itertools import islice
 
 from cudasan_batch.orchestrator.plan.timings import MIN_STARTUP, SuiteHistory
 from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.workers.model.attempt import USUAL, Condition, Conditions, ProcessInfo
 from cudasan_batch.workers.model.gpu import WorkerInfo
-from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.process.batch import ProcessResult
-from cudasan_batch.workers.sanitizer.checks import Checks
 
 _MAX_BATCH = 50_000
 
@@ -26,7 +26,11 @@ _HEAVY = 4
 
 #: Once processes are being cut short, a batch has this many times the tests that one gets through.
 #: With 10% of 5,000 tests faulting, whole batches passed 1.26 million names to 1,002 processes.
-_AHEAD, _FEWEST = 4, 16
+_AHEAD = 4
+_FEWEST_AHEAD = 16
+
+#: So that a test which took no measurable time still weighs something.
+_LIGHTEST = 1e-5
 
 
 class Need(Enum):
@@ -41,9 +45,24 @@ class Need(Enum):
 
 
 @dataclass(frozen=True)
+class RunRequest:
+    """Asks for one process."""
+
+    tests: Sequence[str]
+    need: Need = Need.BATCH
+    conditions: Conditions = USUAL
+    #: Whether it only tells if a record also comes without our allocator.
+    is_control: bool = False
+    #: It is set if the process runs to attribute a finding, and so must run as it is.
+    on_result: Callable[["BatchResult"], None] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class BatchResult:
     """A process's result, with what only the driver knows about it."""
 
+    request: RunRequest
+    #: The request's tests, less those that the process gave back.
     tests: Sequence[str]
     process: ProcessResult
     worker: WorkerInfo
@@ -52,66 +71,80 @@ class BatchResult:
     slowdown: float = 1
     #: If it was preempted to share out its tests, into how many parts.
     parts: int = 0
-    #: As in its request.
-    with_pools: bool = False
+
+    @cached_property
+    def info(self) -> ProcessInfo:
+        return ProcessInfo(
+            conditions=self.request.conditions,
+            alone=len(self.tests) == 1,
+            crowded=self.process.crowded,
+            used_cuda=self.process.used_cuda,
+            flooded=self.process.flooded,
+            host=self.worker.host,
+            gpu_uuid=self.worker.gpu.uuid,
+            worker=self.worker,
+            flags=self.process.flags,
+            libraries=self.process.libraries,
+            log=self.log,
+            outside=self.process.outside,
+        )
 
     def solo_seconds(self, test: str) -> float:
-        """With the GPU to itself, and without CUDA's start, for which the first test pays."""
+        """Estimate a test's time with the GPU to itself, and without the start of CUDA."""
         tests = self.process.tests
         seconds = tests[test].seconds
-        if len(tests) > 1 and test == next(iter(tests)):
+        if len(tests) > 1 and test == next(iter(tests)):  # The first test pays for that start.
             second = next(islice(tests.values(), 1, None)).seconds
             seconds = max(seconds - 2 * MIN_STARTUP, min(seconds, second))
         return seconds / self.slowdown
 
 
-@dataclass(frozen=True)
-class RunRequest:
-    tests: Sequence[str]
-    need: Need = Need.BATCH
-    #: Set if it runs to attribute a finding, and so must run as it is.
-    on_result: Callable[[BatchResult], None] | None = None
-    #: Whether a memory fault is to end only its kernel.
-    past_faults: bool = False
-    #: Whether its pool allocators are to be left on.
-    with_pools: bool = False
-
-    def program(self, work: Work) -> Program:
-        return work.with_pools if self.with_pools and work.with_pools else work.program
-
-    def checks(self, work: Work) -> Checks:
-        return work.checks.past_faults() if self.past_faults else work.checks
-
-
 class SuiteQueue:
     def __init__(self, work: Work, history: SuiteHistory) -> None:
-        self.work, self.history = work, history
+        self.work = work
+        self.history = history
         usual = statistics.fmean(history.seconds.values() or [1])
-        self._weights = {test: max(history.seconds.get(test, usual), 1e-5) for test in work.tests}
+        self._weights = {t: max(history.seconds.get(t, usual), _LIGHTEST) for t in work.tests}
+        #: Batches that are already made up. They go first.
+        self.requests: deque[RunRequest] = deque()
+        self.waiting: dict[Need, deque[str]] = {need: deque() for need in Need}
+        self.waiting[Need.BATCH].extend(self._in_order(work.tests))
+        #: The weight of all that is waiting.
+        self.weight = self.weigh(work.tests)
+        #: Suites with findings go first, and then those with the longest tests.
+        self.rank = not history.had_findings, -max(self._weights.values()), -self.weight
+        self.undecided = len(work.tests)
+        #: Whether every test that is decided has passed.
+        self.passed = True
+        #: The conditions that every further process gets.
+        self.conditions = USUAL
+        self._own_conditions: dict[str, Conditions] = {}
+        mean_name = statistics.fmean(len(test) + 1 for test in work.tests)
+        self._most_named = min(_MAX_BATCH, int(math.sqrt(_FILTER_COPIES / mean_name)))
+        self._tests_run = 0
+        self._processes_cut_short = 0
+
+    def _in_order(self, tests: Iterable[str]) -> list[str]:
+        """Put first the tests that ended their process, then those with findings or long ones."""
+        history = self.history
         heavy = _HEAVY * statistics.fmean(self._weights.values())
 
         def rank(test: str) -> tuple[bool, bool, float]:
             weight = self._weights[test]
-            known = test not in history.ended_process, test not in history.had_findings
-            return *known, -weight * (weight > heavy)
+            return (
+                test not in history.ended_process,
+                test not in history.had_findings,
+                -weight if weight > heavy else 0,
+            )
 
-        #: Batches that are already made up. They go first.
-        self.requests: deque[RunRequest] = deque()
-        self.waiting: dict[Need, deque[str]] = {need: deque() for need in Need}
-        self.waiting[Need.BATCH].extend(sorted(work.tests, key=rank))
-        #: Of all that is waiting.
-        self.weight = self.weigh(work.tests)
-        #: Suites with findings go first, and then those with the longest tests.
-        self.rank = not history.had_findings, -max(self._weights.values()), -self.weight
-        self.undecided, self.passed = len(work.tests), True
-        #: Tests that were running when racecheck reached its cap on hazards.
-        self.over_hazard_cap: set[str] = set()
-        mean_name = statistics.fmean(len(test) + 1 for test in work.tests)
-        self._most_named = min(_MAX_BATCH, int(math.sqrt(_FILTER_COPIES / mean_name)))
-        self._tests_run = self._cut_short = 0
+        return sorted(tests, key=rank)
 
     def weigh(self, tests: Iterable[str]) -> float:
         return sum(map(self._weights.__getitem__, tests))
+
+    def require(self, test: str, condition: Condition) -> None:
+        """Have every later try of this test run under a condition."""
+        self._own_conditions[test] = self._own_conditions.get(test, USUAL) | {condition}
 
     @property
     def next_need(self) -> Need | None:
@@ -123,26 +156,44 @@ class SuiteQueue:
         return next((need for need, tests in self.waiting.items() if tests), None)
 
     def take(self, weight: float, most: int = _MAX_BATCH) -> RunRequest:
-        """The next request, or else tests of about this weight: at least one, `most` at most."""
+        """Return the next request, or else from one to `most` tests of about this weight."""
         need = self.next_need
         assert need
         request = self.requests.popleft() if self.requests else self._batch(need, weight, most)
         self.weight = self.weight - self.weigh(request.tests) if self.next_need else 0
-        return request
+        return self._with_conditions(request)
+
+    def _with_conditions(self, request: RunRequest) -> RunRequest:
+        conditions = request.conditions | self.conditions
+        for test in self._own_conditions.keys() & request.tests if self._own_conditions else ():
+            conditions |= self._own_conditions[test]
+        return replace(request, conditions=conditions)
+
+    def _most_tests(self, need: Need, weight: float, most: int) -> int:
+        tests = self.waiting[need]
+        if self.work.isolate or need is Need.ALONE or tests[0] in self.history.ended_process:
+            return 1
+        is_whole_program = len(tests) == self.work.program.listed <= most and weight >= self.weight
+        if not is_whole_program:  # Only a whole program needs no names.
+            most = min(most, self._most_named)
+        if self._processes_cut_short and need is Need.BATCH:
+            ahead = _AHEAD * self._tests_run // self._processes_cut_short
+            most = min(most, max(_FEWEST_AHEAD, ahead))
+        return most
 
     def _batch(self, need: Need, weight: float, most: int) -> RunRequest:
+        """Take tests from the front, as long as they need the same conditions as the first."""
+        most = self._most_tests(need, weight, most)
         tests = self.waiting[need]
-        if not (len(tests) == self.work.program.listed <= most and weight >= self.weight):
-            most = min(most, self._most_named)  # Only a whole program needs no names.
-        if self._cut_short and need is Need.BATCH:
-            most = min(most, max(_FEWEST, _AHEAD * self._tests_run // self._cut_short))
-        if self.work.isolate or need is Need.ALONE or tests[0] in self.history.ended_process:
-            most = 1
+        conditions = self._own_conditions.get(tests[0])
+        taken = self._weights[tests[0]]
         batch = [tests.popleft()]
-        taken = self._weights[batch[0]]
-        while tests and len(batch) < most and taken + self._weights[tests[0]] / 2 <= weight:
+        while tests and len(batch) < most:
+            next_weight = self._weights[tests[0]]
+            if taken + next_weight / 2 > weight or self._own_conditions.get(tests[0]) != conditions:
+                break
+            taken += next_weight
             batch.append(tests.popleft())
-            taken += self._weights[batch[-1]]
         return RunRequest(batch, need)
 
     def take_last_half(self) -> RunRequest:
@@ -150,7 +201,7 @@ class SuiteQueue:
         waiting = self.waiting[Need.BATCH]
         tests = [waiting.pop() for _ in range(min(len(waiting) // 2, self._most_named // 2))]
         self.weight -= self.weigh(tests)
-        return RunRequest(tests[::-1])
+        return self._with_conditions(RunRequest(tests[::-1]))
 
     def add(self, tests: Sequence[str], need: Need) -> None:
         if need is Need.BATCH:
@@ -164,10 +215,11 @@ class SuiteQueue:
         self.weight += self.weigh(request.tests)
 
     def add_parts(self, tests: Sequence[str], count: int) -> None:
-        """As that many batches."""
+        """Queue these tests as that many batches."""
         count = min(count, len(tests))
         for part in range(count):
-            start, end = (n * len(tests) // count for n in (part, part + 1))
+            start = part * len(tests) // count
+            end = (part + 1) * len(tests) // count
             self.add_request(RunRequest(tests[start:end]))
 
     def drain(self, need: Need) -> list[str]:
@@ -176,6 +228,7 @@ class SuiteQueue:
         self.weight -= self.weigh(tests)
         return tests
 
-    def count_process(self, tests_run: int, cut_short: bool) -> None:
+    def count_process(self, tests_run: int, *, cut_short: bool) -> None:
         self._tests_run += tests_run
-        self._cut_short += cut_short
+        if cut_short:
+            self._processes_cut_short += 1

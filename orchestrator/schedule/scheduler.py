@@ -136,8 +136,15 @@ class Scheduler:
         del self.running[batch.id]
         for gpu in batch.gpus:
             del gpu.batches[batch.id]
-        slowdown, worker = batch.tuner.slowdown(result.crowded), batch.gpus[0].worker
-        return batch, BatchResult(batch.tests, result, worker, log, slowdown, batch.parts or 0)
+        return batch, BatchResult(
+            request=batch.request,
+            tests=batch.tests,
+            process=result,
+            worker=batch.gpus[0].worker,
+            log=log,
+            slowdown=batch.tuner.slowdown(result.crowded),
+            parts=batch.parts or 0,
+        )
 
     def assign(self, now: float) -> list[Order]:
         return [*self._end_probes_and_surplus(now), *self._fill(now), *self._take_over(now)]
@@ -221,9 +228,8 @@ class Scheduler:
         more = tuple(gpu.worker.gpu.uuid for gpu in gpus[1 : work.gpus])
         paths = files_of(work.program, tests) & work.files.keys()
         files = {path: work.files[path] for path in paths}
-        raised = not queue.over_hazard_cap.isdisjoint(request.tests)
-        program, checks = request.program(work), request.checks(work)
-        return Start(gpus[0].id, Batch(batch.id, program, tests, checks, more, files, raised))
+        checks = work.checks.under(request.conditions)
+        return Start(gpus[0].id, Batch(batch.id, work.program, tests, checks, more, files))
 
     def _take_back(self, batch: RunningBatch, parts: int, why: str) -> Order:
         _log.info("batch %d gives up tests %s", batch.id, why)

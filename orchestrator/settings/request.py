@@ -14,7 +14,6 @@ from cudasan_batch.workers.frameworks.arguments import is_python
 from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.secrets import is_secret
 from cudasan_batch.workers.model.test import Group
-from cudasan_batch.workers.python.hook import cudasan_allocators as allocators
 from cudasan_batch.workers.sanitizer.checks import Checks, Option
 from cudasan_batch.workers.sanitizer.flags import TOOLS, parse_options
 from cudasan_batch.workers.suites.model import Source
@@ -23,16 +22,6 @@ from .loading import SettingsFile, find_settings
 from .rules import Suppressions, expected_in, silencing_rules
 from .schema import Override, Settings, Suite, Tunables
 from .suite_choice import Shard, choose_suites
-
-#: A pool hands out parts of one large allocation, inside which an overrun is not an error.
-POOLS_OFF = {
-    allocators.TORCH: allocators.TORCH_BACKEND,
-    allocators.JAX: allocators.JAX_ALLOCATOR,
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    "GTEST_CUDF_RMM_MODE": "cuda",
-    "CUDF_PANDAS_RMM_MODE": "cuda",
-    allocators.CUPY: "1",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +80,11 @@ def _first(*values: Any) -> Any:
 def _from(root: str, path: str | None) -> str | None:
     """A bare name is left for PATH."""
     return os.path.join(root, os.path.expanduser(path)) if path and "/" in path else path
+
+
+def _autotune(configs: int | str | None) -> str:
+    """Return the value of CUDASAN_AUTOTUNE, whose offset takes other configurations each day."""
+    return f"{configs}:{date.today().toordinal()}" if isinstance(configs, int) else "all"
 
 
 def _digest(file: SettingsFile) -> str:
@@ -188,11 +182,7 @@ class Request:
             kind=self.flags.kind or suite.kind,
             args=suite.args,
             cwd=suite.cwd,
-            env={
-                **({} if self.setting(suite, "keep_pools") else POOLS_OFF),
-                **self.settings.env,
-                **suite.env,
-            },
+            env={**self.settings.env, **suite.env},
             python=_from(self.flags.cwd, self.flags.python)
             or _from(self.file.root, self.setting(suite, "python"))
             or "python3",
@@ -238,9 +228,6 @@ class Request:
         self, suite: Suite, tool: str, python: bool = False, overriding: Sequence[str] = ()
     ) -> Checks:
         options: list[Option] = []
-        # An interpreter frees next to nothing when it exits, so every live array would be a leak.
-        if tool == "memcheck" and not _first(self._tunable(suite, tool, "leak_check"), not python):
-            options.append(("leak-check", "no"))
         if path := self._tunable(suite, tool, "nvidia_suppressions"):
             if not os.path.isfile(path := os.path.join(self.file.root, path)):
                 raise UsageError(f"{self.file.path}: nvidia_suppressions: {path} does not exist")
@@ -252,9 +239,17 @@ class Request:
         options += parse_options(overriding)
         options += parse_options(self.flags.sanitizer_args)
         silenced = silencing_rules(self.settings, self.setting(suite, "silence_presets"))
-        checks = Checks(tool, options=tuple(options), silenced=silenced, coverage=self.coverage)
-        return replace(
-            checks, max_records=self._tunable(suite, tool, "max_records") or checks.max_records
+        return Checks(
+            tool,
+            options=tuple(options),
+            silenced=silenced,
+            max_records=self._tunable(suite, tool, "max_records") or Checks.max_records,
+            coverage=self.coverage,
+            python=python,
+            leak_check=self._tunable(suite, tool, "leak_check"),
+            keep_pools=bool(self.setting(suite, "keep_pools")),
+            library_kernels=bool(self.setting(suite, "library_kernels")),
+            autotune=_autotune(self.setting(suite, "autotune_configs")),
         )
 
     def checks_of(

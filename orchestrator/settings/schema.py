@@ -49,6 +49,8 @@ class Scope(Tunables):
     python: str | None = None
     libraries: tuple[str, ...] = ()
     keep_pools: bool | None = None
+    library_kernels: bool | None = None
+    autotune_configs: Count | Literal["all"] | None = None
     allow_unexercised: bool | None = None
     data: tuple[str, ...] = ()
     silence_presets: tuple[Literal["cuda-python", "nccl", "mpi", "jax"], ...] | None = None

@@ -295,6 +295,8 @@ class FindingRow:
     api_call: ApiCall | None = None
     #: What repeats it. `command` is its text, for users' SQL.
     invocation: Invocation | None = None
+    #: Why it may be false, if NVIDIA's release notes say so of the sanitizer that printed it.
+    known_false_report: str | None = None
 
     @property
     def finding(self) -> Finding:

@@ -12,14 +12,16 @@ from cudasan_batch.orchestrator import api, events
 from cudasan_batch.orchestrator.cli.app import app
 from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.orchestrator.settings import schema
-from cudasan_batch.orchestrator.settings.request import POOLS_OFF
 from cudasan_batch.queries.read.saved_queries import saved_queries
 from cudasan_batch.queries.read.user_sql import open_views
 from cudasan_batch.queries.store.connection import VIEWS
 from cudasan_batch.queries.store.layout import COLUMNS
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import Verdict
+from cudasan_batch.workers.model.attempt import Pools
 from cudasan_batch.workers.model.finding import Kind
+from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.python.switches import switches_for
 from cudasan_batch.workers.sanitizer.flags import TOOLS
 from standins.commands import rows
 from standins.manual import ROOT, page, sources
@@ -103,7 +105,8 @@ def test_every_environment_variable():
     # A name is read from a mapping called env, environ or environment, or has our prefix.
     read = r"""(?:\benv(?:iron|ironment)?(?:\.get\(|\.setdefault\(|\[)|envvar=)"([A-Z_]+)"[,)\]]"""
     text = "\n".join(sources())
-    names = {*re.findall(read, text), *re.findall(r'"(CUDASAN_\w+)"', text), *POOLS_OFF}
+    switches = switches_for(Program("command", ("true",), "/"), {}, Pools.OFF, "all").variables
+    names = {*re.findall(read, text), *re.findall(r'"(CUDASAN_\w+)"', text), *switches}
     # Ray tells its workers the first, and is told the second. The third is only a prefix.
     internal = {"RAY_RAYLET_PID", "PYTHONUSERBASE", "CUDASAN_NO_CUPY"}
     assert names - internal - set(ENVIRONMENT.code) == set()

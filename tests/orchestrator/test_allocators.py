@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from standins.bench import CLEAN, OVERRUN, RACE
+from standins.bench import CLEAN, OVERRUN
 from standins.in_process import sweep
 
+UNINITIALIZED = "@cuda now initcheck.uninit_read"
 CUDA, GENERIC = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 OURS, OWN = "backend:cudaMallocAsync", "roundup_power2_divisions:[64:8,128:2]"
 #: Each reads its settings as it is imported.
@@ -38,7 +39,7 @@ def seen_by_libraries(bench, settings="", before=""):
 )
 def test_allocators_are_stream_ordered_unless_pools_are_kept(bench, settings, expected):
     seen, notes = seen_by_libraries(bench, settings)
-    assert (seen, "any use of PyTorch, CuPy, JAX" in notes) == (expected, not settings)
+    assert (seen, "off for CuPy, JAX, PyTorch" in notes) == (expected, not settings)
 
 
 @pytest.mark.parametrize(
@@ -77,8 +78,8 @@ def test_a_test_that_needs_its_pool_passes_and_says_what_may_be_hidden(bench):
 
 
 def test_what_was_found_without_the_pool_is_kept(bench):
-    source = f"import torch\nif torch.seen: print('{RACE}'); exit(1)"
-    swept = python(bench, source, tools=["racecheck"])
+    source = f"import torch\nif torch.seen: print('{UNINITIALIZED}'); exit(1)"
+    swept = python(bench, source, tools=["initcheck"])
     assert (swept.code, swept.rows[0].needs_pools, len(swept.findings)) == (1, True, 1)
 
 

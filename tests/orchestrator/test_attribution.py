@@ -5,7 +5,7 @@ import random
 import pytest
 
 from cudasan_batch.orchestrator.judge import attribution as search
-from cudasan_batch.orchestrator.judge import reruns
+from cudasan_batch.orchestrator.judge import tracker
 from standins.bench import CLEAN, OVERRUN, RACE
 from standins.in_process import sweep
 
@@ -136,7 +136,7 @@ def test_a_program_that_never_starts_a_test_is_given_up_on(bench):
     swept = sweep(bench, bench.gtest({"A.SetUp": "segv", **{f"A.{n}": CLEAN for n in range(300)}}))
     assert {result.verdict for result in swept.results.values()} == {"unchecked"}
     assert len(swept.results) == 300
-    assert len(swept.batches) <= 2 * reruns.PROCESSES_PER_BREAKAGE
+    assert len(swept.batches) <= 2 * tracker.PROCESSES_PER_BREAKAGE
 
 
 def test_a_flood_is_stopped(bench):

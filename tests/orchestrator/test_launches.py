@@ -22,7 +22,7 @@ ZOO = "_ZN3zoo14write_past_endIiLi1EEEvPT_i"
 
 
 def findings_of(swept):
-    own = {"run_id": "", "log": None, "command": None}
+    own = {"run_id": "", "log": None, "command": None, "invocation": None}
     return sorted((replace(row, **own) for row in swept.findings), key=lambda row: str(row.site))
 
 
@@ -87,7 +87,9 @@ def test_only_the_tests_with_findings_run_again_for_their_stacks(bench):
     cases = {"A.One": launch("scan"), "A.Two": API_ERRORS, "A.Three": launch("scan")}
     swept = covered(bench, bench.gtest(cases), settings='[[silence]]\nlibrary = "zoo"')
     assert (swept.code, swept.findings) == (0, [])
-    first, second = commands_in(swept.first_log)
+    assert swept.batches == [list(cases), ["A.Two"]]
+    logs = [swept.read_log(bench.store / each.log) for each in swept.results["A.Two"].tries]
+    first, second = (commands_in(log)[0] for log in logs)
     assert "--dump-kernel-launches" in first and "backtrace" not in second and "dump" not in second
     assert second.endswith("--gtest_filter=A.Two")
 

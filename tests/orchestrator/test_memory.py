@@ -3,7 +3,7 @@
 import pytest
 
 from cudasan_batch.orchestrator import events
-from cudasan_batch.orchestrator.judge.reruns import MAX_HANGS
+from cudasan_batch.orchestrator.judge.tracker import MAX_HANGS
 from standins.bench import CLEAN, DATA, RACE
 from standins.in_process import sweep
 

@@ -186,7 +186,7 @@ def test_the_note_on_pools_is_true_of_the_suite(bench, strings, settings, librar
     suite = bench.gtest({"A.T": [CLEAN, "sh cat /proc/$PPID/cmdline > arguments"]})
     suite.write_bytes(suite.read_bytes() + strings)
     notes = [note for note in sweep(bench, suite, settings=settings).run.notes if "Pool" in note]
-    assert [f"tests of {library} " in note for note in notes] == [True] * bool(library)
+    assert [f"off for {library} " in note for note in notes] == [True] * bool(library)
     assert ("--rmm_mode=cuda" in (bench.path / "arguments").read_text()) == argument
 
 

@@ -5,8 +5,12 @@ import pytest
 from standins.bench import CLEAN, DATA, OVERRUN, RACE
 from standins.commands import command, rows
 from standins.in_process import sweep
+from standins.logs import prefixed
 
 API_ERROR = "@cuda now memcheck.api_error"
+
+
+UNINITIALIZED = "@cuda now initcheck.uninit_read"
 
 
 def suppressing(kind, more=""):
@@ -34,18 +38,40 @@ def test_a_known_flood_that_is_no_fault_leaves_its_test_unchecked(bench):
     assert (swept.code, len(swept.batches)) == (3, 1)
 
 
+XLA_COPY = prefixed(
+    "Use-after-free on allocation of size 4,356 bytes at 0x2a9a002c00",
+    "    Saved host backtrace up to driver entry point at error",
+    "        Host Frame: stream_executor::gpu::Stream::Memcpy(void*) [0x1] in xla_cuda_plugin.so",
+    "",
+)
+
+
 @pytest.mark.parametrize(
-    ("log", "kind", "verdict"),
+    ("steps", "tool", "settings", "verdict", "code"),
     [
-        ("initcheck.bug_then_segv", "uninit*", "unchecked"),
-        ("memcheck.global_write", "inv*", "findings"),
+        (
+            [UNINITIALIZED, "sh kill -SEGV $PPID"],
+            "initcheck",
+            suppressing("uninit*"),
+            "unchecked",
+            3,
+        ),
+        ([OVERRUN], "memcheck", suppressing("inv*"), "findings", 0),
+        ([OVERRUN], "memcheck", "", "findings", 1),
+        (["@cuda now {copy}"], "memcheck", "", "clean", 0),
+        (["@cuda now {copy}"], "memcheck", "silence_presets = []", "findings", 1),
     ],
 )
-def test_an_import_is_judged_as_a_sweep_is(bench, log, kind, verdict):
-    settings = bench.write("cudasan.toml", suppressing(kind))
-    command(bench.store, "import", DATA / f"recordings/2025.3/{log}.log", "--config", settings)
-    assert bench.latest("verdict, checked", "results") == [(verdict, verdict == "findings")]
-    assert bench.latest("exit_code", "runs") == [(0 if verdict == "findings" else 3,)]
+def test_an_import_is_judged_as_a_sweep_is(bench, steps, tool, settings, verdict, code):
+    copy = bench.write("memcheck.copy.log", XLA_COPY).with_suffix("")
+    suite = bench.gtest({"A.T": [step.format(copy=copy) for step in steps]})
+    swept = sweep(bench, suite, tools=[tool], settings=settings)
+    (row,) = swept.rows
+    log = bench.store / row.log
+    command(bench.store, "import", log, "--config", bench.path / "cudasan.toml")
+    assert (row.verdict, swept.code) == (verdict, code)
+    assert bench.latest("verdict, checked", "results") == [(verdict, row.checked)]
+    assert bench.latest("exit_code", "runs") == [(code,)]
 
 
 def test_a_silent_fault_that_does_not_repeat_is_not_forgotten(bench):

@@ -2,7 +2,8 @@
 
 import io
 
-from cudasan_batch.orchestrator.runs.imports import GRAVITY, Imported
+from cudasan_batch.orchestrator.judge.results import BY_SEVERITY
+from cudasan_batch.orchestrator.runs.imports import Imported
 from cudasan_batch.orchestrator.settings.schema import Settings
 from cudasan_batch.workers.model.names import base_name
 from cudasan_batch.workers.process.saved_logs import read_log
@@ -33,7 +34,7 @@ def results(content):
 
 
 def verdict(content):
-    return max((row.verdict for row in results(content)), key=GRAVITY.index)
+    return max((row.verdict for row in results(content)), key=BY_SEVERITY.index)
 
 
 def prefixed(*lines):

@@ -1,9 +1,9 @@
-"""Drives the scheduler and the attributor with no process and no clock, to see them decide."""
+"""Drives the scheduler and the tracker with no process and no clock, to see them decide."""
 
 from dataclasses import dataclass, field
 
-from cudasan_batch.orchestrator.judge.attribution import Budget
-from cudasan_batch.orchestrator.judge.reruns import Attributor
+from cudasan_batch.orchestrator.judge.attribution import SearchBudget
+from cudasan_batch.orchestrator.judge.tracker import Tracker
 from cudasan_batch.orchestrator.plan.timings import SuiteHistory
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
@@ -89,7 +89,7 @@ class Night:
         self.histories = {suite.name: SuiteHistory() for suite in suites}
         before = last.histories if last else {suite.name: SuiteHistory() for suite in suites}
         queues = [SuiteQueue(suite.work(), before[suite.name]) for suite in suites]
-        self._attributors = {queue: Attributor(queue, Budget()) for queue in queues}
+        self._trackers = {queue: Tracker(queue, SearchBudget()) for queue in queues}
         self.scheduler.add_queues(queues)
         self._gpus = {id: {} for id in range(gpus)}
         for id in self._gpus:
@@ -155,12 +155,12 @@ class Night:
                 self._decide(batch, result)
 
     def _decide(self, batch, result):
-        attributor, work = self._attributors[batch.queue], batch.queue.work
-        attributor.on_result(batch.request, result)
+        tracker, work = self._trackers[batch.queue], batch.queue.work
+        tracker.on_result(result)
         seconds = self.histories[work.suite].seconds
-        for test, state in attributor.take_decided()[0].items():
+        for test, state in tracker.take_decided()[0].items():
             assert test not in seconds and not state.attempts[-1].unchecked_reason
-            seconds[test] = state.attempts[-1].batch.solo_seconds(test)
+            seconds[test] = state.attempts[-1].solo_seconds
         if not batch.queue.undecided:
             assert seconds.keys() == work.tests.keys()
             del self.scheduler.queues[work]

@@ -17,6 +17,9 @@ A cue is a line that the program writes to descriptor $STANDIN_FD:
     @cuda half NAME       the first line of a record, and no more of it
     @cuda slowly          a first CUDA call that comes after a minute
     @cuda malloc          an allocation that fails, and the API errors that follow from that
+    @cuda large           the same, but only with over 512 bytes of padding
+    @cuda greedy          a launch that the sanitizer lacks memory for, unless it synchronizes
+    @cuda early [own]     a use before allocation, under cudaMallocAsync or with `own`
     @cuda launch SYMBOL [BLOCKS [TIMES]]   launches of this kernel
 
 NAME:KERNEL renames the recording's functions, which makes it another defect.
@@ -38,6 +41,12 @@ PREFIX = "========="
 IGNORED = (13, 25)
 OUT_OF_MEMORY = 'cudaErrorMemoryAllocation (error 2) due to "out of memory"'
 UNAVAILABLE = 'cudaErrorDevicesUnavailable (error 46) due to "busy or unavailable"'
+TOO_EARLY = "is potentially made before memory is allocated"
+UNTRACKED_LAUNCH = (
+    "Internal Sanitizer Error: The Sanitizer encountered an error while launching k and didn't"
+    " track the launch. Errors might go undetected. (Unable to allocate enough memory to perform"
+    " the requested operation)"
+)
 HAZARD_CAP = "NV_COMPUTE_SANITIZER_MAX_RACECHECK_HAZARDS"
 
 
@@ -101,6 +110,14 @@ class Session:
             record = renamed(records("racecheck.race_read_write")[0], kernel)
             self.report(record.replace("[1024 ", f"[{hazards} "))
 
+    def early_use(self, always):
+        stream_ordered = always or "cudaMallocAsync" in os.environ.get(
+            "PYTORCH_CUDA_ALLOC_CONF", ""
+        )
+        if stream_ordered and self.flags.get("--track-stream-ordered-races") == "all":
+            self.report(records("memcheck.global_write")[0].replace("is out of bounds", TOO_EARLY))
+            self.dead = not self.past_faults
+
     def report(self, record):
         if self.flags.get("--show-backtrace") == "device":
             lines = record.splitlines(True)
@@ -147,7 +164,11 @@ class Session:
             )
         elif verb == "half":
             self.write(records(argument)[0].splitlines(True)[0])
-        elif verb == "malloc":
+        elif verb == "early":
+            self.early_use(always=argument == "own")
+        elif verb == "greedy" and "--force-synchronization-limit" not in self.flags:
+            self.report(f"{PREFIX} {UNTRACKED_LAUNCH}\n{PREFIX} \n")
+        elif verb == "malloc" or (verb == "large" and int(self.flags.get("--padding", 0)) > 512):
             self.replay("memcheck.api_error")
         elif verb == "hazards" and int(argument) > self.hazards_left:
             self.report(records(f"{WILD}/more/hazard-cap")[1])

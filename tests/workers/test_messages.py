@@ -218,3 +218,26 @@ def test_an_ordinary_defect_is_doubted_in_no_release(lines):
 )
 def test_initcheck_leaks_stream_ordered_memory_until_its_fix(version, leaks):
     assert leaks_stream_ordered_memory(version) == leaks
+
+
+def test_a_deadlock_with_no_barrier_address_has_its_place():
+    header = (
+        "Deadlock detected in Syncthreads called by threads starting at (0,0,0) in block (0,0,0),"
+        " (active mask: 0xffffffff) at wait+0x1190 in app.cu:98"
+    )
+    (finding,) = findings(prefixed("COMPUTE-SANITIZER", header, ""))
+    assert (finding.function, finding.line) == ("wait", 98)
+
+
+def test_our_own_python_frames_are_no_part_of_a_fingerprint():
+    def api_error(*frames):
+        lines = [f"        Host Frame: {frame}" for frame in frames]
+        header = (
+            'Program hit cudaErrorInvalidValue (error 1) due to "x" on CUDA API call to cudaFree.'
+        )
+        backtrace = "    Saved host backtrace up to driver entry point at error"
+        return findings(prefixed("COMPUTE-SANITIZER", header, backtrace, *lines, ""))[0]
+
+    own = ["launch in /p/ops.py:3", "forward in /p/model.py:9"]
+    hooked = api_error(own[0], "run in /x/cudasan_autotune_triton.py:40", own[1])
+    assert hooked.fingerprint == api_error(*own).fingerprint

@@ -1,9 +1,11 @@
-"""An attempt is one try of one test."""
+"""An attempt is one try of one test: how it ended, and under which conditions."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from .finding import Finding
+from .gpu import WorkerInfo
 from .launches import Launches
 from .test import Outcome
 
@@ -18,6 +20,40 @@ class Pools(StrEnum):
     #: Libraries that can do so call cudaMalloc and cudaFree for every buffer.
     UNCACHED = "uncached"
     KEPT = "kept"
+
+
+class Condition(StrEnum):
+    """A way in which a try differs from a usual one."""
+
+    #: Pools are off in the libraries' other way, for a test that fails under the usual way.
+    OTHER_ALLOCATOR = "other-allocator"
+    POOLS_KEPT = "pools-kept"
+    SMALL_PADDING = "small-padding"
+    #: A memory fault ends only its kernel.
+    PAST_FAULTS = "past-faults"
+    HIGHER_HAZARD_CAP = "higher-hazard-cap"
+    #: The sanitizer waits for each launch, which lowers its own use of memory.
+    SYNCHRONIZED = "synchronized"
+    #: The use of memory before its stream-ordered allocation is not reported.
+    NO_ALLOCATION_ORDER = "no-allocation-order"
+    #: The kernels of PyTorch and of NVIDIA's libraries are checked too.
+    LIBRARY_KERNELS = "library-kernels"
+    #: Records have host stacks, which a sweep with coverage usually does without.
+    HOST_STACKS = "host-stacks"
+    NO_LAUNCHES = "no-launches"
+
+
+Conditions = frozenset[Condition]
+USUAL: Conditions = frozenset()
+#: The conditions that choose an allocator. A try has at most one of them.
+ALLOCATORS: Conditions = frozenset({Condition.OTHER_ALLOCATOR, Condition.POOLS_KEPT})
+
+
+class Doubt(StrEnum):
+    """Why a defect may be hidden in a test, although the sanitizer watched all of it."""
+
+    POOL_PICKED = "pool-picked"
+    CONFIGS_LEFT_OUT = "configs-left-out"
 
 
 @dataclass(slots=True)
@@ -39,19 +75,32 @@ class Observation:
     #: The faults and the failed allocations in the driver's log, by CUDA's numbers for them.
     logged_errors: tuple[int, ...] = ()
     launches: Launches | None = None
+    doubts: tuple[Doubt, ...] = ()
 
     def __reduce__(self) -> tuple[object, ...]:
-        """As for `Test`."""
-        notes = self.reason, self.unchecked_reason, self.fault, self.ended_early
-        return Observation, (self.outcome, self.seconds, *notes, self.logged_errors, self.launches)
+        """A batch sends thousands, and a dataclass with slots is slow to pickle by default."""
+        return Observation, (
+            self.outcome,
+            self.seconds,
+            self.reason,
+            self.unchecked_reason,
+            self.fault,
+            self.ended_early,
+            self.logged_errors,
+            self.launches,
+            self.doubts,
+        )
 
     @property
     def troubled(self) -> bool:
+        """Whether it ended badly, faulted, or was not watched throughout."""
         return self.outcome in BAD_OUTCOMES or bool(self.unchecked_reason or self.fault)
 
 
 @dataclass(slots=True)
 class Occurrence:
+    """A finding as one process printed it, `count` times."""
+
     finding: Finding
     #: The test that was running.
     test: str | None
@@ -62,4 +111,75 @@ class Occurrence:
     @property
     def in_test(self) -> str | None:
         """The test that was running, unless the host stack names another."""
-        return self.test if self.test in (self.suspects or [self.test]) else None
+        if self.suspects and self.test not in self.suspects:
+            return None
+        return self.test
+
+
+@dataclass(frozen=True, kw_only=True)
+class LibraryUse:
+    """What a process was given on behalf of the GPU libraries that it used."""
+
+    variables: Mapping[str, str] = field(default_factory=dict)
+    arguments: tuple[str, ...] = ()
+    #: Whether some of the variables are for our start-up hook.
+    needs_hook: bool = False
+    #: The libraries whose pools the sweep turned off.
+    pools_off: tuple[str, ...] = ()
+    #: Whether one of those has a second way to run without its pool.
+    has_other_allocator: bool = False
+    #: The libraries that the start-up hook left alone, because it does not know their version.
+    unrecognised: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ProcessInfo:
+    """The process in which a try ran. A log or an earlier sitting of a run tells only a part."""
+
+    conditions: Conditions = USUAL
+    #: Whether it was given only one test.
+    alone: bool = False
+    #: Whether other processes shared its GPU at any time.
+    crowded: bool = False
+    used_cuda: bool = True
+    #: Whether it was stopped for printing too many records.
+    flooded: bool = False
+    host: str | None = None
+    gpu_uuid: str | None = None
+    worker: WorkerInfo | None = None
+    #: The sanitizer's flags that say what is checked.
+    flags: tuple[str, ...] = ()
+    libraries: LibraryUse = field(default_factory=LibraryUse)
+    #: The path of its log within the store.
+    log: str | None = None
+    outside: Observation = field(default_factory=lambda: Observation(Outcome.PASSED))
+
+    @property
+    def allocator(self) -> Conditions:
+        return self.conditions & ALLOCATORS
+
+
+#: It stands for the process of a test that never ran.
+NO_PROCESS = ProcessInfo()
+
+
+@dataclass(slots=True)
+class Attempt:
+    observed: Observation
+    process: ProcessInfo = NO_PROCESS
+    #: What the end of its process left unchecked, through no fault of the test.
+    missing: str | None = None
+    #: Whether it has a say in the test's outcome. If not, it can only add findings.
+    counts: bool = True
+    #: How long it would have taken with the GPU to itself. None if it did not run to an end.
+    solo_seconds: float | None = None
+
+    @property
+    def unchecked_reason(self) -> str | None:
+        """Why the sanitizer may have missed a defect. A device fault explains a crash."""
+        observed = self.observed
+        if observed.unchecked_reason:
+            return observed.unchecked_reason
+        if observed.outcome is Outcome.CRASHED and not observed.fault:
+            return observed.reason or self.missing
+        return self.missing

@@ -14,7 +14,6 @@ from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.node.shipping.model import ShippingError
 from cudasan_batch.workers.node.shipping.site import Site
 from cudasan_batch.workers.process.batch import Batch, BatchProgress, Ending, ProcessResult
-from cudasan_batch.workers.process.host_stacks import with_host_stacks
 from cudasan_batch.workers.process.launcher import Processes
 from cudasan_batch.workers.process.monitor import OutputMonitor
 from cudasan_batch.workers.process.runner import Restore, run_batch
@@ -205,8 +204,7 @@ class Worker:
     def _run(self, batch: Batch, monitor: OutputMonitor) -> None:
         def run(here: Batch, restore: Restore) -> ProcessResult:
             gpus = [self._gpu.uuid, *batch.more_gpus]
-            rest = self._sanitizer, gpus, self._processes, restore
-            return with_host_stacks(here, monitor, lambda b, m: run_batch(b, m, *rest))
+            return run_batch(here, monitor, self._sanitizer, gpus, self._processes, restore)
 
         if not self._early_canaries:
             self._canaries[batch.checks.tool].before()

@@ -1,10 +1,12 @@
 """What the driver asks of a worker, and what it hears back."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from cudasan_batch.workers.model.attempt import Observation, Occurrence
+from cudasan_batch.workers.model.attempt import Condition, LibraryUse, Observation, Occurrence
+from cudasan_batch.workers.model.finding import Finding
 from cudasan_batch.workers.model.gpu import Memory
 from cudasan_batch.workers.model.test import Outcome, Program, Test
 from cudasan_batch.workers.sanitizer.checks import Checks
@@ -21,7 +23,6 @@ class Batch:
     more_gpus: tuple[str, ...] = ()
     #: The files that it runs, as they were when its tests were listed.
     files: Mapping[str, FileState] = field(default_factory=dict)
-    raise_hazard_cap: bool = False
 
 
 class Ending(Enum):
@@ -35,10 +36,22 @@ class Ending(Enum):
     PREEMPTED = auto()
     #: It ran out of memory beside other processes.
     OUT_OF_MEMORY = auto()
+    #: It was ended because our own choice of checks or allocator was about to spoil a test.
+    WRONG_CONDITIONS = auto()
     #: One of its files is not as it was listed.
     CHANGED = auto()
     #: The worker went away. Only what it had passed on by then is known.
     LOST = auto()
+
+
+#: After these endings, what the last test did says nothing about it.
+CAUSED_BY_THE_SWEEP = frozenset({Ending.OUT_OF_MEMORY, Ending.WRONG_CONDITIONS})
+
+
+def likeness(finding: Finding, test: str | None) -> tuple[object, ...]:
+    """Return what a record has both with and without its host stack."""
+    record = finding.record
+    return test, record.kind, record.subtype, record.device_stack[:1], record.other_access[:1]
 
 
 @dataclass
@@ -70,7 +83,12 @@ class ProcessResult:
     flooded: bool = False
     changed_file: str | None = None
     flags: tuple[str, ...] = ()
-    #: The prefixes of the variables of libraries that it did not use.
-    idle_variables: tuple[str, ...] = ()
+    libraries: LibraryUse = field(default_factory=LibraryUse)
+    #: With `Ending.WRONG_CONDITIONS`, the condition that its last tests need.
+    needs: Condition | None = None
+    #: Whether the filters for libraries' kernels may have left out a kernel of the project.
+    skipped_own_kernels: bool = False
+    #: How often each record was printed, by its `likeness`. Those that a rule silences count too.
+    printed: Counter[object] = field(default_factory=Counter)
     seconds: float = 0.0
     log: bytes = b""

@@ -10,15 +10,17 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
 import psutil
 
+from cudasan_batch.workers.model.attempt import Pools
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY
-from cudasan_batch.workers.python.hook import cudasan_allocators as allocators
+from cudasan_batch.workers.python.switches import switches_for
 
 LISTING_TIMEOUT = 600
 
@@ -105,6 +107,10 @@ class Processes:
                     self._groups.discard(process.pid)
 
     def capture(self, program: Program) -> tuple[int, str, str]:
+        """Run a program without the sanitizer, and return its exit status, output and errors."""
+        # A library that is imported while tests are listed must not take most of a GPU.
+        switches = switches_for(program, self.environment, Pools.KEPT, autotune=None)
+        program = replace(program, env={**program.env, **switches.variables})
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
             try:
                 with self.started(program.argv, program, output, errors) as process:
@@ -142,13 +148,9 @@ def kill(process: "subprocess.Popen[bytes]") -> None:
             each.kill()
 
 
-def environment_of(program: Program, base: Mapping[str, str]) -> dict[str, str]:
-    merged = {name: value for name, value in {**base, **program.env}.items() if value is not None}
-    torch = program.env.get(allocators.TORCH) or ""
-    if allocators.CUPY in program.env and allocators.TORCH_BACKEND in torch:
-        # Only here are the node's own options known. Those in the settings replace them.
-        inherited = base.get(allocators.TORCH) if torch == allocators.TORCH_BACKEND else None
-        merged |= allocators.with_torch_backend({**merged, allocators.TORCH: inherited or torch})
+def environment_of(program: Program, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Return a program's whole environment, in which Python finds our start-up hook."""
+    environment = program.environment(inherited)
     # Any program may start Python: a wrapper script does.
-    merged["PYTHONPATH"] = ":".join(filter(None, [PLUGIN_DIRECTORY, merged.get("PYTHONPATH")]))
-    return merged
+    paths = [PLUGIN_DIRECTORY, environment.get("PYTHONPATH")]
+    return environment | {"PYTHONPATH": ":".join(filter(None, paths))}

@@ -1,51 +1,106 @@
-"""Which libraries with a pool allocator a process used. A repeat command needs only theirs."""
+"""What one process is given on behalf of GPU libraries, and what its start-up hook reports."""
 
-import os
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
 
-from cudasan_batch.workers.frameworks.arguments import binary_holds, files_run_by, is_python
-from cudasan_batch.workers.model.attempt import Occurrence
+from cudasan_batch.workers.model.attempt import Condition, Doubt, LibraryUse, Pools
+from cudasan_batch.workers.model.finding import Finding
 from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.python.hook.cudasan_libraries import AUTOTUNE_VARIABLE
+from cudasan_batch.workers.python.library_kernels import EXCLUSIONS, hides_own_kernels
+from cudasan_batch.workers.python.report import REPORT_VARIABLE, HookReport, read_report
+from cudasan_batch.workers.python.switches import switches_for
+from cudasan_batch.workers.sanitizer.checks import Checks
+from cudasan_batch.workers.sanitizer.flags import Sanitizer
 
-#: Names the file in which our start-up hook notes "python", and then each package below.
-IMPORTS_VARIABLE = "CUDASAN_IMPORTS"
+from .batch import ProcessResult
 
-
-@dataclass(frozen=True)
-class _Library:
-    #: How the names of its variables start.
-    prefix: str
-    package: str | None
-    #: A program that uses it holds one of these, or a library on its stacks has one in its name.
-    marks: tuple[str, ...] = ()
-
-
-_LIBRARIES = (
-    _Library("PYTORCH_", "torch", ("libc10", "libtorch", "PYTORCH_")),
-    _Library("XLA_", "jax", ("xla_cuda",)),
-    _Library("CUDASAN_NO_CUPY", "cupy"),
-    _Library("CUDF_PANDAS_", "cudf"),
-    _Library("GTEST_CUDF_", None, ("libcudf", "GTEST_CUDF_RMM_MODE")),
-)
+#: The patches for autotuners read the name of the tool from this variable.
+_TOOL_VARIABLE = "CUDASAN_TOOL"
 
 
-def idle_variables(
-    program: Program, imported: Collection[str], occurrences: Iterable[Occurrence]
-) -> tuple[str, ...]:
-    """The prefixes of the variables of those libraries that it did not use."""
-    unwatched = is_python(program.argv) and not imported  # As under `python -I`.
-    modules = {f.module for each in occurrences for f in each.finding.record.host_stack if f.module}
-    # A wrapper hides the program that it starts, but the stacks name it.
-    programs = files_run_by(program.argv, program.cwd)
-    programs |= {each for each in modules if os.path.isabs(each) and ".so" not in each}
+def _pools(checks: Checks, sanitizer: Sanitizer) -> Pools:
+    if not checks.turns_pools_off:
+        return Pools.KEPT
+    usual, other = Pools.OFF, Pools.UNCACHED
+    if sanitizer.leaks_stream_ordered_memory(checks):
+        usual, other = other, usual
+    return other if Condition.OTHER_ALLOCATOR in checks.conditions else usual
 
-    def is_used(library: _Library) -> bool:
-        marks = [mark.encode() for mark in library.marks]
-        return (
-            (library.package is not None and (unwatched or library.package in imported))
-            or any(mark in module for module in modules for mark in library.marks)
-            or any(binary_holds(path, *marks) for path in programs)
+
+class ProcessLibraries:
+    def __init__(
+        self,
+        program: Program,
+        checks: Checks,
+        sanitizer: Sanitizer,
+        inherited: Mapping[str, str],
+        scratch: Path,
+    ) -> None:
+        self._program = program
+        self._checks = checks
+        self._inherited = inherited
+        self._report_file = scratch / "report"
+        self._switches = switches_for(
+            program, inherited, _pools(checks, sanitizer), checks.autotune
+        )
+        skips = checks.skips_library_kernels and sanitizer.excludes_by_regex
+        #: The sanitizer's filters that leave out the kernels of libraries.
+        self.kernel_exclusions = EXCLUSIONS if skips else ()
+
+    @property
+    def program(self) -> Program:
+        """The suite's program, with our variables and arguments."""
+        env = {
+            **self._program.env,
+            **self._switches.variables,
+            _TOOL_VARIABLE: self._checks.tool,
+            REPORT_VARIABLE: str(self._report_file),
+        }
+        argv = (*self._program.argv, *self._switches.arguments)
+        return replace(self._program, argv=argv, env=env)
+
+    def _report(self, findings: Iterable[Finding]) -> HookReport:
+        frames = (frame for finding in findings for frame in finding.record.host_stack)
+        modules = {frame.module for frame in frames if frame.module}
+        return read_report(self._report_file, self._program, modules)
+
+    def uses_our_stream_order(self, finding: Finding) -> bool:
+        """Tell whether the running process allocates in stream order because of our switches."""
+        return bool(self._switches.stream_ordered(self._report([finding]).libraries))
+
+    def add_to(self, result: ProcessResult) -> None:
+        """Complete the result of the process, which has ended."""
+        report = self._report(each.finding for each in result.occurrences)
+        result.libraries = self._use(report)
+        result.skipped_own_kernels = bool(self.kernel_exclusions) and self._hides_own(report)
+        for doubt, tests in [
+            (Doubt.POOL_PICKED, report.pool_picked),
+            (Doubt.CONFIGS_LEFT_OUT, report.configs_left_out),
+        ]:
+            # What happened outside any test may bear on all of them.
+            affected = result.tests.keys() if None in tests else result.tests.keys() & tests
+            for test in affected:
+                result.tests[test].doubts += (doubt,)
+
+    def _use(self, report: HookReport) -> LibraryUse:
+        used = report.libraries
+        variables = self._switches.variables_for(used)
+        if AUTOTUNE_VARIABLE in variables:
+            variables[_TOOL_VARIABLE] = self._checks.tool
+        usual = switches_for(self._program, self._inherited, Pools.OFF, None)
+        return LibraryUse(
+            variables=variables,
+            arguments=self._switches.arguments,
+            needs_hook=self._switches.needs_hook(used),
+            pools_off=self._switches.turned_off(used),
+            has_other_allocator=usual.has_uncached_way(used),
+            unrecognised=tuple(sorted(report.unrecognised)),
         )
 
-    return tuple(library.prefix for library in _LIBRARIES if not is_used(library))
+    def _hides_own(self, report: HookReport) -> bool:
+        if not report.is_python:  # Without our hook, nothing tells what the process loaded.
+            return True
+        library_path = self._program.environment(self._inherited).get("LD_LIBRARY_PATH", "")
+        return hides_own_kernels(report.native_files, self._program.cwd, library_path)

@@ -4,24 +4,27 @@ import re
 import signal
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
 from cudasan_batch.workers.frameworks.base import Ended, Started, Trouble
 from cudasan_batch.workers.frameworks.registry import framework
-from cudasan_batch.workers.model.attempt import Observation, Occurrence
+from cudasan_batch.workers.model.attempt import Condition, Observation, Occurrence
 from cudasan_batch.workers.model.finding import Finding
 from cudasan_batch.workers.model.launches import Launch, with_launch
 from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Outcome
-from cudasan_batch.workers.sanitizer.demangle import demangler
+from cudasan_batch.workers.sanitizer.demangle import demangled
 from cudasan_batch.workers.sanitizer.follow_on import STICKY_ERRORS, is_memory_fault
+from cudasan_batch.workers.sanitizer.messages import is_deadlock, is_use_before_allocation
 from cudasan_batch.workers.sanitizer.notices import Notice
+from cudasan_batch.workers.sanitizer.ownership import shows_source
 from cudasan_batch.workers.sanitizer.rules import OUT_OF_MEMORY, is_out_of_memory
 from cudasan_batch.workers.sanitizer.text import TextParser
 
-from .batch import Batch, BatchProgress, Ending, ProcessResult
+from .batch import CAUSED_BY_THE_SWEEP, Batch, BatchProgress, Ending, ProcessResult, likeness
 from .closed_kernels import ClosedKernels
 from .flood import FloodLimit
 from .tokens import Tokens
@@ -29,6 +32,10 @@ from .tokens import Tokens
 PREFIX = "==cudasan=="
 _DRIVER_LOG = re.compile(r"\[CUDA\]\[E\] (?:Returning (\d{1,4}) \((\w+)\)|Sticky error)")
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|bad_alloc|ErrorMemoryAllocation|ALLOC_FAILED", re.I)
+
+#: A process that runs past a fault is ended after this many seconds without a new record. A
+#: kernel whose faulting access is skipped may never end, as in a compare-and-swap loop.
+QUIET_SECONDS_PAST_A_FAULT = 10
 
 
 def _may_only_follow(occurrence: Occurrence) -> bool:
@@ -43,7 +50,7 @@ class OutputMonitor:
         self._past_faults = batch.checks.runs_past_faults and len(batch.tests) == 1
         self._first_fault: str | None = None
         self.parser = TextParser(self, PREFIX, self._past_faults)
-        self.parser.skips_information = batch.checks.coverage
+        self.parser.skips_information = batch.checks.records_launches
         self.secrets = secrets
         self.result = ProcessResult(batch.id, Ending.NORMAL)
         self.tokens = Tokens([test.name for test in batch.tests])
@@ -62,8 +69,9 @@ class OutputMonitor:
         self._waiting = {test.name for test in batch.tests}
         self._occurrences: dict[tuple[object, ...], Occurrence] = {}
         self._news: deque[str | Occurrence] = deque()
-        #: Those that would be news if they had their host stacks.
-        self.withheld: list[Occurrence] = []
+        #: Set by the runner. It is given a record that the running process has just printed.
+        self.uses_our_stream_order: Callable[[Finding], bool] = lambda finding: False
+        self._last_new_record = 0.0
         self._notices: set[Notice] = set()
         self._last_lines: deque[str] = deque(maxlen=3)
         self._flood, self._closed = FloodLimit(batch.checks), ClosedKernels()
@@ -73,9 +81,15 @@ class OutputMonitor:
         self._may_have_faulted = False
 
     @property
-    def deadline(self) -> float:
+    def _time_out_at(self) -> float:
         floor = 0 if self.parser.place else self._checks.min_timeout_outside_tests
         return self._since + max(self._checks.timeout, floor)
+
+    @property
+    def deadline(self) -> float:
+        if self._first_fault and self.parser.place:
+            return min(self._time_out_at, self._last_new_record + QUIET_SECONDS_PAST_A_FAULT)
+        return self._time_out_at
 
     def restart_clock(self) -> None:
         """The time that a batch has waited for its GPU does not count towards a time-out."""
@@ -100,11 +114,8 @@ class OutputMonitor:
                 progress.occurrences.append(news)
         return progress
 
-    def announce(self, occurrences: list[Occurrence]) -> None:
-        self._news.extend(occurrences)
-
     def launch(self, launch: Launch, place: str | None) -> None:
-        if self._checks.coverage and not self._ignoring:
+        if self._checks.records_launches and not self._ignoring:
             observed = self._observation(place)
             observed.launches = with_launch(observed.launches, launch)
 
@@ -167,7 +178,7 @@ class OutputMonitor:
             observed.seconds = time.monotonic() - self._since
             self._news.append(test)
         self._enter(None)
-        self._may_have_faulted |= failed and self._checks.tool != "memcheck"
+        self._may_have_faulted |= failed and not self._checks.reports_faults
         more = len(self.result.tests) < self.tokens.kept
         dead = observed.fault and not self._past_faults
         if dead or (more and (self._may_have_faulted or observed.unchecked_reason)):
@@ -179,19 +190,59 @@ class OutputMonitor:
         self._since, self._spoke_of_memory = time.monotonic(), False
         self._flood.reset()
 
+    def _stop_for(self, ending: Ending, needs: Condition | None = None) -> None:
+        """End the process for a cause that says nothing about its tests, and spoils the rest."""
+        if not self.stopped:
+            self.result.needs = needs
+        self.stop(ending)
+        self._ignoring = True
+
     def _out_of_memory(self, place: str | None) -> bool:
-        """Beside other processes, this says nothing about the test, and spoils what follows."""
-        if self.result.crowded and not self._observation(place).fault:
-            self.stop(Ending.OUT_OF_MEMORY)
-            self._ignoring = True
+        """End the process if the sweep may be why memory ran out. Returns whether it is ending."""
+        if self._observation(place).fault:
+            return self._ignoring
+        if self.result.crowded:
+            self._stop_for(Ending.OUT_OF_MEMORY)
+        elif self._checks.has_large_padding:
+            self._stop_for(Ending.WRONG_CONDITIONS, Condition.SMALL_PADDING)
         return self._ignoring
+
+    def _sanitizer_out_of_memory(self, place: str | None) -> bool:
+        if self._out_of_memory(place) or self._observation(place).fault:
+            return self._ignoring
+        if Condition.SYNCHRONIZED not in self._checks.conditions:
+            self._stop_for(Ending.WRONG_CONDITIONS, Condition.SYNCHRONIZED)
+        return self._ignoring
+
+    def _may_be_our_doing(self, finding: Finding, place: str | None) -> bool:
+        """End the process if the sweep itself may have caused a record, which is then dropped."""
+        record = finding.record
+        if is_out_of_memory(record):
+            return self._out_of_memory(place)
+        if is_deadlock(record) and self.result.crowded:
+            # Like any time-out beside other processes, it is tried again on an empty GPU.
+            self.abort(Outcome.TIMEOUT, "a barrier timed out while others shared its GPU")
+            self._ignoring = True
+        elif self._is_early_use_of_our_allocation(finding):
+            self._stop_for(Ending.WRONG_CONDITIONS, Condition.NO_ALLOCATION_ORDER)
+        return self._ignoring
+
+    def _is_early_use_of_our_allocation(self, finding: Finding) -> bool:
+        """A pool has its memory before any stream uses it, and so would not have this defect."""
+        return (
+            is_use_before_allocation(finding.record)
+            and self._checks.can_ignore_allocation_order
+            and self.uses_our_stream_order(finding)
+        )
 
     def finding(self, finding: Finding, place: str | None) -> None:
         record = finding.record
+        if Condition.HOST_STACKS in self._checks.conditions:
+            self.result.printed[likeness(finding, place)] += 1
         if self._ignoring or self._checks.silences(finding):
             return
         expected = self._checks.expects(place, finding)
-        if is_out_of_memory(record) and not expected and self._out_of_memory(place):
+        if not expected and self._may_be_our_doing(finding, place):
             return
         body = self._framework.body_in(record.host_stack)
         key = (place, body, *finding.site)
@@ -199,14 +250,16 @@ class OutputMonitor:
             occurrence.count += not self.stopped
         else:
             suspects = tuple(self._bodies.get(body, ()))
-            named = self._closed.placed(demangler([finding])(finding), self.group)
+            named = self._closed.placed(demangled(finding), self.group)
             occurrence = Occurrence(self._marked(named), place, suspects)
             self._occurrences[key] = occurrence
             # Whether these are findings at all depends on how their test ends.
             doubted = (place and is_out_of_memory(record)) or _may_only_follow(occurrence)
-            if not (expected or doubted):
-                news = self.withheld if self._checks.defers_host_stacks else self._news
-                news.append(occurrence)
+            # Without its host stack, only a record with a source line has its final identity.
+            provisional = self._checks.defers_host_stacks and not shows_source(record)
+            if not (expected or doubted or provisional):
+                self._news.append(occurrence)
+            self._last_new_record = time.monotonic()
         if not self.stopped and self._flood.is_reached_by(occurrence):
             self.result.flooded = True
             self.abort(Outcome.FAILED, "stopped for flooding the log with records")
@@ -220,7 +273,9 @@ class OutputMonitor:
         )
 
     def notice(self, notice: Notice, text: str, place: str | None) -> None:
-        if self._ignoring or (notice is Notice.OUT_OF_MEMORY and self._out_of_memory(place)):
+        if self._ignoring:
+            return
+        if notice is Notice.OUT_OF_MEMORY and self._sanitizer_out_of_memory(place):
             return
         self._notices.add(notice)
         observed = self._observation(None if notice is Notice.PROCESS_UNCHECKED else place)
@@ -247,8 +302,12 @@ class OutputMonitor:
         self.stop(Ending.STOPPED if self.parser.place else Ending.BROKEN)
 
     def time_out(self) -> None:
+        """End the process, whose `deadline` has passed."""
+        if self.deadline < self._time_out_at:
+            self.abort(Outcome.FAILED, "stopped, since no new record followed its fault")
+            return
         where = "" if self.parser.place else " outside any test"
-        limit = self.deadline - self._since
+        limit = self._time_out_at - self._since
         self.abort(Outcome.TIMEOUT, f"timed out after {limit:g} s{where}")
 
     def _judge_exit(self, status: int) -> None:
@@ -256,7 +315,8 @@ class OutputMonitor:
         died = status < 0 or Notice.DIED in self._notices
         number = abs(status)  # The sanitizer exits with the number of its program's signal.
         # The kernel's answer to a host out of memory is SIGKILL.
-        short = (died and number == signal.SIGKILL) or self._spoke_of_memory
+        killed = died and number == signal.SIGKILL and self.result.crowded
+        short = killed or self._spoke_of_memory
         if short and (died or place or not tests) and self._out_of_memory(place):
             return
         if died:
@@ -282,7 +342,8 @@ class OutputMonitor:
             crashed = ended and observed.outcome is Outcome.NOT_RUN
         else:
             crashed = died and self.result.ending is Ending.PREEMPTED
-        if crashed and not (self._spoke_of_memory and self.result.crowded):
+        excused = self.result.ending is Ending.WRONG_CONDITIONS
+        if crashed and not (excused or (self._spoke_of_memory and self.result.crowded)):
             observed.outcome = Outcome.CRASHED
             observed.reason = f"the process {'died of a signal' if died else 'exited in mid-test'}"
 
@@ -296,7 +357,7 @@ class OutputMonitor:
             self._judge_kill()
         else:
             self._judge_exit(status)
-        if result.outside.troubled and result.ending is not Ending.OUT_OF_MEMORY:
+        if result.outside.troubled and result.ending not in CAUSED_BY_THE_SWEEP:
             result.ending = Ending.BROKEN
         went_well = not self.stopped and all(
             each.outcome is Outcome.PASSED for each in result.tests.values()

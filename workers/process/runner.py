@@ -14,6 +14,7 @@ from pathlib import Path
 
 from cudasan_batch.workers.frameworks.base import TOKENS
 from cudasan_batch.workers.frameworks.registry import framework
+from cudasan_batch.workers.model.attempt import Condition
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.flags import Sanitizer
 from cudasan_batch.workers.sanitizer.notices import CAP_VARIABLE, DEFAULT_CAP
@@ -21,7 +22,7 @@ from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX
 
 from .batch import Batch, Ending, ProcessResult
 from .launcher import Processes, kill
-from .libraries import IMPORTS_VARIABLE, idle_variables
+from .libraries import ProcessLibraries
 from .logs import CappedLog
 from .monitor import PREFIX, OutputMonitor
 
@@ -29,6 +30,8 @@ from .monitor import PREFIX, OutputMonitor
 Restore = Callable[[bytes], bytes]
 
 _TICK = 0.1
+#: How much of the command its log shows. A selection of tests can be very long.
+_COMMAND_CHARS = 4_000
 
 #: Between a closed pipe and the exit that follows it.
 _PAUSE = 0.002
@@ -74,7 +77,7 @@ def _follow(
 
 def _hazard_cap(batch: Batch, stated: str | None) -> int:
     cap = int(stated) if stated and stated.isdecimal() else DEFAULT_CAP
-    if batch.raise_hazard_cap:
+    if Condition.HIGHER_HAZARD_CAP in batch.checks.conditions:
         return min(max(cap, DEFAULT_CAP) * _HAZARD_CAP_FACTOR, _HIGHEST_HAZARD_CAP)
     return cap
 
@@ -83,10 +86,10 @@ def _variables(
     batch: Batch, gpus: Sequence[str], stated: Container[str], hazard_cap: int
 ) -> dict[str, str]:
     ours = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-    if batch.checks.tool != "memcheck" and "CUDA_LOG_FILE" not in stated:
+    if not batch.checks.reports_faults and "CUDA_LOG_FILE" not in stated:
         # These tools say nothing of a device fault, but the driver's own log does.
         ours["CUDA_LOG_FILE"] = "stderr"
-    if batch.raise_hazard_cap:
+    if Condition.HIGHER_HAZARD_CAP in batch.checks.conditions:
         ours[CAP_VARIABLE] = str(hazard_cap)
     return ours
 
@@ -99,32 +102,37 @@ def run_batch(
     processes: Processes,
     restore: Restore = bytes,
 ) -> ProcessResult:
-    imported: list[str] = []
-    started, status = time.monotonic(), 0
-    log = CappedLog(monitor.secrets.values, without_launches=batch.checks.coverage)
-    runner, flags = framework(batch.program.kind), sanitizer.flags(batch.checks)
-    try:
-        with contextlib.ExitStack() as stack:
+    started = time.monotonic()
+    checks = batch.checks
+    log = CappedLog(monitor.secrets.values, without_launches=checks.records_launches)
+    runner = framework(batch.program.kind)
+    with contextlib.ExitStack() as stack:
+        try:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cudasan-")))
+            inherited = processes.environment
+            libraries = ProcessLibraries(batch.program, checks, sanitizer, inherited, scratch)
+            monitor.uses_our_stream_order = libraries.uses_our_stream_order
+            flags = sanitizer.flags(checks, libraries.kernel_exclusions)
+            monitor.result.flags = tuple(flags)
             if runner.takes_tokens:
                 stack.enter_context(monitor.tokens.offered_at(scratch / TOKENS))
-            program = runner.select(batch.program, batch.tests, scratch)
-            stated_cap = program.env.get(CAP_VARIABLE, processes.environment.get(CAP_VARIABLE))
-            monitor.parser.hazard_cap = cap = _hazard_cap(batch, stated_cap)
+            program = runner.select(libraries.program, batch.tests, scratch)
+            cap = _hazard_cap(batch, program.environment(inherited).get(CAP_VARIABLE))
+            monitor.parser.hazard_cap = cap
             env = {**program.env, **_variables(batch, gpus, program.env, cap)}
-            env[IMPORTS_VARIABLE] = str(imports := scratch / "imports")
-            reporting = sanitizer.stream_flags(batch.checks, PREFIX)
+            reporting = sanitizer.stream_flags(checks, PREFIX)
             argv = [*sanitizer.command, *flags, *reporting, *program.argv]
-            log.write(restore(f"$ {shlex.join(argv)[:2000]}\n".encode(errors="replace")))
+            log.write(restore(f"$ {shlex.join(argv)[:_COMMAND_CHARS]}\n".encode(errors="replace")))
             pipes = subprocess.PIPE, subprocess.STDOUT
             with processes.started(argv, replace(program, env=env), *pipes) as process:
                 monitor.group = process.pid
                 status = _follow(process, monitor, log, restore)
-            imported = imports.read_text().split() if imports.exists() else []
-    except OSError as error:
-        monitor.abort(Outcome.NOT_RUN, f"the process could not be started: {error}")
-    result = monitor.finish(status)
-    result.flags = tuple(flags)
-    result.idle_variables = idle_variables(batch.program, imported, result.occurrences)
-    result.seconds, result.log = time.monotonic() - started, log.gzipped()
+        except OSError as error:
+            monitor.abort(Outcome.NOT_RUN, f"the process could not be started: {error}")
+            result = monitor.finish(0)
+        else:
+            result = monitor.finish(status)
+            libraries.add_to(result)
+    result.seconds = time.monotonic() - started
+    result.log = log.gzipped()
     return result

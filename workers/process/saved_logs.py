@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.errors import Unreadable
 from cudasan_batch.workers.model.test import Outcome
-from cudasan_batch.workers.sanitizer.demangle import demangler
+from cudasan_batch.workers.sanitizer.demangle import demangled
 from cudasan_batch.workers.sanitizer.notices import Notice
 from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX, MAX_LINE_CHARS, TERMINAL_ESCAPE
 from cudasan_batch.workers.sanitizer.xml_report import read_xml
@@ -116,9 +116,8 @@ def read_log(name: str, file: io.BufferedReader, secrets: Sequence[str] = ()) ->
     log = _read_any(file, secrets)
     sessions = [session for session in log.sessions if session.sanitized]
     occurrences = [each for session in sessions for each in session.occurrences.values()]
-    demangle = demangler(occurrence.finding for occurrence in occurrences)
     for occurrence in occurrences:
-        occurrence.finding = demangle(occurrence.finding)
+        occurrence.finding = demangled(occurrence.finding)
     for session in sessions:
         session.tool = session.tool or infer_tool(session, name)
     if (native := _native_session(log.sessions)).tests:

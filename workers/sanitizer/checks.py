@@ -4,14 +4,43 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from cudasan_batch.workers.model.attempt import USUAL, Condition, Conditions
 from cudasan_batch.workers.model.finding import Finding, Kind
 
+from .ownership import is_in_library_kernel
 from .rules import ExpectedError, Pattern
 
 #: A sanitizer option's name without its dashes, and its value.
 Option = tuple[str, str | None]
 
+#: The options that choose among kernels or launches start with one of these.
+LAUNCH_FILTERS = ("kernel-name", "kernel-regex", "launch-count", "launch-skip")
+
+#: The bytes of padding after each buffer. A Triton kernel tends to overrun by a whole row.
+SMALL_PADDING = 512
+LARGE_PADDING = 2**20
+
 _ON_FAULT = "destroy-on-device-error"
+
+
+@dataclass(frozen=True)
+class _Abilities:
+    """What one of the sanitizer's tools can do."""
+
+    #: Whether it tracks buffers. If so, a pool hides defects from it, and it needs to see every
+    #: kernel, since a library's kernel may misuse the project's buffer.
+    tracks_buffers: bool
+    #: Whether it reports every device fault. Otherwise only the driver's log tells of one.
+    reports_faults: bool = False
+
+
+_ABILITIES = {
+    "memcheck": _Abilities(tracks_buffers=True, reports_faults=True),
+    "racecheck": _Abilities(tracks_buffers=False),
+    "initcheck": _Abilities(tracks_buffers=True),
+    "synccheck": _Abilities(tracks_buffers=False),
+}
+TOOLS = tuple(_ABILITIES)
 
 
 @dataclass(frozen=True)
@@ -22,6 +51,7 @@ class Checks:
     timeout: float = 900
     #: Starting up and exiting are not held to a time-out shorter than this.
     min_timeout_outside_tests: float = 60
+    #: The options that the user states. Each wins over our default for it.
     options: tuple[Option, ...] = ()
     silenced: tuple[Pattern, ...] = ()
     #: Device records that one test may print before it is stopped.
@@ -31,6 +61,57 @@ class Checks:
     expected: tuple[ExpectedError, ...] = ()
     #: Whether launches are recorded.
     coverage: bool = False
+    #: Whether the suite's tests run in Python.
+    python: bool = False
+    #: These three hold the settings of the same names. None leaves `leak_check` to the suite's
+    #: language: an interpreter frees next to nothing when it exits.
+    leak_check: bool | None = None
+    keep_pools: bool = False
+    library_kernels: bool = False
+    #: Which configurations an autotuner launches, as the value of CUDASAN_AUTOTUNE.
+    autotune: str = "all"
+    conditions: Conditions = USUAL
+
+    def under(self, conditions: Conditions) -> Self:
+        return replace(self, conditions=conditions) if conditions != self.conditions else self
+
+    @cached_property
+    def default_options(self) -> dict[str, str]:
+        """The options that we choose. A release that lacks one runs without it."""
+        defaults: dict[str, str] = {}
+        if self.tool == "memcheck":
+            defaults |= self._memcheck_defaults()
+        if self.tool == "racecheck":
+            # racecheck never reports a kernel that the program does not wait for.
+            defaults["force-blocking-launches"] = "yes"
+            # In milliseconds. The report must come before the test's own time-out.
+            defaults["racecheck-deadlock-timeout"] = str(int(1000 * self.timeout / 2))
+        if Condition.SYNCHRONIZED in self.conditions:
+            defaults["force-synchronization-limit"] = "1"
+        return defaults
+
+    def _memcheck_defaults(self) -> dict[str, str]:
+        large = self.python and Condition.SMALL_PADDING not in self.conditions
+        leaks = not self.python if self.leak_check is None else self.leak_check
+        # With its pools kept, a process allocates in stream order only by its own choice.
+        any_order = Condition.NO_ALLOCATION_ORDER in self.conditions and self.turns_pools_off
+        defaults = {
+            "padding": str(LARGE_PADDING if large else SMALL_PADDING),
+            "leak-check": "full" if leaks else "no",
+            "track-stream-ordered-races": "use-after-free" if any_order else "all",
+            "check-tensor-ops": "yes",
+        }
+        if Condition.PAST_FAULTS in self.conditions:
+            defaults[_ON_FAULT] = "kernel"
+        return defaults
+
+    @cached_property
+    def _values(self) -> dict[str, str | None]:
+        return {**self.default_options, **dict(self.options)}
+
+    def _states(self, *names: str) -> bool:
+        """Tell whether the user states an option whose name starts with one of these."""
+        return any(name.startswith(names) for name, _ in self.options)
 
     @cached_property
     def _silenced_by_kind(self) -> dict[str, list[Pattern]]:
@@ -41,36 +122,79 @@ class Checks:
         return rules
 
     def silences(self, finding: Finding) -> bool:
-        rules = self._silenced_by_kind.get(finding.record.kind, ())
-        return any(rule.matches(finding) for rule in rules)
+        """Tell whether a record is no finding at all."""
+        record = finding.record
+        reads_shared_memory = record.kind is Kind.UNINITIALIZED_READ and record.subtype == "shared"
+        if reads_shared_memory and is_in_library_kernel(record):
+            return True  # Shared memory is a kernel's own, so its caller cannot be at fault.
+        return any(rule.matches(finding) for rule in self._silenced_by_kind.get(record.kind, ()))
 
     def expects(self, test: str | None, evidence: Finding | int) -> bool:
         return any(rule.covers(test, evidence) for rule in self.expected)
 
     @property
+    def reports_faults(self) -> bool:
+        return _ABILITIES[self.tool].reports_faults
+
+    @property
+    def turns_pools_off(self) -> bool:
+        kept = self.keep_pools or Condition.POOLS_KEPT in self.conditions
+        return _ABILITIES[self.tool].tracks_buffers and not kept
+
+    @property
+    def has_large_padding(self) -> bool:
+        """Whether our own choice of padding may be why memory runs out."""
+        chosen = self.default_options.get("padding")
+        return chosen == str(LARGE_PADDING) and not self._states("padding")
+
+    @property
+    def can_ignore_allocation_order(self) -> bool:
+        """Whether `Condition.NO_ALLOCATION_ORDER` would change what is checked."""
+        option = "track-stream-ordered-races"
+        return self.default_options.get(option) == "all" and not self._states(option)
+
+    @property
+    def skips_library_kernels(self) -> bool:
+        wanted = self.library_kernels or Condition.LIBRARY_KERNELS in self.conditions
+        # An exclusion would win over the kernels that the user names, and shift launch numbers.
+        names = {name for name, _ in self.options}
+        chosen = names & {"kernel-name", "kernel-regex", "launch-count", "launch-skip"}
+        return self.python and not (_ABILITIES[self.tool].tracks_buffers or wanted or chosen)
+
+    @property
+    def records_launches(self) -> bool:
+        return self.coverage and Condition.NO_LAUNCHES not in self.conditions
+
+    @property
     def defers_host_stacks(self) -> bool:
-        """Whether they take a second process. NVIDIA's suppressions may need them in the first."""
-        return self.coverage and not {"show-backtrace", "suppressions"} & dict(self.options).keys()
+        """Whether host stacks take a second process, because they make recording launches slow.
+
+        NVIDIA's suppressions may need them in the first.
+        """
+        wanted = Condition.HOST_STACKS in self.conditions
+        return self.coverage and not (wanted or self._states("show-backtrace", "suppressions"))
+
+    @property
+    def checks_leaks(self) -> bool:
+        return self.tool == "memcheck" and self._values["leak-check"] != "no"
+
+    @property
+    def omits_leaks(self) -> bool:
+        """Whether its tool could check for leaks, and does not."""
+        return self.tool == "memcheck" and not self.checks_leaks
 
     @property
     def reports_at_exit(self) -> bool:
         """Whether a process must end normally for its tests to be fully checked."""
-        options = dict(self.options)
-        if self.tool == "memcheck":
-            return options.get("leak-check") != "no"
-        return self.tool == "initcheck" and options.get("track-unused-memory", "no") != "no"
+        tracks_unused = self._values.get("track-unused-memory", "no") != "no"
+        return self.checks_leaks or (self.tool == "initcheck" and tracks_unused)
 
     @property
     def runs_past_faults(self) -> bool:
         """Whether a memory fault ends only its kernel, and leaves the context alive."""
-        return self.tool == "memcheck" and dict(self.options).get(_ON_FAULT) == "kernel"
-
-    def past_faults(self) -> Self:
-        """These checks, made to run past faults unless the user has chosen otherwise."""
-        return replace(self, options=((_ON_FAULT, "kernel"), *self.options))
+        return self.tool == "memcheck" and self._values.get(_ON_FAULT) == "kernel"
 
     @property
     def blocks_launches(self) -> bool:
         """Whether every kernel is reported during the test that launched it."""
-        usual = "yes" if self.tool == "racecheck" else "no"
-        return dict(self.options).get("force-blocking-launches", usual) != "no"
+        return self._values.get("force-blocking-launches", "no") != "no"

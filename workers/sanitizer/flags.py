@@ -11,15 +11,9 @@ from difflib import get_close_matches
 
 from cudasan_batch.workers.model.errors import OptionError, SanitizerError
 
-from .checks import Checks, Option
-
-TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
-
-_DEFAULTS: dict[str, list[Option]] = {
-    "memcheck": [("padding", "512"), ("leak-check", "full"), ("track-stream-ordered-races", "all")],
-    # racecheck never reports a kernel that the program does not wait for.
-    "racecheck": [("force-blocking-launches", "yes")],
-}
+from .checks import LAUNCH_FILTERS, Checks, Option
+from .checks import TOOLS as TOOLS
+from .releases import leaks_stream_ordered_memory
 
 #: With these changed, the stream could not be read or a defect could pass unseen.
 _RESERVED = frozenset(
@@ -50,7 +44,6 @@ _REPEATABLE = ("kernel-name", "kernel-regex", "nvtx-")
 #: Names before 2023.3.
 _FORMERLY = {"kernel-name": "kernel-regex", "kernel-name-exclude": "kernel-regex-exclude"}
 
-_LAUNCH_FILTERS = ("kernel-name", "kernel-regex", "launch-count", "launch-skip")
 
 #: It came in 2026.4, with initcheck's tracking of what filtered kernels write.
 _TRACKS_FILTERED = "initcheck-track-filtered-global-memory"
@@ -86,9 +79,9 @@ def parse_options(arguments: Iterable[str]) -> tuple[Option, ...]:
 
 
 def filters_dropped(checks: Checks, flags: Sequence[str]) -> bool:
-    """Whether these flags, made from `checks`, check launches that it would leave out."""
-    wanted = any(name.startswith(_LAUNCH_FILTERS) for name, _ in checks.options)
-    return wanted and not any(flag.lstrip("-").startswith(_LAUNCH_FILTERS) for flag in flags)
+    """Tell whether these flags, made from `checks`, lack the filters that it asks for."""
+    wanted = any(name.startswith(LAUNCH_FILTERS) for name, _ in checks.options)
+    return wanted and not any(flag.lstrip("-").startswith(LAUNCH_FILTERS) for flag in flags)
 
 
 @dataclass(frozen=True)
@@ -117,27 +110,37 @@ class Sanitizer:
         )
         raise OptionError(f"compute-sanitizer {self.version} has no option --{name}{nearest}")
 
-    def flags(self, checks: Checks) -> list[str]:
-        """What is checked. The last value of an option wins: the sanitizer refuses two."""
+    @property
+    def excludes_by_regex(self) -> bool:
+        return "kernel-name-exclude" in self.options
+
+    def leaks_stream_ordered_memory(self, checks: Checks) -> bool:
+        """Tell whether this release never frees its own share of a stream-ordered buffer."""
+        return checks.tool == "initcheck" and leaks_stream_ordered_memory(self.version)
+
+    def flags(self, checks: Checks, kernel_exclusions: Sequence[str] = ()) -> list[str]:
+        """Return the flags that say what is checked. Raises OptionError for a bad option."""
         if checks.coverage and _DUMPS_LAUNCHES not in self.options:
             raise OptionError(
                 f"coverage needs compute-sanitizer 2026.3 or later, and {self.command[-1]} is"
                 f" {self.version}: install 'nvidia-cuda-sanitizer-api>=13.4.92' with pip, and"
                 " name its compute-sanitizer with --sanitizer if another comes first"
             )
-        defaults = [each for each in _DEFAULTS.get(checks.tool, []) if each[0] in self.options]
-        chosen = [(self._known(name), value) for name, value in checks.options]
+        defaults = [each for each in checks.default_options.items() if each[0] in self.options]
+        stated = [(self._known(name), value) for name, value in checks.options]
         if checks.tool == "initcheck" and _TRACKS_FILTERED not in self.options:
             # Memory that a filtered kernel has written would be reported as uninitialized.
-            chosen = [each for each in chosen if not each[0].startswith(_LAUNCH_FILTERS)]
-        unique = {
-            (name, value if name.startswith(_REPEATABLE) else None): (name, value)
-            for name, value in [("tool", checks.tool), *defaults, *chosen]
-        }
+            stated = [each for each in stated if not each[0].startswith(LAUNCH_FILTERS)]
+        exclusions = [("kernel-name-exclude", each) for each in kernel_exclusions]
+        # The sanitizer refuses most options twice, so the last value of each wins.
+        unique: dict[Option, Option] = {}
+        for name, value in [("tool", checks.tool), *defaults, *stated, *exclusions]:
+            key = (name, value if name.startswith(_REPEATABLE) else None)
+            unique[key] = (name, value)
         return self._word(unique.values())
 
     def stream_flags(self, checks: Checks, prefix: str) -> list[str]:
-        """How it is reported."""
+        """Return the flags that say how it is reported."""
         wanted = [
             ("prefix", prefix),
             ("print-limit", "0"),
@@ -146,9 +149,11 @@ class Sanitizer:
             ("require-cuda-init", "no"),
             # Otherwise it gives up on a program that makes no CUDA call in its first minute.
             ("launch-timeout", "0"),
-            *[(_DUMPS_LAUNCHES, "yes")] * checks.coverage,
-            *[("show-backtrace", "device")] * checks.defers_host_stacks,
         ]
+        if checks.records_launches:
+            wanted.append((_DUMPS_LAUNCHES, "yes"))
+        if checks.defers_host_stacks:
+            wanted.append(("show-backtrace", "device"))
         usable = self.options.keys() - dict(checks.options)
         return self._word(each for each in wanted if each[0] in usable)
 

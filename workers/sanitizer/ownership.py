@@ -53,6 +53,8 @@ _RUNTIME_FUNCTION = re.compile(r"_?Py[A-Z_]\w*|_start|__libc_start\w*|start_thre
 
 _INTERPRETER = re.compile(r"libjulia(?:-\w+)?")
 
+#: Our patches for autotuners and allocators stand between a test and its library.
+_OUR_HOOK = re.compile(r"cudasan_\w+\.py")
 _TEST_RUNNER = re.compile(r"(?:testing|Catch)::.*|pytest_pyfunc_call|call_fixture_func")
 
 
@@ -147,6 +149,7 @@ def _is_own_host_frame(frame: Frame) -> bool:
         or _matches(_ALLOCATOR, name)
         or _matches(_RUNTIME_LIBRARY, library)
         or _matches(_RUNTIME_FUNCTION, name)
+        or _matches(_OUR_HOOK, frame.file and base_name(frame.file))
     )
     return not is_foreign
 

@@ -43,7 +43,7 @@ _REASON = re.compile(
     r"(?:Address|Access) \S.* is |(?:Uninitialized|Invalid) \w+ |during |Not written"
 )
 
-_DEADLOCK_SITE = re.compile(r"Deadlock detected.*? 0x[0-9a-f]+ at (?P<site>.+)")
+_DEADLOCK_SITE = re.compile(r"Deadlock detected.*? 0x[0-9a-f]+\)? at (?P<site>.+)")
 
 
 def _source_frame(text: str, module: str | None = None) -> Frame:
