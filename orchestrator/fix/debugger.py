@@ -9,10 +9,12 @@ from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.runs.command_line import split_env
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.finding import Finding, Kind
+from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.process.launcher import environment_of
 from cudasan_batch.workers.sanitizer.flags import find_cuda_program
 
 from .evidence import Sighting
+from .request import with_switches
 
 
 def locate_debugger() -> str:
@@ -34,21 +36,21 @@ def _preparations(finding: Finding) -> list[str]:
     return commands
 
 
-def _command(sighting: Sighting) -> list[str]:
+def _command(sighting: Sighting, program: Program) -> list[str]:
     """Return the command of the test that showed the defect, or else that of its whole suite."""
     work = sighting.work
     test = work.tests.get(sighting.test or "")
     if not test and len(work.tests) == 1:
         (test,) = work.tests.values()
     if not test:
-        return list(work.program.argv)
-    return framework(work.program.kind).repeat(work.program, test)
+        return list(program.argv)
+    return framework(program.kind).repeat(program, test)
 
 
 def debug(debugger: str, sighting: Sighting) -> None:
     """Run the debugger until the user leaves it."""
-    program = sighting.work.program
-    variables, argv = split_env(_command(sighting))
+    program = with_switches(sighting.work)
+    variables, argv = split_env(_command(sighting, program))
     env = environment_of(program, os.environ) | variables
     options = []
     for command in _preparations(sighting.finding):

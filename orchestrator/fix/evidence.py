@@ -20,13 +20,20 @@ from cudasan_batch.queries.read.reruns import findings_of
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import FindingRow, ResultRow, RunRow, Verdict
 from cudasan_batch.workers.frameworks.arguments import is_python
+from cudasan_batch.workers.model.attempt import Condition
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.test import Outcome
-from cudasan_batch.workers.python.hook.cudasan_libraries import ways_set_in
+from cudasan_batch.workers.sanitizer.checks import SMALL_PADDING
 from cudasan_batch.workers.suites.listing import UNLISTED
 
-from .request import DefectRequest
+from .request import (
+    DefectRequest,
+    libraries_without_pool,
+    recorded_options,
+    recorded_without_pool,
+    with_switches,
+)
 
 _WITHOUT_GPU_WORK = {Verdict.SKIPPED: "was skipped", Verdict.NO_CUDA: "made no CUDA call"}
 
@@ -179,7 +186,12 @@ def doubts_about(evidence: Evidence) -> list[str]:
         or list(_inconclusive_tests(evidence))
         or evidence.missing_launches
     )
-    return [*gaps, *_pools_back_on(evidence), *_possible_renames(evidence)]
+    return [
+        *gaps,
+        *_pools_back_on(evidence),
+        *_lost_padding(evidence),
+        *_possible_renames(evidence),
+    ]
 
 
 def _inconclusive_tests(evidence: Evidence) -> Iterator[str]:
@@ -214,12 +226,25 @@ def _why_inconclusive(row: ResultRow) -> str:
 
 
 def _pools_back_on(evidence: Evidence) -> Iterator[str]:
-    invocation = evidence.request.defect.first.invocation
-    variables = {each.name: each.value for each in invocation.variables} if invocation else {}
-    for library in ways_set_in(variables):
-        environments = (work.program.environment(os.environ) for work in evidence.work)
-        if any(library not in ways_set_in(each) for each in environments):
+    """A variable or an argument in today's settings wins over the sweep's switch for a pool."""
+    were_off = recorded_without_pool(evidence.request.defect.first)
+    for work in evidence.work:
+        if not work.checks.turns_pools_off:
+            continue
+        program = with_switches(work)
+        are_off = libraries_without_pool(program.environment(os.environ), program.argv)
+        for library in sorted(were_off - are_off):
             yield f"the pool allocator of {library} was off and is now on, which may hide it"
+
+
+def _lost_padding(evidence: Evidence) -> Iterator[str]:
+    padding = dict(recorded_options(evidence.request.defect.first)).get("padding")
+    if padding in (None, str(SMALL_PADDING)):
+        return
+    for test in evidence.request.tests:
+        for row in evidence.results_of(test):
+            if any(Condition.SMALL_PADDING in each.conditions for each in row.tries or ()):
+                yield f"{row.test} ran out of memory, and then had less padding than when it showed"
 
 
 def _possible_renames(evidence: Evidence) -> Iterator[str]:

@@ -5,29 +5,35 @@ decide how the tests run, but not what is checked.
 """
 
 import copy
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
+from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
 from cudasan_batch.orchestrator.settings.request import Flags, Request
 from cudasan_batch.orchestrator.settings.schema import Suite
 from cudasan_batch.orchestrator.settings.suite_choice import Rooted, SuiteChoice
 from cudasan_batch.queries.read.reruns import DefectInSuite
 from cudasan_batch.queries.store.records import FindingRow
+from cudasan_batch.workers.model.attempt import Pools
 from cudasan_batch.workers.model.finding import Kind
-from cudasan_batch.workers.model.test import Group
-from cudasan_batch.workers.python.library_kernels import EXCLUSIONS
-from cudasan_batch.workers.sanitizer.checks import Checks, Option
+from cudasan_batch.workers.model.note import NoteKind
+from cudasan_batch.workers.model.test import Group, Program
+from cudasan_batch.workers.python.hook.cudasan_libraries import LIBRARIES, ways_set_in
+from cudasan_batch.workers.python.switches import switches_for
+from cudasan_batch.workers.sanitizer.checks import SMALL_PADDING, Checks, Option
 from cudasan_batch.workers.sanitizer.flags import parse_options
+from cudasan_batch.workers.sanitizer.ownership import is_in_library_kernel
 
 from .checkout import Checkout
 
 #: A sweep chooses the first three for itself, and the file of the last may have changed since.
 _NEVER_REPEATED = ("--tool", "--dump-kernel-launches", "--show-backtrace", "--suppressions")
 
-#: A sweep sets these by itself where a test needs them, and they can hide no defect but one that
-#: `_NEEDED_FOR` names. So today's settings and defaults decide them.
+#: A sweep changes these by itself for a test that needs it, which it cannot do once they are
+#: stated. So today's settings and defaults decide them.
 _LEFT_TO_TODAY = (
     "destroy-on-device-error",
     "force-synchronization-limit",
@@ -59,31 +65,78 @@ def recorded_options(row: FindingRow) -> tuple[Option, ...]:
     return parse_options(flag for flag in flags if not flag.startswith(_NEVER_REPEATED))
 
 
+def libraries_without_pool(variables: Mapping[str, str], arguments: Sequence[str]) -> set[str]:
+    """Name the libraries whose pool these variables and arguments turn off."""
+    names = set(ways_set_in(variables))
+    for library in LIBRARIES:
+        option = library.pool_option
+        if option and f"--{option.name}={option.value}" in arguments:
+            names.add(library.name)
+    return names
+
+
+def recorded_without_pool(row: FindingRow) -> set[str]:
+    """Name the libraries whose pool was off in the process that showed a finding."""
+    if not row.invocation:
+        return set()
+    variables = {each.name: each.value for each in row.invocation.variables}
+    return libraries_without_pool(variables, row.invocation.arguments)
+
+
+def with_switches(work: Work) -> Program:
+    """Return a program with the variables and arguments that a worker adds for its usual try."""
+    program = work.program
+    pools = Pools.OFF if work.checks.turns_pools_off else Pools.KEPT
+    switches = switches_for(program, os.environ, pools, work.checks.autotune)
+    argv = (*program.argv, *switches.arguments)
+    return replace(program, argv=argv, env={**program.env, **switches.variables})
+
+
+def _default_checks_as_much(today: Checks, option: Option) -> bool:
+    name, value = option
+    if name in _LEFT_TO_TODAY or option == ("padding", str(SMALL_PADDING)):
+        return True
+    return name in today.default_options and today.default_options[name] == value
+
+
 def _options(today: Checks, row: FindingRow) -> list[Option]:
     needed = _NEEDED_FOR.get(row.kind)
     if not row.invocation:  # An imported log does not tell its flags.
-        options = [each for each in today.options if not each[0].startswith(_NARROWING)]
-        return [*options, needed] if needed else options
-    left_to_today = {name for name in _LEFT_TO_TODAY if not needed or name != needed[0]}
-    options = [each for each in today.options if each[0] in left_to_today]
-    for name, value in recorded_options(row):
-        if name not in left_to_today and value not in EXCLUSIONS:
-            options.append((name, value))
-    return options
+        wide = [(name, value) for name, value in today.options if not name.startswith(_NARROWING)]
+        return [*wide, needed] if needed else wide
+    may_be_stated = set(_LEFT_TO_TODAY)
+    if needed:  # Today's settings must not turn off the very check that found the defect.
+        needed_name, _ = needed
+        may_be_stated.discard(needed_name)
+    stated = [(name, value) for name, value in today.options if name in may_be_stated]
+    repeated = [each for each in recorded_options(row) if not _default_checks_as_much(today, each)]
+    return [*stated, *repeated]
 
 
-def checks_for_defect(today: Checks, findings: Sequence[FindingRow]) -> Checks:
-    """Widen today's checks, so that they cannot miss the defect of these findings."""
-    first = findings[0]
-    finding = first.finding
+def _needs_library_kernels(defect: DefectInSuite) -> bool:
+    """A stack does not always tell whose a kernel is, so the defect's run is asked too."""
+    left_them_out = any(
+        note.kind == NoteKind.LIBRARY_KERNELS_LEFT_OUT and defect.first.tool in note.names
+        for note in defect.run.remarks or ()
+    )
+    return not left_them_out or is_in_library_kernel(defect.first.finding.record)
+
+
+def checks_for_defect(today: Checks, defect: DefectInSuite) -> Checks:
+    """Widen today's checks, so that they cannot miss the defect."""
+    finding = defect.first.finding
+    had_pools_off = any(recorded_without_pool(row) for row in defect.findings)
     return replace(
         today,
-        options=tuple(_options(today, first)),
+        options=tuple(_options(today, defect.first)),
+        keep_pools=today.keep_pools and not had_pools_off,
+        autotune="all",
+        library_kernels=today.library_kernels or _needs_library_kernels(defect),
         silenced=tuple(rule for rule in today.silenced if not rule.matches(finding)),
         expected=tuple(
             rule
             for rule in today.expected
-            if not any(rule.covers(row.test, finding) for row in findings)
+            if not any(rule.covers(row.test, finding) for row in defect.findings)
         ),
     )
 
@@ -115,4 +168,4 @@ class DefectRequest(Request):
         self, suite: Suite, group: Group, tool: str, overriding: Sequence[str] = ()
     ) -> Checks:
         today = super().checks_of(suite, group, tool, overriding)
-        return checks_for_defect(today, self.defect.findings)
+        return checks_for_defect(today, self.defect)

@@ -171,7 +171,7 @@ class Verifier:
             raise CannotCheck("; ".join(placement.obstacles))
         if placement.sanitizer:  # It may lack an option that the sweep's sanitizer had.
             defect = request.defect
-            placement.sanitizer.flags(checks_for_defect(Checks(defect.first.tool), defect.findings))
+            placement.sanitizer.flags(checks_for_defect(Checks(defect.first.tool), defect))
         models = self.defect.gpus
         if self._any_gpu or not models:
             return placement, []

@@ -8,8 +8,17 @@ from unittest.mock import patch
 
 import pytest
 
+from cudasan_batch.orchestrator.fix.request import checks_for_defect
 from cudasan_batch.orchestrator.fix.verify import usual_tries
 from cudasan_batch.orchestrator.runs import sweep as sweeps
+from cudasan_batch.queries.read.reruns import DefectInSuite
+from cudasan_batch.queries.store.records import Attribution, FindingRow, RunRow
+from cudasan_batch.queries.store.writer import utc_now
+from cudasan_batch.workers.model.finding import Frame
+from cudasan_batch.workers.model.invocation import Invocation, Variable
+from cudasan_batch.workers.model.note import Note, NoteKind
+from cudasan_batch.workers.sanitizer.checks import Checks
+from cudasan_batch.workers.sanitizer.flags import parse_options
 from standins.bench import CLEAN, DATA, OVERRUN, RACE, Bench
 from standins.built_project import OVERRUNS, SOUND, BuiltProject
 from standins.commands import command_on, rows
@@ -114,6 +123,127 @@ def test_settings_that_hide_a_defect_do_not_fix_it(bench, cue, settings):
     fingerprint = found(bench, {"A.T": cue})
     bench.write("cudasan.toml", settings)
     verify(bench, fingerprint, STILL_THERE)
+
+
+def stored(flags="", *, kind="invalid-access", tool="memcheck", env=None, argv=(), notes=(), **row):
+    """A defect as the store has it. `flags=None` stands for an imported one."""
+    invocation = Invocation(
+        directory="/r",
+        variables=[Variable(name=name, value=value) for name, value in (env or {}).items()],
+        sanitizer="compute-sanitizer",
+        flags=[f"--tool={tool}", *(flags or "").split()],
+        arguments=["unit", *argv],
+    )
+    finding = FindingRow(
+        tool=tool,
+        suite="unit",
+        test="A.T",
+        fingerprint="f",
+        fingerprint_version=2,
+        kind=kind,
+        severity="error",
+        message="m",
+        attribution=Attribution.CONFIRMED,
+        invocation=None if flags is None else invocation,
+        **row,
+    )
+    return DefectInSuite(RunRow(started_at=utc_now(), remarks=notes), [finding], {"f"})
+
+
+PAST_FAULTS = "--destroy-on-device-error=kernel"
+ORDER = "--track-stream-ordered-races"
+#: The kind, the flags that found it, today's stated flags, and what is then stated in Python.
+OPTIONS = {
+    "our defaults": ("leak", f"--padding=1048576 {ORDER}=all --check-tensor-ops=yes", "", ""),
+    "our small padding": ("invalid-access", "--padding=512", "--padding=0", ""),
+    "the user's padding": ("invalid-access", "--padding=4194304", "", "--padding=4194304"),
+    "a try's conditions": (
+        "invalid-access",
+        f"{PAST_FAULTS} --force-synchronization-limit=1 {ORDER}=use-after-free",
+        "",
+        "",
+    ),
+    "a time-out of ours": ("race", "--racecheck-deadlock-timeout=450000", "", ""),
+    "what helps a test to run": ("invalid-access", "", f"{ORDER}=no", f"{ORDER}=no"),
+    "the check that found it": ("stream-order", f"{ORDER}=all", f"{ORDER}=no", ""),
+    "more than the default": ("leak", "--leak-check=full", "--leak-check=no", "--leak-check=full"),
+    "today's filter": ("race", "--kernel-name=kns=a", "--launch-skip=9", "--kernel-name=kns=a"),
+    "an import": ("leak", None, "--launch-skip=9 --padding=64", "--padding=64 --leak-check=full"),
+}
+
+
+@pytest.mark.parametrize("case", OPTIONS)
+def test_flags_are_repeated_unless_the_default_checks_as_much(case):
+    kind, then, now, expected = OPTIONS[case]
+    today = Checks("memcheck", python=True, options=parse_options(now.split()))
+    assert checks_for_defect(today, stored(then, kind=kind)).options == parse_options(
+        expected.split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("then", "keeps_pools"),
+    [
+        ({}, True),
+        ({"env": {"CUDASAN_LINE_NUMBERS": "1"}}, True),
+        ({"env": {"PYTORCH_CUDA_ALLOC_CONF": "a:b,backend:cudaMallocAsync"}}, False),
+        ({"env": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}}, False),
+        ({"argv": ["--rmm_mode=cuda"]}, False),
+    ],
+)
+def test_pools_that_were_off_stay_off_and_every_configuration_is_launched(then, keeps_pools):
+    checks = checks_for_defect(Checks("memcheck", keep_pools=True, autotune="2"), stored(**then))
+    assert (checks.keep_pools, checks.autotune) == (keeps_pools, "all")
+
+
+LEFT_OUT = [Note(NoteKind.LIBRARY_KERNELS_LEFT_OUT, names=["racecheck"])]
+
+
+@pytest.mark.parametrize(
+    ("notes", "caller", "checked"),
+    [
+        (LEFT_OUT, "libmine.so", False),
+        (LEFT_OUT, "libcublas.so.12", True),
+        ([], "libmine.so", True),
+    ],
+)
+def test_library_kernels_are_checked_if_the_defect_may_be_in_one(notes, caller, checked):
+    stacks = {"device_stack": [Frame("kernel")], "host_stack": [Frame(module=caller)]}
+    defect = stored(kind="race", tool="racecheck", notes=notes, **stacks)
+    assert checks_for_defect(Checks("racecheck", python=True), defect).library_kernels is checked
+
+
+def torch_test(bench, body):
+    """Write a test of a stand-in PyTorch, whose `pooled` tells whether its pool is on."""
+    bench.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    pooled = "'Async' not in os.environ.get('PYTORCH_CUDA_ALLOC_CONF', '')"
+    bench.write("torch/__init__.py", f"import os\nfrom . import memory\npooled = {pooled}")
+    bench.write("torch/memory.py", "")
+    cue = "def cue(text): os.write(int(os.environ['STANDIN_FD']), f'{text}\\n'.encode())"
+    return bench.write("test_a.py", f"import os, torch\n{cue}\ndef test_a(): {body}")
+
+
+def test_a_pool_that_hides_a_defect_does_not_fix_it(bench):
+    suite = torch_test(bench, f"cue('{CLEAN}' if torch.pooled else '{OVERRUN}')")
+    fingerprint = sweep(bench, suite, python=sys.executable).findings[0].fingerprint
+    bench.write("cudasan.toml", "keep_pools = true")
+    bench.script(".state/bin/cuda-gdb", 'echo "$PYTORCH_CUDA_ALLOC_CONF" > debugged')
+    verify(bench, fingerprint, STILL_THERE, "--gdb")
+    assert (bench.path / "debugged").read_text() == "backend:cudaMallocAsync\n"
+    bench.write("cudasan.toml", "env.PYTORCH_CUDA_ALLOC_CONF = 'backend:native'")
+    (reason,) = verify(bench, fingerprint, CANNOT_TELL)["reasons"]
+    assert "pool allocator of PyTorch" in reason
+
+
+def test_a_try_with_less_padding_than_found_the_defect_proves_nothing(bench):
+    suite = torch_test(bench, f"cue('{OVERRUN}')")
+    fingerprint = sweep(bench, suite, python=sys.executable).findings[0].fingerprint
+    flags = "open(f'/proc/{os.getppid()}/cmdline').read()"
+    torch_test(bench, f"cue('@cuda large'); assert '--padding=512' in {flags}")
+    (reason,) = verify(bench, fingerprint, CANNOT_TELL)["reasons"]
+    assert "less padding" in reason
+    torch_test(bench, f"cue('{CLEAN}')")
+    verify(bench, fingerprint, GONE)
 
 
 @pytest.mark.parametrize(
