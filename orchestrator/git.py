@@ -2,11 +2,12 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 
-from cudasan_batch.queries.history.branches import Commit
+from cudasan_batch.queries.history.branches import Commit, is_main
 
 from .errors import UsageError
 
@@ -140,6 +141,12 @@ class Git:
         """Map the full reference of each local and remote branch to the branch's name."""
         listed = self.ask("for-each-ref", "--format=%(refname)", "refs/heads", "refs/remotes") or ""
         return {ref: _branch_name(ref) for ref in listed.splitlines() if not ref.endswith("/HEAD")}
+
+    def branch_named(self, ref: str, main_branches: Sequence[str]) -> str | None:
+        """Return the branch that a reference names, without its remote, or None for a commit."""
+        branches = self.branches()
+        name = branches.get(f"refs/remotes/{ref}", ref)
+        return name if name in branches.values() or is_main(name, main_branches) else None
 
     def was_tip_of(self, id: str, ref: str) -> bool:
         """Tell whether following first parents from `ref` leads to the commit."""

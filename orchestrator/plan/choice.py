@@ -116,6 +116,7 @@ def check_reference(git: Git, ref: str) -> None:
 
     A shallow checkout lacks most commits, so there every test runs instead.
     """
+    git.require_trust()
     has_all_commits = git.ask("rev-parse", "--is-shallow-repository") == "false"
     if has_all_commits and not _resolve(git, ref):
         raise UsageError(f"--changed {ref}: git knows no such branch or commit")
@@ -123,13 +124,6 @@ def check_reference(git: Git, ref: str) -> None:
 
 def _resolve(git: Git, ref: str) -> str | None:
     return git.resolve(ref) or git.resolve(f"refs/remotes/origin/{ref}")
-
-
-def _branch_named(git: Git, ref: str, main_branches: Sequence[str]) -> str | None:
-    """Return the branch that a reference names, without its remote, or None for a mere commit."""
-    branches = git.branches()
-    name = branches.get(f"refs/remotes/{ref}", ref)
-    return name if name in branches.values() or is_main(name, main_branches) else None
 
 
 def _changed_since(
@@ -140,7 +134,7 @@ def _changed_since(
         commit = _resolve(git, ref)
         if not commit:
             return None, base_runs(store, run, retries=True)
-        branch = _branch_named(git, ref, run.main_branches or ())
+        branch = git.branch_named(ref, run.main_branches or ())
         run = replace(run, against=ref, base_branch=branch, base_commit=commit)
     elif _follows_own_history(run):
         runs = base_runs(store, run, retries=True)

@@ -14,11 +14,12 @@ from typing import Literal
 from cudasan_batch.orchestrator.execute.turns import in_use
 from cudasan_batch.queries import StoreError
 from cudasan_batch.queries.store.layout import check_format, run_directories
+from cudasan_batch.workers.cgroups import usable_cores
 from cudasan_batch.workers.model.errors import GpuError, SanitizerError
 from cudasan_batch.workers.model.gpu import Gpu
 from cudasan_batch.workers.node.canary import CANARY_TIMEOUTS, canary_failure, run_canary
 from cudasan_batch.workers.node.gpus import ExclusiveGpu, check_health, visible_gpus
-from cudasan_batch.workers.node.limits import HostMemory, usable_cores
+from cudasan_batch.workers.node.limits import HostMemory
 from cudasan_batch.workers.process.launcher import Processes
 from cudasan_batch.workers.sanitizer.flags import TOOLS, Sanitizer, describe, locate
 from cudasan_batch.workers.sanitizer.releases import remarks, why_unsupported

@@ -187,11 +187,9 @@ def against(run: RunRow, git: Git, ref: str, stored: Callable[[], Sequence[RunRo
 
     A shallow checkout lacks most branches and commits, so the store may know more than git.
     """
-    branches = git.branches()
-    name = branches.get(f"refs/remotes/{ref}", ref)
     commit = git.commit(ref) or git.commit(f"refs/remotes/origin/{ref}")
     run = replace(run, against=ref)
-    if name in branches.values() or is_main(name, run.main_branches or ()):
+    if name := git.branch_named(ref, run.main_branches or ()):
         return _with_base(run, name, commit or Commit())
     if commit:
         return _with_base(run, None, commit)

@@ -1,9 +1,9 @@
 """Makes the invocation that repeats a result or a finding."""
 
-import re
 from dataclasses import replace
 
 from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.workers.frameworks.ctest import ctest_repeat
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import ProcessInfo
 from cudasan_batch.workers.model.invocation import Invocation, Variable
@@ -30,8 +30,7 @@ def _ctest_can_repeat(listed: Program, program: Program) -> bool:
 def _ctest_command(work: Work, test: str | None) -> list[str]:
     entries = work.group.entries
     chosen = [entries[test]] if test else sorted(set(entries.values()))[:_MAX_CTEST_ENTRIES]
-    names = "|".join(re.sub(r"[][\\.*+?^$()|]", r"\\\g<0>", entry) for entry in chosen)
-    return ["ctest", "-V", "-R", f"^({names})$"]
+    return ctest_repeat(chosen)
 
 
 def invocation_of(work: Work, test: str | None, process: ProcessInfo) -> Invocation | None:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from cudasan_batch.workers import cgroups
 from cudasan_batch.workers.node import limits
 from standins.bench import CLEAN
 from standins.in_process import sweep
@@ -48,7 +49,7 @@ def v1_memory(limit, used, cached=0, above=NO_LIMIT):
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """It has 64 cores and 500 GiB available."""
-    monkeypatch.setattr(limits, "_PROCESS", tmp_path)
+    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * GIB))
 
@@ -125,11 +126,11 @@ LAYOUTS = {
 @pytest.mark.parametrize(("layout", "cores", "gib"), LAYOUTS.values(), ids=LAYOUTS)
 def test_the_tightest_limit_counts(host, layout, cores, gib):
     host(*layout)
-    assert (limits.usable_cores(), limits.HostMemory().available()) == (cores, gib * GIB)
+    assert (cgroups.usable_cores(), limits.HostMemory().available()) == (cores, gib * GIB)
 
 
 def test_the_kernels_own_files_are_understood():
-    assert 1 <= limits.usable_cores() <= os.cpu_count()
+    assert 1 <= cgroups.usable_cores() <= os.cpu_count()
     assert 0 < limits.HostMemory().available() <= psutil.virtual_memory().total
 
 

@@ -1,88 +1,32 @@
-"""The cores and memory that a node's processes may use, and how much each holds."""
+"""The memory that a node's processes may use, and how much each holds."""
 
 import contextlib
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from cudasan_batch.workers import cgroups
 from cudasan_batch.workers.model.gpu import Gpu, Memory
 
 from .gpus import GpuMemory, memory
-
-_PROCESS = Path("/proc/self")
-
-
-def _read(file: Path) -> str:
-    """Read a file, or nothing if it is missing. Each version of cgroups has its own files."""
-    try:
-        return os.fsdecode(file.read_bytes())
-    except OSError:
-        return ""
-
-
-def _numbers(cgroup: Path, *names: str) -> list[int]:
-    """Return the numbers in these files. `max` and -1, which mean no limit, are left out."""
-    words = [word for name in names for word in _read(cgroup / name).split()]
-    return [int(word) for word in words if word.isdecimal()]
-
-
-def _own_cgroups() -> dict[str, Path]:
-    """Return this process's cgroup for each controller. That of version 2 is under ""."""
-    cgroups = {}
-    for line in _read(_PROCESS / "cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        for controller in controllers.split(","):
-            cgroups[controller] = Path(path)
-    return cgroups
-
-
-def _cgroups(controller: str) -> Iterator[Path]:
-    """Yield the directories of this process's cgroup and of those above it.
-
-    Slurm and Kubernetes also set limits further up.
-    """
-    own_cgroups = _own_cgroups()
-    for line in _read(_PROCESS / "mountinfo").splitlines():
-        fields = line.split(" ")
-        mounted_root, mount_point = fields[3:5]
-        file_system, _, options = fields[-3:]
-        if file_system == "cgroup2":
-            own = own_cgroups.get("")
-        elif file_system == "cgroup" and controller in options.split(","):
-            own = own_cgroups.get(controller)
-        else:
-            continue
-        if own and own.is_relative_to(mounted_root):
-            relative = own.relative_to(mounted_root)
-            yield from (mount_point / each for each in (relative, *relative.parents))
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    for cgroup in _cgroups("cpu"):
-        match _numbers(cgroup, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
-            case [quota, period]:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 def _free_in_cgroup(cgroup: Path) -> int | None:
     """Return the bytes that a cgroup may still take, or None if it has no limit."""
     stat = {}
-    for line in _read(cgroup / "memory.stat").splitlines():
+    for line in cgroups.read(cgroup / "memory.stat").splitlines():
         name, value = line.split()
         stat[name] = int(value)
-    limits = _numbers(cgroup, "memory.max", "memory.high", "memory.limit_in_bytes")
+    limits = cgroups.numbers(cgroup, "memory.max", "memory.high", "memory.limit_in_bytes")
     if "hierarchical_memory_limit" in stat:  # This may be set in a cgroup that we cannot see.
         limits.append(stat["hierarchical_memory_limit"])
     if not limits:
         return None
-    used = sum(_numbers(cgroup, "memory.current", "memory.usage_in_bytes"))
+    used = sum(cgroups.numbers(cgroup, "memory.current", "memory.usage_in_bytes"))
     # The page cache counts as free, since the kernel drops it before it kills. In version 1, only
     # the totals include the cgroups below.
     page_cache = sum(
@@ -93,7 +37,7 @@ def _free_in_cgroup(cgroup: Path) -> int | None:
 
 class HostMemory:
     def __init__(self) -> None:
-        self._cgroups = list(_cgroups("memory"))
+        self._cgroups = list(cgroups.directories("memory"))
 
     def available(self) -> int:
         """Return the bytes that are free under the tightest limit."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from cudasan_batch.workers.cgroups import usable_cores
 from cudasan_batch.workers.model.errors import GpuError, NotFound
 from cudasan_batch.workers.model.gpu import Gpu, Memory, WorkerInfo
 from cudasan_batch.workers.model.secrets import Secrets
@@ -25,7 +26,7 @@ from cudasan_batch.workers.suites.model import Source
 
 from .canary import CanaryCheck
 from .gpus import ExclusiveGpu, check_health, visible_gpus
-from .limits import Meter, usable_cores
+from .limits import Meter
 
 _METER_SECONDS = 0.5
 
