@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cudasan_batch.queries.store.connection import add_table, sql_file
+from cudasan_batch.queries.store.connection import sql_file
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.queries.store.sql_values import add_table
 
 from .launches import DefectKernel, KernelChecks
 

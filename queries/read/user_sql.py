@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from cudasan_batch.queries.history.branches import histories
 from cudasan_batch.queries.history.changes import DefectRow, defect_rows
-from cudasan_batch.queries.store.connection import add_table, open_sandbox, open_trusted, sql_file
+from cudasan_batch.queries.store.connection import open_sandbox, open_trusted, sql_file
 from cudasan_batch.queries.store.errors import StoreError
 from cudasan_batch.queries.store.layout import TABLES
 from cudasan_batch.queries.store.reader import Store, user_errors
+from cudasan_batch.queries.store.sql_values import add_table
 
 _MAIN_RUNS = "CREATE TABLE main_runs AS FROM runs WHERE run_id IN (SELECT unnest($ids::VARCHAR[]))"
 

@@ -2,27 +2,23 @@
 
 import glob
 import itertools
-import json
 import os
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from datetime import datetime
 from functools import cache
 from importlib.resources import files
-from typing import Any, get_args, get_origin
 
 import duckdb
 
 from . import old_runs
 from .catalog import StoredRun
-from .conversion import columns_of, sql_literal, to_plain
+from .conversion import columns_of
 from .layout import LAUNCH_TABLES, TABLES
-from .records import ROW_TYPES, Float32
+from .records import ROW_TYPES
+from .sql_values import add_table, json_scan, sql_literal, sql_type
 
 VIEWS = (*TABLES, "attempts", "launches", "kernel_coverage", "defects", "main_runs")
-
-_SIMPLE = {int: "BIGINT", float: "DOUBLE", Float32: "FLOAT", bool: "BOOLEAN", datetime: "TIMESTAMP"}
 
 
 @cache
@@ -34,29 +30,10 @@ def sql_file(name: str, directory: str = "store/views") -> str:
     )
 
 
-@cache
-def _sql_type(kind: Any) -> str:
-    if kind in _SIMPLE:
-        return _SIMPLE[kind]
-    if get_origin(kind) is Sequence:
-        return f"{_sql_type(get_args(kind)[0])}[]"
-    if issubclass(kind, str):
-        return "VARCHAR"
-    fields = (f'"{name}" {_sql_type(each)}' for name, each in columns_of(kind).items())
-    return f"STRUCT({', '.join(fields)})"
-
-
-def _json_scan(record_type: type, rows: Sequence[object]) -> str:
-    """Return SQL that holds these rows. Unlike an Arrow table, it needs no slow import."""
-    shape = json.dumps([_sql_type(record_type)])
-    parsed = f"from_json({sql_literal(json.dumps(rows, default=to_plain))}, {sql_literal(shape)})"
-    return f"(SELECT unnest(row) FROM (SELECT unnest({parsed}) AS row))"
-
-
 def _parquet_scan(table: str, paths: Sequence[str]) -> str:
     """The schema is stated, or DuckDB would take the first file's and drop later columns."""
     schema = ", ".join(
-        f"'{name}': {{name: '{name}', type: '{_sql_type(kind)}', default_value: NULL}}"
+        f"'{name}': {{name: '{name}', type: '{sql_type(kind)}', default_value: NULL}}"
         for name, kind in columns_of(ROW_TYPES[table]).items()
     )
     listed = ", ".join(sql_literal(glob.escape(path)) for path in paths)
@@ -108,7 +85,7 @@ def _create_views(
             add_table(connection, table, ROW_TYPES[table], [run.row for run in runs])
             continue
         sources = list(_sources(connection, runs, table, scan))
-        rows = " UNION ALL FROM ".join(sources or [_json_scan(ROW_TYPES[table], [])])
+        rows = " UNION ALL FROM ".join(sources or [json_scan(ROW_TYPES[table], [])])
         connection.execute(f"CREATE OR REPLACE VIEW {table} AS FROM {rows}")
     old = [run.row["run_id"] for run in runs if run.is_old]
     if old and {"runs", "findings"} <= set(tables):
@@ -116,12 +93,6 @@ def _create_views(
     connection.execute(sql_file("fully_checked"))
     if set(LAUNCH_TABLES) <= set(tables):
         connection.execute(sql_file("launches") + sql_file("kernel_coverage"))
-
-
-def add_table(
-    connection: duckdb.DuckDBPyConnection, name: str, record_type: type, records: Sequence[object]
-) -> None:
-    connection.execute(f"CREATE OR REPLACE TABLE {name} AS FROM {_json_scan(record_type, records)}")
 
 
 def open_trusted(runs: Sequence[StoredRun], tables: Sequence[str]) -> duckdb.DuckDBPyConnection:

@@ -66,7 +66,3 @@ def to_plain(value: Any) -> Any:
         return value.isoformat()
     kind: type = type(value)
     return {name: getattr(value, name) for name in columns_of(kind)}
-
-
-def sql_literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"

@@ -16,18 +16,19 @@ import posixpath
 import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cudasan_batch.workers.model.finding import Finding, Frame, Kind, Record, Severity
+from cudasan_batch.workers.model.finding import ApiCall, Finding, Frame, Kind, Record, Severity
 from cudasan_batch.workers.model.invocation import Invocation, Variable
 from cudasan_batch.workers.model.note import Note, NoteKind
 
-from .conversion import from_plain, sql_literal
+from .conversion import from_plain
 from .layout import Entry, Row
 from .records import AttemptRow
+from .sql_values import add_table, sql_literal
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -121,6 +122,15 @@ _HOOK_PATH = re.compile(
 )
 
 
+_WORD = re.compile(r"""(?:[^\s'"]+|'[^']*'|"[^"]*")+|\S""")
+
+
+def _words(command: str) -> Iterator[str]:
+    """Split as the shell does. `shlex` is slow, so it gets only the words that have quotes."""
+    for word in _WORD.findall(command):
+        yield shlex.split(word)[0] if "'" in word or '"' in word else word
+
+
 def _split_env(words: list[str]) -> tuple[list[str], dict[str, str], list[str]]:
     """Return what a leading `env` removes, what it sets, and the command that it runs."""
     rest = words[1:] if words[:1] == ["env"] else words
@@ -145,7 +155,7 @@ def invocation_of(command: str) -> Invocation | None:
     """Parse `cd DIRECTORY && [env ...] SANITIZER FLAGS PROGRAM ...`. Other text gives None."""
     comment = _LEFT_TO_CTEST.search(command)
     try:
-        cd, directory, then, *words = shlex.split(_LEFT_TO_CTEST.sub("", command))
+        cd, directory, then, *words = _words(_LEFT_TO_CTEST.sub("", command))
         unset, variables, (sanitizer, *rest) = _split_env(words)
     except ValueError:
         return None
@@ -172,6 +182,12 @@ def invocation_of(command: str) -> Invocation | None:
         test_file=_test_file(directory, arguments),
         left_to_ctest=comment[1].split() if comment else [],
     )
+
+
+@dataclass(frozen=True)
+class _ParsedCommand:
+    command: str
+    invocation: Invocation | None
 
 
 # Records. The parser is imported only when it is needed, since most stores have no old run.
@@ -231,40 +247,56 @@ def _stored_record(row: Row) -> Record:
     return _with_other_access(record)
 
 
-def _derived_columns(rows: Sequence[Row]) -> Iterator[Row]:
-    """Yield the columns that today's parser gives each of these findings."""
+@dataclass(frozen=True, kw_only=True)
+class _ParsedRecord:
+    """The columns that today's parser gives the findings with one key."""
+
+    key: int
+    fingerprint: str
+    fingerprint_version: int
+    function: str | None
+    kernel: str | None
+    file: str | None
+    line: int | None
+    nvidia_library: str | None
+    subtype: str
+    other_access: Sequence[Frame] | None
+    api_call: ApiCall | None
+
+
+def _parsed_records(rows: Sequence[Row]) -> Iterator[_ParsedRecord]:
     from cudasan_batch.workers.sanitizer.demangle import demangler
     from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION, identify
     from cudasan_batch.workers.sanitizer.ownership import nvidia_library
 
     findings = [identify(_stored_record(row)) for row in rows]
-    for finding in map(demangler(findings), findings):
-        record = finding.record
-        yield {
-            "fingerprint": finding.fingerprint,
-            "fingerprint_version": FINGERPRINT_VERSION,
-            "function": finding.function,
-            "kernel": finding.kernel,
-            "file": finding.file,
-            "line": finding.line,
-            "nvidia_library": nvidia_library(record),
-            "subtype": record.subtype,
-            "other_access": [asdict(frame) for frame in record.other_access] or None,
-            "api_call": asdict(record.api) if record.api else None,
-        }
+    for row, finding in zip(rows, map(demangler(findings), findings), strict=True):
+        yield _ParsedRecord(
+            key=row["key"],
+            fingerprint=finding.fingerprint,
+            fingerprint_version=FINGERPRINT_VERSION,
+            function=finding.function,
+            kernel=finding.kernel,
+            file=finding.file,
+            line=finding.line,
+            nvidia_library=nvidia_library(finding.record),
+            subtype=finding.record.subtype,
+            other_access=finding.record.other_access or None,
+            api_call=finding.record.api,
+        )
 
 
 # Tables.
 
 #: Findings with the same key get the same derived columns. A fingerprint covers the subtype.
-_RECORD_KEY = """hash(
+_RECORD_KEY = """(hash(
     old.fingerprint,
     CASE WHEN old.fingerprint_version = 1 THEN hash(old.device_stack, old.host_stack) END,
-    CASE WHEN old.kind = 'race' THEN hash(old.message, old.raw) END)"""
+    CASE WHEN old.kind = 'race' THEN hash(old.message, old.raw) END) >> 1)::BIGINT"""
 
 _DISTINCT_RECORDS = f"""
-SELECT DISTINCT ON (key) {_RECORD_KEY} AS key, severity, message, device_stack, host_stack, raw
-FROM {{rows}} old"""
+SELECT struct_pack(key, severity, message, device_stack, host_stack, raw)
+FROM (SELECT DISTINCT ON (key) {_RECORD_KEY} AS key, * FROM {{rows}} old)"""
 
 _FINDINGS = f"""
 SELECT old.* REPLACE (
@@ -321,6 +353,7 @@ FROM (
     GROUP BY run_id, exit_code) found
 WHERE runs.run_id = found.run_id"""
 
+#: Earlier releases named the files of `bisect` by these.
 FORMER_FINGERPRINTS = """
 SELECT fingerprint, min(fingerprint_v1) FROM findings
 WHERE fingerprint_v1 IS NOT NULL GROUP BY ALL"""
@@ -341,33 +374,24 @@ def lacks_some_records(run: Row) -> bool:
     return "failing" not in run
 
 
-def _create_table(connection: "DuckDBPyConnection", name: str, arrow_table: object) -> None:
+def _add_lookup(
+    connection: "DuckDBPyConnection", name: str, record_type: type, records: Sequence[object]
+) -> None:
     """The table has a schema of its own, so that SHOW TABLES lists only the user's views."""
     connection.execute("CREATE SCHEMA IF NOT EXISTS old_runs")
-    connection.register("_arrow", arrow_table)
-    connection.execute(f"CREATE OR REPLACE TABLE old_runs.{name} AS FROM _arrow")
-    connection.unregister("_arrow")
+    add_table(connection, f"old_runs.{name}", record_type, records)
 
 
 def _parse_commands(connection: "DuckDBPyConnection", table: str, rows: str) -> None:
-    from .schema import to_table
-
     found = connection.execute(f"SELECT DISTINCT command FROM {rows} WHERE command IS NOT NULL")
-    parsed = [
-        {"command": command, "invocation": asdict(invocation)}
-        for (command,) in found.fetchall()
-        if (invocation := invocation_of(command))
-    ]
-    columns = to_table(table, parsed).select(["command", "invocation"])
-    _create_table(connection, f"commands_of_{table}", columns)
+    parsed = [_ParsedCommand(command, invocation_of(command)) for (command,) in found.fetchall()]
+    _add_lookup(connection, f"commands_of_{table}", _ParsedCommand, parsed)
 
 
 def _parse_records(connection: "DuckDBPyConnection", rows: str) -> None:
-    from .schema import to_table
-
-    distinct = connection.sql(_DISTINCT_RECORDS.format(rows=rows)).to_arrow_table()
-    derived = to_table("findings", list(_derived_columns(distinct.to_pylist())))
-    _create_table(connection, "records", derived.append_column("key", distinct["key"]))
+    found = connection.execute(_DISTINCT_RECORDS.format(rows=rows))
+    distinct = [row for (row,) in found.fetchall()]
+    _add_lookup(connection, "records", _ParsedRecord, list(_parsed_records(distinct)))
 
 
 def todays_rows(
@@ -410,7 +434,7 @@ def _converted(table: str, rows: list[Row]) -> list[Row]:
         return []
     with duckdb.connect() as connection:
         connection.register("stored", to_table(table, rows))
-        converted = connection.sql(f"FROM {todays_rows(connection, table, 'stored', [])}")
+        converted = connection.sql("FROM " + todays_rows(connection, table, "stored", runs=[]))
         return list(converted.to_arrow_table().to_pylist())
 
 
