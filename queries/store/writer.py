@@ -172,7 +172,7 @@ class RunWriter:
     def add(
         self, results: Sequence[ResultRow], findings: Sequence[FindingRow], final: bool = True
     ) -> None:
-        self.add_rows({"results": results, "findings": findings}, final=final)
+        self.add_rows({"results": results, "findings": findings}, final)
 
     def add_rows(self, tables: Mapping[str, Sequence[Any]], final: bool = True) -> None:
         """Store records of any tables but `runs`: either all of them, or none.
