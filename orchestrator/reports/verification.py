@@ -9,8 +9,7 @@ from cudasan_batch.queries.read.bisections import Bisection
 from cudasan_batch.queries.store.layout import Row
 from cudasan_batch.workers.model.wording import count, within
 
-from .follow_ups import describe_commit
-from .formatting import Line, place
+from .formatting import Line, describe_commit, place
 
 _MAX_LISTED = 20
 

@@ -63,8 +63,8 @@ def _test_histories(store: Store, defect: Defect) -> list[_TestHistory]:
     branch = [r for r in store.runs if (r.label, r.git_branch) == (last.label, last.git_branch)]
     runs = main or branch
     states = states_after(store, [runs], bool(main)).ask(
-        "SELECT test_key, last, rate, standing FROM known WHERE name = $name",
-        name=defect.fingerprint,
+        "SELECT test_key, last, rate, unfixed FROM known WHERE fingerprint = $fingerprint",
+        fingerprint=defect.fingerprint,
     )
     return [
         _TestHistory(test_key, runs[position].run_id, rate, is_open)

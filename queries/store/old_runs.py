@@ -265,12 +265,12 @@ class _ParsedRecord:
 
 
 def _parsed_records(rows: Sequence[Row]) -> Iterator[_ParsedRecord]:
-    from cudasan_batch.workers.sanitizer.demangle import demangler
+    from cudasan_batch.workers.sanitizer.demangle import demangled
     from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION, identify
     from cudasan_batch.workers.sanitizer.ownership import nvidia_library
 
     findings = [identify(_stored_record(row)) for row in rows]
-    for row, finding in zip(rows, map(demangler(findings), findings), strict=True):
+    for row, finding in zip(rows, map(demangled, findings), strict=True):
         yield _ParsedRecord(
             key=row["key"],
             fingerprint=finding.fingerprint,

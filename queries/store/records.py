@@ -1,7 +1,7 @@
 """The rows of a store. These classes are its schema, which docs/reference/sql.md explains.
 
 A new column or nested field goes last, with a default of None: runs written before it show null,
-unless connection.py derives a value. A new table is a record in `ROW_TYPES`. Times are UTC.
+unless old_runs.py derives a value. A new table is a record in `ROW_TYPES`. Times are UTC.
 """
 
 from collections.abc import Iterable, Sequence
@@ -247,16 +247,6 @@ class ResultRow:
     @property
     def id(self) -> TestId:
         return self.tool, self.suite, self.test
-
-    @property
-    def was_checked(self) -> bool:
-        """`checked`, also for a row from before that column."""
-        return self.verdict != Verdict.UNCHECKED if self.checked is None else self.checked
-
-    @property
-    def had_fault(self) -> bool:
-        """`faulted`. In a row from before that column, any finding explained a failure."""
-        return self.verdict == Verdict.FINDINGS if self.faulted is None else self.faulted
 
 
 @dataclass(slots=True, kw_only=True)

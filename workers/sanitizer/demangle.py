@@ -6,7 +6,6 @@ and NVIDIA's and GNU's spell a name differently, so a fingerprint would depend o
 
 import ctypes
 import re
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -88,8 +87,3 @@ def demangled(finding: Finding) -> Finding:
         other_access=tuple(map(_demangled_frame, record.other_access)),
     )
     return finding if renamed == record else identify(renamed)
-
-
-def demangler(findings: Iterable[Finding]) -> Callable[[Finding], Finding]:
-    """Return the function that demangles each of these findings."""
-    return demangled

@@ -6,4 +6,4 @@ WITH judged AS (
     FROM kept JOIN (SELECT history, fingerprint, tool, suite, max(last_unfiltered) AS last_in_suite
                     FROM kept GROUP BY ALL) USING (history, fingerprint, tool, suite)
 )
-SELECT *, fingerprint AS name, unfixed AS standing FROM judged
+FROM judged
