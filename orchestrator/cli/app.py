@@ -15,13 +15,12 @@ from typer.core import TyperGroup
 from cudasan_batch import __version__
 from cudasan_batch.orchestrator.errors import Exit
 
-from .bisect import bisect
 from .failures import CommandFailed, OutputError, guard_streams, report_failure
+from .fixing import bisect, verify
 from .reports import coverage, diff, report, runs, show, summary
 from .sql import query, sql
 from .store import import_logs, merge, prune, upload
 from .sweeps import demo, doctor, resume, submit, with_optional_values
-from .verify import verify
 
 
 class _Commands(TyperGroup):

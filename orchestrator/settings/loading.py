@@ -1,11 +1,13 @@
 """Finds and reads the settings file, and names the place of any mistake in it."""
 
 import dataclasses
+import hashlib
 import math
 import tomllib
 import types
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import MISSING, dataclass
 from datetime import date
 from difflib import get_close_matches
 from pathlib import Path
@@ -16,7 +18,8 @@ from cudasan_batch.orchestrator.errors import UsageError
 from .schema import Settings
 
 MAX_BYTES = 4 * 2**20
-_NAMES = {
+
+_TYPE_NAMES = {
     str: "a string",
     int: "a whole number",
     float: "a number",
@@ -26,81 +29,126 @@ _NAMES = {
 
 
 class _Mistake(Exception):
-    pass
+    """The file does not fit the schema. The message says where, and how."""
 
 
-def _nearest(word: object, known: Iterable[str]) -> str:
-    return "".join(
-        f"; did you mean {each!r}?" for each in get_close_matches(str(word), known, 1, 0)
-    )
+def _is_union(kind: Any) -> bool:
+    return get_origin(kind) in (Union, types.UnionType)
+
+
+def _alternatives(union: Any) -> list[Any]:
+    """Return the types of a union without None, which TOML cannot spell."""
+    return [kind for kind in get_args(union) if kind is not types.NoneType]
 
 
 def _describe(kind: Any) -> str:
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin in (Union, types.UnionType):
-        return " or ".join(_describe(part) for part in parts if part is not types.NoneType)
+    if _is_union(kind):
+        return " or ".join(map(_describe, _alternatives(kind)))
+    origin = get_origin(kind)
     if origin is Literal:
-        return " or ".join(map(repr, parts))
+        return " or ".join(map(repr, get_args(kind)))
     if origin is Annotated:
-        return f"{_describe(parts[0])} above 0"
-    return "a list" if origin is tuple else _NAMES.get(kind, "a table")
+        return f"{_describe(get_args(kind)[0])} above 0"
+    if origin is tuple:
+        return "a list"
+    return _TYPE_NAMES.get(kind, "a table")
 
 
-def _table(kind: Any, table: dict[str, Any], where: str) -> Any:
-    hints = get_type_hints(kind, include_extras=True)
-    place = f" in {where}" if where else ""
+def _wrong_type(kind: Any, value: Any, where: str) -> _Mistake:
+    return _Mistake(f"{where} must be {_describe(kind)}, not {value!r}")
+
+
+def _read(kind: Any, value: Any, where: str) -> Any:
+    """Return a value of TOML as this type of the schema. `where` is its place in the file."""
+    origin = get_origin(kind)
+    if _is_union(kind):
+        return _read_union(kind, value, where)
+    if origin is tuple and isinstance(value, list):
+        return _read_list(get_args(kind)[0], value, where)
+    if origin is dict and isinstance(value, dict):
+        return _read_variables(value, where)
+    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return _read_table(kind, value, where)
+    if origin is Annotated:  # The schema annotates only positive numbers.
+        number = _read(get_args(kind)[0], value, where)
+        if 0 < number < math.inf:
+            return number
+    elif _is_of_type(kind, value):
+        return value
+    raise _wrong_type(kind, value, where)
+
+
+def _is_of_type(kind: Any, value: Any) -> bool:
+    if get_origin(kind) is Literal:
+        return value in get_args(kind)
+    if kind is float:
+        return type(value) in (int, float)
+    if kind is str:
+        # No argument, path or variable can hold a null character.
+        return isinstance(value, str) and "\0" not in value
+    # isinstance() would take true for a whole number, and a time for a date.
+    return type(value) is kind
+
+
+def _read_union(union: Any, value: Any, where: str) -> Any:
+    alternatives = _alternatives(union)
+    if len(alternatives) == 1:  # Its own message is more exact than that of the union.
+        return _read(alternatives[0], value, where)
+    for kind in alternatives:
+        with suppress(_Mistake):
+            return _read(kind, value, where)
+    raise _wrong_type(union, value, where)
+
+
+def _read_list(kind: Any, items: list[Any], where: str) -> tuple[Any, ...]:
+    return tuple(_read(kind, item, f"{where}[{number}]") for number, item in enumerate(items, 1))
+
+
+def _read_variables(table: dict[str, Any], where: str) -> dict[str, str]:
+    for name in table:
+        if not name or "=" in name or "\0" in name:
+            raise _Mistake(f"{name!r} in {where} is not a variable's name")
+    return {name: _read(str, value, f"{where}.{name}") for name, value in table.items()}
+
+
+def _read_table(kind: Any, table: dict[str, Any], where: str) -> Any:
+    types_by_key = get_type_hints(kind, include_extras=True)
     for key in table:
-        if key not in hints:
-            raise _Mistake(f"unknown key {key!r}{place}{_nearest(key, hints)}")
+        if key not in types_by_key:
+            raise _unknown_key(key, types_by_key, where)
     for field in dataclasses.fields(kind):
-        if field.name not in table and field.default is field.default_factory:
+        is_required = field.default is MISSING and field.default_factory is MISSING
+        if is_required and field.name not in table:
             raise _Mistake(f"{where} needs {field.name}")
+    prefix = f"{where}." if where else ""
+    values = {key: _read(types_by_key[key], value, prefix + key) for key, value in table.items()}
     try:
-        return kind(**{k: _read(hints[k], v, f"{where}.{k}".lstrip(".")) for k, v in table.items()})
+        return kind(**values)
     except ValueError as error:
         raise _Mistake(f"{where} {error}") from None
 
 
-def _read(kind: Any, value: Any, where: str) -> Any:
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin in (Union, types.UnionType):
-        choices = [part for part in parts if part is not types.NoneType]
-        for choice in choices:
-            try:
-                return _read(choice, value, where)
-            except _Mistake:
-                if len(choices) == 1:
-                    raise
-    elif origin is Literal:
-        if value in parts:
-            return value
-    elif origin is Annotated:
-        if 0 < _read(parts[0], value, where) < math.inf:
-            return value
-    elif origin is tuple:
-        if isinstance(value, list):
-            return tuple(_read(parts[0], v, f"{where}[{n}]") for n, v in enumerate(value, 1))
-    elif isinstance(value, dict) and origin is dict:
-        if bad := [key for key in value if not key or "=" in key or "\0" in key]:
-            raise _Mistake(f"{bad[0]!r} in {where} is not a variable's name")
-        return {k: _read(parts[1], v, f"{where}.{k}") for k, v in value.items()}
-    elif isinstance(value, dict) and dataclasses.is_dataclass(kind):
-        return _table(kind, value, where)
-    elif (type(value) is kind and "\0" not in str(value)) or (kind, type(value)) == (float, int):
-        return value
-    raise _Mistake(f"{where} must be {_describe(kind)}, not {value!r}")
+def _unknown_key(key: str, known: Iterable[str], where: str) -> _Mistake:
+    (nearest,) = get_close_matches(key, known, n=1, cutoff=0)
+    place = f" in {where}" if where else ""
+    return _Mistake(f"unknown key {key!r}{place}; did you mean {nearest!r}?")
 
 
 @dataclass(frozen=True)
 class SettingsFile:
-    """Its text is kept so that `resume` goes on with the settings that the run began with."""
+    """A file's text is kept, so that `resume` has the settings that its run began with."""
 
     path: str
     text: str = ""
 
     @property
     def root(self) -> str:
+        """The paths in the file start at this directory."""
         return str(Path(self.path).parent)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
 
     def parse(self) -> Settings:
         try:
@@ -113,7 +161,7 @@ class SettingsFile:
         return settings
 
 
-def _text(path: Path) -> str:
+def _load(path: Path) -> SettingsFile:
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
@@ -122,21 +170,32 @@ def _text(path: Path) -> str:
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     if len(text) > MAX_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
-    return text
+        raise UsageError(f"{path} is larger than {MAX_BYTES // 2**20} MiB")
+    return SettingsFile(str(path), text)
+
+
+def _settings_in(directory: Path) -> Path | None:
+    own = directory / "cudasan.toml"
+    if own.exists():
+        return own
+    project = directory / "pyproject.toml"
+    if project.is_file() and b"tool.cudasan" in project.read_bytes():
+        return project
+    return None
 
 
 def find_settings(stated: Path | None, start: Path | None = None) -> SettingsFile:
-    """The nearest one from `start` or the working directory up, within its repository."""
+    """Read the stated file, or else the nearest one from `start` up to its repository's root.
+
+    `start` is the working directory by default. If there is no file, the result is an empty one.
+    """
     start = start or Path.cwd()
     if stated:
-        return SettingsFile(str(start / stated), _text(start / stated))
+        return _load(start / stated)
     for directory in (start, *start.parents):
-        own, project = directory / "cudasan.toml", directory / "pyproject.toml"
-        if own.exists():
-            return SettingsFile(str(own), _text(own))
-        if project.is_file() and b"tool.cudasan" in project.read_bytes():
-            return SettingsFile(str(project), _text(project))
+        path = _settings_in(directory)
+        if path:
+            return _load(path)
         if (directory / ".git").exists():
             break
     return SettingsFile(str(start / "cudasan.toml"))

@@ -1,9 +1,13 @@
-"""The keys of cudasan.toml. These classes are its schema: `loading` reads them by their types."""
+"""The keys of cudasan.toml. Each class is a table, which `loading` reads by its fields' types.
+
+A table that is wrong as a whole raises ValueError. The message continues a sentence that starts
+with the table's place in the file, as in "suite[2] needs either path or command".
+"""
 
 import re
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cudasan_batch.workers.frameworks.arguments import inline_code
 from cudasan_batch.workers.frameworks.cases import CASES, PLACEHOLDER
@@ -15,12 +19,21 @@ from cudasan_batch.workers.sanitizer.rules import Pattern
 Tool = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
 FailOn = Literal["any", "new", "never"]
 Seconds = Annotated[float, "positive"]
+Gigabytes = Annotated[float, "positive"]
 Count = Annotated[int, "positive"]
+
+
+def _stated_keys(table: object, *, ignoring: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in vars(table).items()
+        if value is not None and key not in ignoring
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tunables:
-    """Set for everything, for a tool, for a suite, or for a tool in a suite."""
+    """These keys can be set for everything, for a tool, for a suite, or for a tool in a suite."""
 
     timeout: Seconds | None = None
     sanitizer_args: tuple[str, ...] = ()
@@ -40,7 +53,7 @@ class ToolTable(Tunables):
 
 @dataclass(frozen=True, kw_only=True)
 class Scope(Tunables):
-    """Set for everything or for a suite."""
+    """These keys can be set for everything or for a suite."""
 
     memcheck: ToolTable = field(default_factory=ToolTable)
     racecheck: ToolTable = field(default_factory=ToolTable)
@@ -55,9 +68,15 @@ class Scope(Tunables):
     data: tuple[str, ...] = ()
     silence_presets: tuple[Literal["cuda-python", "nccl", "mpi", "jax"], ...] | None = None
 
+    def for_tool(self, tool: str) -> ToolTable:
+        table: ToolTable = getattr(self, tool)
+        return table
+
 
 @dataclass(frozen=True, kw_only=True)
 class Suite(Scope):
+    """A `[[suite]]` table says where some tests are, and how they run."""
+
     path: str | None = None
     command: tuple[str, ...] = ()
     name: str | None = None
@@ -84,7 +103,8 @@ class Suite(Scope):
             raise ValueError(f"needs list_command, since its kind is {CASES}")
 
     def _check_pattern(self, key: str) -> None:
-        if (pattern := getattr(self, key)) is None:
+        pattern = getattr(self, key)
+        if pattern is None:
             return
         if not self.list_command:
             raise ValueError(f"needs list_command, since it has {key}")
@@ -97,7 +117,8 @@ class Suite(Scope):
         words = (*self.command, *self.args)
         if self.kind not in (None, CASES):
             raise ValueError(f"has list_command, so its kind cannot be {self.kind}")
-        if not (self.command and any(PLACEHOLDER in word for word in words[1:])):
+        has_placeholder = any(PLACEHOLDER in argument for argument in words[1:])
+        if not (self.command and has_placeholder):
             raise ValueError(f"has list_command, so it needs a command with {PLACEHOLDER} in it")
         if any(PLACEHOLDER in code for code in inline_code(words)):
             raise ValueError(
@@ -106,12 +127,15 @@ class Suite(Scope):
 
     @property
     def runner(self) -> Runner | None:
-        patterns = self.list_pattern, self.list_ignore, self.ran_pattern
-        return Runner(self.list_command, *patterns) if self.list_command else None
+        if not self.list_command:
+            return None
+        return Runner(self.list_command, self.list_pattern, self.list_ignore, self.ran_pattern)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Override:
+    """An `[[override]]` table changes how the tests that match its globs are run."""
+
     test: str = "*"
     suite: str = "*"
     tool: Tool | None = None
@@ -128,6 +152,8 @@ class Override:
 
 @dataclass(frozen=True, kw_only=True)
 class Silence:
+    """A `[[silence]]` table names errors of CUDA calls that are not findings."""
+
     call: str | None = None
     error: str | int | None = None
     library: str | None = None
@@ -144,6 +170,8 @@ class Silence:
 
 @dataclass(frozen=True, kw_only=True)
 class Suppression:
+    """A `[[suppress]]` table names known defects that do not fail a run."""
+
     reason: str
     name: str | None = None
     expires: date | None = None
@@ -166,12 +194,13 @@ class Suppression:
 
     @property
     def conditions(self) -> dict[str, str]:
-        about = ("reason", "name", "expires")
-        return {k: v for k, v in vars(self).items() if v is not None and k not in about}
+        return _stated_keys(self, ignoring=("reason", "name", "expires"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Expect:
+    """An `[[expect]]` table names errors that some tests provoke on purpose."""
+
     reason: str
     test: str
     suite: str | None = None
@@ -184,24 +213,28 @@ class Expect:
     def __post_init__(self) -> None:
         if not self.reason.strip():
             raise ValueError("needs a reason")
-        if not (self.test + (self.suite or "")).strip("*?"):
+        globs = self.test + (self.suite or "")
+        has_only_wildcards = not globs.strip("*?")
+        if has_only_wildcards:
             raise ValueError("would hold for every test: name its tests, or their suite")
         if not (self.error or self.kind or self.fingerprint):
             raise ValueError("needs error, kind or fingerprint, to say what its tests provoke")
-        for key in ("error", "fingerprint"):
-            if not re.fullmatch(r"\w+", str(getattr(self, key))):
-                raise ValueError(f"needs one whole {key}, not {getattr(self, key)!r}")
+        for key, value in (("error", self.error), ("fingerprint", self.fingerprint)):
+            if value is not None and not re.fullmatch(r"\w+", str(value)):
+                raise ValueError(f"needs one whole {key}, not {value!r}")
         if self.kind not in (None, *Kind):
             raise ValueError(f"has the kind {self.kind!r}, which is none of {', '.join(Kind)}")
 
     @property
     def name(self) -> str:
-        stated = ((k, v) for k, v in vars(self).items() if v is not None and k != "reason")
-        return ", ".join(f"{key}={value}" for key, value in stated)
+        stated = _stated_keys(self, ignoring=("reason",))
+        return ", ".join(f"{key}={value}" for key, value in stated.items())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Triage:
+    """A `[[triage]]` table gives the defects that it matches an owner or an issue."""
+
     owner: str | None = None
     issue: str | None = None
     fingerprint: str | None = None
@@ -222,6 +255,8 @@ class Triage:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Scope):
+    """This is the top level of the file."""
+
     tools: tuple[Tool, ...] = ("memcheck",)
     label: str | None = None
     fail_on: FailOn = "any"
@@ -239,7 +274,7 @@ class Settings(Scope):
     node_timeout: Seconds = 60
     ship: bool = True
     cache_dir: str | None = None
-    cache_gb: Annotated[float, "positive"] = 20
+    cache_gb: Gigabytes = 20
     suite: tuple[Suite, ...] = ()
     override: tuple[Override, ...] = ()
     silence: tuple[Silence, ...] = ()
@@ -249,7 +284,7 @@ class Settings(Scope):
 
     @property
     def environments(self) -> list[dict[str, str]]:
-        """Every `env` in the file."""
+        """Return every `env` table in the file."""
         scopes = [self, *self.suite]
-        tools = [getattr(scope, tool) for scope in scopes for tool in TOOLS]
+        tools = [scope.for_tool(tool) for scope in scopes for tool in TOOLS]
         return [table.env for table in (*scopes, *tools, *self.override)]
