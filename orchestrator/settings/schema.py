@@ -287,4 +287,5 @@ class Settings(Scope):
         """Return every `env` table in the file."""
         scopes = [self, *self.suite]
         tools = [scope.for_tool(tool) for scope in scopes for tool in TOOLS]
-        return [table.env for table in (*scopes, *tools, *self.override)]
+        tables: list[Tunables | Override] = [*scopes, *tools, *self.override]
+        return [table.env for table in tables]
