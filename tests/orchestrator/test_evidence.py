@@ -106,3 +106,11 @@ def test_the_last_lines_of_a_preempted_process_count_against_its_test(before, li
     monitor.parser.feed(f"{line}\n" * (not before))
     observed = monitor.finish(-9).tests["A.T"]
     assert (observed.outcome, bool(observed.unchecked_reason)) == (outcome, lost)
+
+
+def test_a_user_who_runs_past_faults_does_not_have_a_quiet_test_cut_short(bench, monkeypatch):
+    monkeypatch.setattr("cudasan_batch.workers.process.monitor.QUIET_SECONDS_PAST_A_FAULT", 0)
+    suite = bench.gtest({"A.T": [OVERRUN, "sleep 500", "@cuda now memcheck.shared_write"]})
+    swept = sweep(bench, suite, settings="sanitizer_args = ['--destroy-on-device-error=kernel']")
+    assert swept.verdicts == {"A.T": ("passed", "findings")}
+    assert len({row.fingerprint for row in swept.findings}) == 2

@@ -1,7 +1,6 @@
 import os
 import pickle
 import signal
-import subprocess
 import sys
 from contextlib import closing, suppress
 from dataclasses import fields
@@ -103,11 +102,9 @@ def test_the_guard_kills_what_a_silent_owner_started(bench):
     escapes = ["sh", "-c", "setsid sleep 600 & exec env -u CUDASAN_OWNER sleep 600"]
     with (
         closing(Processes(bench.env, heartbeat_timeout=1)) as processes,
-        processes.started(
-            escapes, Program("command", (), "/"), subprocess.DEVNULL, subprocess.DEVNULL
-        ) as process,
+        processes.start(Program("command", tuple(escapes), "/")) as process,
     ):
-        assert process.wait(60) == -signal.SIGKILL
+        assert wait_until(process.exit_status, 60) == -signal.SIGKILL
         wait_until(lambda: not bench.test_processes())
 
 

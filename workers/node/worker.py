@@ -12,6 +12,7 @@ from cudasan_batch.workers.cgroups import usable_cores
 from cudasan_batch.workers.model.errors import GpuError, NotFound
 from cudasan_batch.workers.model.gpu import Gpu, Memory, WorkerInfo
 from cudasan_batch.workers.model.secrets import Secrets
+from cudasan_batch.workers.model.test import Group
 from cudasan_batch.workers.node.shipping.model import ShippingError
 from cudasan_batch.workers.node.shipping.site import Site
 from cudasan_batch.workers.process.batch import Batch, BatchProgress, Ending, ProcessResult
@@ -36,7 +37,7 @@ class Setup:
     #: Every way in which the run will use the sanitizer.
     checks: tuple[Checks, ...]
     sanitizer: str | None = None
-    #: The submitter's. On a cluster, tests get their node's.
+    #: The submitter's environment. It is None on a cluster, where tests get their node's.
     environment: Mapping[str, str] | None = None
     #: Seconds without a poll after which the worker's processes are killed.
     heartbeat_timeout: float = 120
@@ -52,7 +53,7 @@ class Setup:
 class WorkerUpdate:
     """What has happened since the last poll."""
 
-    #: By batch id, for every batch that was running.
+    #: The progress of every batch that was running, by its id.
     progress: dict[int, BatchProgress] = field(default_factory=dict)
     results: list[ProcessResult] = field(default_factory=list)
     #: What `list_suites` has yielded, then None once it has ended or the error that ended it.
@@ -65,32 +66,40 @@ class WorkerUpdate:
 def masked_listings(
     sources: Sequence[Source], processes: Processes, site: Site | None = None
 ) -> Iterator[Listing]:
-    """A program that cannot be listed may have printed a secret in saying why."""
+    """List suites. A program that cannot be listed may have printed a secret in saying why."""
     lister = site.list_suites if site else list_suites
     for listing in lister(sources, processes.environment, processes.capture):
-        groups = list(listing.groups)
-        for index, group in enumerate(groups):
-            if any(test.broken for test in group.tests):
-                mask = Secrets(processes.environment, group.program.env).mask
-                tests = (replace(t, broken=mask(t.broken)) if t.broken else t for t in group.tests)
-                groups[index] = replace(group, tests=tuple(tests))
-        yield replace(listing, groups=tuple(groups))
+        groups = tuple(_masked(group, processes.environment) for group in listing.groups)
+        yield replace(listing, groups=groups)
+
+
+def _masked(group: Group, environment: Mapping[str, str]) -> Group:
+    if not any(test.broken for test in group.tests):
+        return group
+    mask = Secrets(environment, group.program.env).mask
+    tests = [
+        replace(test, broken=mask(test.broken)) if test.broken else test for test in group.tests
+    ]
+    return replace(group, tests=tuple(tests))
 
 
 class Worker:
     def __init__(self, setup: Setup, gpu_id: str, environment: Mapping[str, str]) -> None:
         """Raises GpuError, SanitizerError or OptionError if this GPU cannot serve."""
         self._replaying = setup.replay is not None
-        command, self._gpu = setup.replay or (
-            (locate(setup.sanitizer, environment),),
-            visible_gpus(gpu_id)[0],
-        )
+        if setup.replay:
+            command, self._gpu = setup.replay
+        else:
+            command = (locate(setup.sanitizer, environment),)
+            self._gpu = visible_gpus(gpu_id)[0]
         self._sanitizer = describe(command, environment)
         for checks in setup.checks:
-            self._sanitizer.flags(checks)
-        if unsupported := why_unsupported(self._sanitizer.version, self._gpu):
+            self._sanitizer.flags(checks)  # It raises for an option that this release lacks.
+        unsupported = why_unsupported(self._sanitizer.version, self._gpu)
+        if unsupported:
             raise GpuError(unsupported)
         self._check_health()
+
         self._meter = Meter(None if self._replaying else self._gpu)
         self._free = self._meter.read([]).free
         self._metered = 0.0
@@ -100,25 +109,32 @@ class Worker:
         self._outbox: queue.SimpleQueue[ProcessResult | Listing | NotFound | None]
         self._outbox = queue.SimpleQueue()
         self._unfit: str | None = None
+
         self._early_canaries = setup.early_canaries and not self._gpu.exclusive
-        vacancy = ExclusiveGpu(self._gpu)
-        self._canaries = {
-            tool: CanaryCheck(tool, self._sanitizer, self._gpu.uuid, self._processes, vacancy)
-            for tool in {checks.tool for checks in setup.checks}
-        }
-        for tool, canary in self._canaries.items():
-            if (self._gpu.uuid, tool) in setup.canaries_passed:
-                canary.passed_at = 0.0
-            if self._early_canaries:
-                self._in_background(canary.since, 0.0)
+        self._canaries = self._canary_checks(setup)
+        if self._early_canaries:
+            for canary in self._canaries.values():
+                self._in_background(canary.require_pass)
+
+    def _canary_checks(self, setup: Setup) -> dict[str, CanaryCheck]:
+        uuid = self._gpu.uuid
+        exclusive = ExclusiveGpu(self._gpu)
+        canaries = {}
+        for tool in {checks.tool for checks in setup.checks}:
+            has_passed = (uuid, tool) in setup.canaries_passed
+            canaries[tool] = CanaryCheck(
+                tool, self._sanitizer, uuid, self._processes, exclusive, has_passed=has_passed
+            )
+        return canaries
 
     def info(self) -> WorkerInfo:
-        host, sanitizer = socket.gethostname(), self._sanitizer
+        host = socket.gethostname()
+        sanitizer = self._sanitizer
         path = "compute-sanitizer" if self._replaying else sanitizer.command[0]
         return WorkerInfo(host, usable_cores(), self._gpu, path, sanitizer.version, free=self._free)
 
     def supply(self, step: str, *arguments: object) -> object:
-        """One of the steps by which `Site` gets the suites. Returns a ShippingError if it fails."""
+        """Run one of the steps by which `Site` gets the suites. A failure is returned."""
         try:
             return getattr(self._site, step)(*arguments)
         except (ShippingError, OSError) as error:
@@ -129,9 +145,12 @@ class Worker:
 
     def start(self, batch: Batch) -> None:
         secrets = Secrets(self._processes.environment, batch.program.env)
-        self._monitors[batch.id] = monitor = OutputMonitor(batch, secrets)
-        for each in (running := list(self._monitors.values())):
-            each.result.crowded |= len(running) > 1
+        monitor = OutputMonitor(batch, secrets)
+        self._monitors[batch.id] = monitor
+        running = list(self._monitors.values())
+        if len(running) > 1:
+            for each in running:
+                each.result.crowded = True
         self._in_background(self._run, batch, monitor)
 
     def release(self, batch_id: int, count: int) -> None:
@@ -144,12 +163,13 @@ class Worker:
             monitor.preempted = True
 
     def poll(self, wait: float) -> WorkerUpdate:
-        """Returns when a batch or a listing ends, or after `wait` seconds."""
+        """Wait until a batch or a listing ends, or for `wait` seconds, and return what is new."""
         self._processes.heartbeat()
         update = WorkerUpdate()
         with contextlib.suppress(queue.Empty):
             while True:
-                item, wait = self._outbox.get(timeout=wait), 0
+                item = self._outbox.get(timeout=wait)
+                wait = 0
                 if isinstance(item, ProcessResult):
                     update.results.append(item)
                 else:
@@ -207,16 +227,20 @@ class Worker:
             gpus = [self._gpu.uuid, *batch.more_gpus]
             return run_batch(here, monitor, self._sanitizer, gpus, self._processes, restore)
 
+        canary = self._canaries[batch.checks.tool]
         if not self._early_canaries:
-            self._canaries[batch.checks.tool].before()
+            canary.before()
             monitor.restart_clock()
-        began, result = time.monotonic(), monitor.result
-        if not (changed := self._site.changed_file(batch)):
+        began = time.monotonic()
+        result = monitor.result
+        changed = self._site.changed_file(batch)
+        if not changed:
             result = self._site.run(batch, run)
             changed = self._site.changed_file(batch)
         if changed:
-            result.ending, result.changed_file = Ending.CHANGED, changed
+            result.ending = Ending.CHANGED
+            result.changed_file = changed
         self._check_health()
-        self._canaries[batch.checks.tool].after(result, began)
+        canary.after(result, began)
         if not self._unfit:
             self._outbox.put(result)

@@ -24,6 +24,11 @@ class Batch:
     #: The files that it runs, as they were when its tests were listed.
     files: Mapping[str, FileState] = field(default_factory=dict)
 
+    @property
+    def runs_past_faults(self) -> bool:
+        """Whether it goes on after a fault. Tests must not share what a killed kernel leaves."""
+        return self.checks.runs_past_faults and len(self.tests) == 1
+
 
 class Ending(Enum):
     #: The program and the sanitizer both ran to their ends.
@@ -62,8 +67,9 @@ class BatchProgress:
     began: bool = False
     finished: dict[str, Observation] = field(default_factory=dict)
     occurrences: list[Occurrence] = field(default_factory=list)
-    #: If it was asked to give up tests, those that it will not run.
+    #: The tests that it has given up, or None if it was not asked to give up any.
     released: list[str] | None = None
+    #: The memory that its processes hold, if that has just been measured.
     held: Memory | None = None
 
 
@@ -71,7 +77,7 @@ class BatchProgress:
 class ProcessResult:
     batch_id: int
     ending: Ending
-    #: In the order in which they started.
+    #: The tests, in the order in which they started.
     tests: dict[str, Observation] = field(default_factory=dict)
     outside: Observation = field(default_factory=lambda: Observation(Outcome.PASSED))
     occurrences: list[Occurrence] = field(default_factory=list)

@@ -1,18 +1,23 @@
-"""Starts and ends processes so that none outlives its owner."""
+"""Starts and ends processes so that none outlives its owner.
+
+`Launcher` and `Process` are all that the runner knows. `Processes` implements them with subprocess.
+"""
 
 import contextlib
 import os
 import resource
 import secrets
+import select
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 import psutil
 
@@ -26,34 +31,93 @@ LISTING_TIMEOUT = 600
 
 _OWNER_VARIABLE = "CUDASAN_OWNER"
 
+#: The limit on file locks, which `resource` has no name for. guard.py says what it is used for.
 _RLIMIT_LOCKS = 10
+
+_READ_BYTES = 2**20
+
+#: The seconds that are allowed between a closed pipe and the exit that usually follows it.
+_PAUSE = 0.002
+
+
+class Process(Protocol):
+    @property
+    def group(self) -> int:
+        """The id of its process group, by which its memory is measured."""
+
+    def read(self, wait: float) -> bytes | None:
+        """Return more of its output and errors, which is empty once they have ended.
+
+        Return None if nothing comes within `wait` seconds.
+        """
+
+    def exit_status(self) -> int | None:
+        """Return None while it runs, and minus the signal's number if a signal has killed it."""
+
+    def end(self) -> int:
+        """Kill whatever is left of it, and return its exit status. Its output can still be read."""
+
+
+class Launcher(Protocol):
+    @property
+    def environment(self) -> Mapping[str, str]:
+        """The variables that its programs inherit."""
+
+    def start(self, program: Program) -> contextlib.AbstractContextManager[Process]:
+        """Run a program until the block ends. Raises OSError if it cannot be started."""
+
+
+class _Subprocess:
+    """A child process whose output goes to a pipe."""
+
+    def __init__(self, child: "subprocess.Popen[bytes]") -> None:
+        assert child.stdout
+        self.group = child.pid
+        self._child = child
+        self._pipe = child.stdout.fileno()
+        self._readable = select.poll()
+        self._readable.register(self._pipe, select.POLLIN)
+
+    def read(self, wait: float) -> bytes | None:
+        if not self._readable.poll(wait * 1000):
+            return None
+        data = os.read(self._pipe, _READ_BYTES)
+        if wait and not data:  # A closed pipe is always ready, so the caller would spin.
+            time.sleep(_PAUSE)
+        return data
+
+    def exit_status(self) -> int | None:
+        return self._child.poll()
+
+    def end(self) -> int:
+        _kill(self._child)
+        return self._child.wait()
 
 
 class Processes:
-    """Everything is also killed after `heartbeat_timeout` seconds without a `heartbeat`."""
+    """Starts child processes, and has a guard process kill them once their owner is gone.
+
+    The guard also kills them after `heartbeat_timeout` seconds without a `heartbeat`.
+    """
 
     def __init__(self, environment: Mapping[str, str], heartbeat_timeout: float = 0) -> None:
         self.environment = environment
         self._owner = 2**61 + secrets.randbits(61)
         self._groups: set[int] = set()
         self._lock = threading.RLock()
-        guard = str(Path(__file__).with_name("guard.py"))
+        guard = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))]
         self._guard = subprocess.Popen(
-            [
-                sys.executable,
-                "-I",
-                "-S",
-                guard,
-                _OWNER_VARIABLE,
-                str(self._owner),
-                str(heartbeat_timeout),
-            ],
+            [*guard, _OWNER_VARIABLE, str(self._owner), str(heartbeat_timeout)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             bufsize=0,
             start_new_session=True,
         )
+
+    @property
+    def _is_closed(self) -> bool:
+        return self._guard.stdin is None or self._guard.stdin.closed
 
     @property
     def groups(self) -> list[int]:
@@ -66,45 +130,41 @@ class Processes:
             self._guard.stdin.write(" ".join(map(str, self._groups)).encode() + b"\n")
 
     @contextlib.contextmanager
-    def started(
-        self,
-        argv: Sequence[str],
-        program: Program,
-        output: int | IO[bytes],
-        errors: int | IO[bytes],
+    def start(self, program: Program) -> Iterator[Process]:
+        with self._guarded(program, subprocess.PIPE, subprocess.STDOUT) as child:
+            yield _Subprocess(child)
+
+    @contextlib.contextmanager
+    def _guarded(
+        self, program: Program, output: int | IO[bytes], errors: int | IO[bytes]
     ) -> Iterator["subprocess.Popen[bytes]"]:
-        """Run `argv` in the program's directory and environment, until the block ends."""
-        # Ray blocks SIGINT in its workers, and a child would inherit that.
-        blocked = signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        """Run a program in a process group that the guard knows, until the block ends."""
+        environment = environment_of(program, self.environment)
+        environment[_OWNER_VARIABLE] = str(self._owner)
         with self._lock:
-            try:
-                if self._guard.stdin is None or self._guard.stdin.closed:
-                    raise InterruptedError("the run is ending")
-                process = subprocess.Popen(
-                    argv,
+            if self._is_closed:
+                raise InterruptedError("the run is ending")
+            with _signals_unblocked():
+                child = subprocess.Popen(
+                    program.argv,
                     cwd=program.cwd,
-                    env={
-                        **environment_of(program, self.environment),
-                        _OWNER_VARIABLE: str(self._owner),
-                    },
+                    env=environment,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=errors,
                     start_new_session=True,
                 )
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             with contextlib.suppress(OSError, ValueError):  # It may have ended already.
-                resource.prlimit(process.pid, _RLIMIT_LOCKS, (self._owner, self._owner))
-            self._groups.add(process.pid)
+                resource.prlimit(child.pid, _RLIMIT_LOCKS, (self._owner, self._owner))
+            self._groups.add(child.pid)
             self.heartbeat()
-        with process:
+        with child:
             try:
-                yield process
+                yield child
             finally:
-                kill(process)
+                _kill(child)
                 with self._lock:
-                    self._groups.discard(process.pid)
+                    self._groups.discard(child.pid)
 
     def capture(self, program: Program) -> tuple[int, str, str]:
         """Run a program without the sanitizer, and return its exit status, output and errors."""
@@ -113,8 +173,8 @@ class Processes:
         program = replace(program, env={**program.env, **switches.variables})
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
             try:
-                with self.started(program.argv, program, output, errors) as process:
-                    status = process.wait(LISTING_TIMEOUT)
+                with self._guarded(program, output, errors) as child:
+                    status = child.wait(LISTING_TIMEOUT)
             except subprocess.TimeoutExpired:
                 raise Unlistable(f"listing its tests took over {LISTING_TIMEOUT} s") from None
             except OSError as error:
@@ -128,14 +188,24 @@ class Processes:
             )
 
     def close(self) -> None:
-        """Returns once the guard has killed everything."""
+        """Have the guard kill everything, and wait until it has."""
         with self._lock:
-            if self._guard.stdin and not self._guard.stdin.closed:
+            if not self._is_closed:
                 self.heartbeat()
                 self._guard.communicate()
 
 
-def kill(process: "subprocess.Popen[bytes]") -> None:
+@contextlib.contextmanager
+def _signals_unblocked() -> Iterator[None]:
+    """Ray blocks SIGINT in its workers, and a child would inherit that."""
+    blocked = signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
     """End a process, its group, and the descendants that left the group, as MPI ranks do."""
     descendants = []
     if process.poll() is None:

@@ -23,10 +23,10 @@ _TOOL_VARIABLE = "CUDASAN_TOOL"
 def _pools(checks: Checks, sanitizer: Sanitizer) -> Pools:
     if not checks.turns_pools_off:
         return Pools.KEPT
-    usual, other = Pools.OFF, Pools.UNCACHED
+    wants_other = Condition.OTHER_ALLOCATOR in checks.conditions
     if sanitizer.leaks_stream_ordered_memory(checks):
-        usual, other = other, usual
-    return other if Condition.OTHER_ALLOCATOR in checks.conditions else usual
+        return Pools.OFF if wants_other else Pools.UNCACHED
+    return Pools.UNCACHED if wants_other else Pools.OFF
 
 
 class ProcessLibraries:
@@ -89,7 +89,7 @@ class ProcessLibraries:
         variables = self._switches.variables_for(used)
         if AUTOTUNE_VARIABLE in variables:
             variables[_TOOL_VARIABLE] = self._checks.tool
-        usual = switches_for(self._program, self._inherited, Pools.OFF, None)
+        usual = switches_for(self._program, self._inherited, Pools.OFF, autotune=None)
         return LibraryUse(
             variables=variables,
             arguments=self._switches.arguments,

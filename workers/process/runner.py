@@ -2,77 +2,66 @@
 
 import codecs
 import contextlib
-import os
-import select
 import shlex
-import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from cudasan_batch.workers.frameworks.base import TOKENS
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Condition
-from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.model.test import Outcome, Program
 from cudasan_batch.workers.sanitizer.flags import Sanitizer
 from cudasan_batch.workers.sanitizer.notices import CAP_VARIABLE, DEFAULT_CAP
 from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX
 
 from .batch import Batch, Ending, ProcessResult
-from .launcher import Processes, kill
+from .launcher import Launcher, Process
 from .libraries import ProcessLibraries
 from .logs import CappedLog
 from .monitor import PREFIX, OutputMonitor
 
-#: Gives the output of a suite's copy the submitter's paths.
+#: Replaces the paths of a suite's copy, in its output, with the submitter's paths.
 Restore = Callable[[bytes], bytes]
 
+#: The longest wait for output, in seconds, before the time and the worker's wishes are checked.
 _TICK = 0.1
+
 #: How much of the command its log shows. A selection of tests can be very long.
 _COMMAND_CHARS = 4_000
 
-#: Between a closed pipe and the exit that follows it.
-_PAUSE = 0.002
-
-_HAZARD_CAP_FACTOR, _HIGHEST_HAZARD_CAP = 10, 2**31 - 1
+_HAZARD_CAP_FACTOR = 10
+_HIGHEST_HAZARD_CAP = 2**31 - 1
 
 
-def _follow(
-    process: "subprocess.Popen[bytes]", monitor: OutputMonitor, log: CappedLog, restore: Restore
-) -> int:
-    assert process.stdout
-    pipe = process.stdout.fileno()
-    readable = select.poll()
-    readable.register(pipe, select.POLLIN)
+def _follow(process: Process, monitor: OutputMonitor, log: CappedLog, restore: Restore) -> int:
+    """Pass a process's output on until it exits or must stop, and return its exit status."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def read(wait: float) -> bytes | None:
-        data = os.read(pipe, 2**20) if readable.poll(wait * 1000) else None
-        if data is not None and (output := restore(data)):
+    def pass_on(data: bytes | None) -> None:
+        output = None if data is None else restore(data)
+        if output:
             log.write(output.replace(PREFIX.encode(), DEFAULT_PREFIX.encode()))
             monitor.parser.feed(decoder.decode(output))
-        return data
 
     while not monitor.stopped:
-        # Asked first, so that all it wrote is read. A daemon that it left may hold the pipe open.
-        exited = process.poll() is not None
+        # This is asked before reading, so that all it wrote is read. The end of the pipe would not
+        # do, since a daemon that it left may hold the pipe open.
+        exited = process.exit_status() is not None
         if monitor.preempted and not exited:
             break
-        data = read(0 if exited else _TICK)
+        data = process.read(0 if exited else _TICK)
+        pass_on(data)
         if exited and not data:
-            kill(process)
-            return process.wait()
-        if time.monotonic() > monitor.deadline:
-            monitor.time_out()
-        elif data == b"":
-            time.sleep(_PAUSE)
-    read(0)
+            return process.end()
+        monitor.check_time()
+    pass_on(process.read(0))
     monitor.stop(Ending.PREEMPTED)
-    kill(process)
-    read(0)
-    return process.wait()
+    status = process.end()
+    pass_on(process.read(0))
+    return status
 
 
 def _hazard_cap(batch: Batch, stated: str | None) -> int:
@@ -82,16 +71,16 @@ def _hazard_cap(batch: Batch, stated: str | None) -> int:
     return cap
 
 
-def _variables(
-    batch: Batch, gpus: Sequence[str], stated: Container[str], hazard_cap: int
-) -> dict[str, str]:
-    ours = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-    if not batch.checks.reports_faults and "CUDA_LOG_FILE" not in stated:
-        # These tools say nothing of a device fault, but the driver's own log does.
-        ours["CUDA_LOG_FILE"] = "stderr"
+def _with_variables(
+    program: Program, batch: Batch, gpus: Sequence[str], hazard_cap: int
+) -> Program:
+    env = {**program.env, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    if not batch.checks.reports_faults:
+        # Such a tool says nothing of a device fault, but the driver's own log does.
+        env.setdefault("CUDA_LOG_FILE", "stderr")
     if Condition.HIGHER_HAZARD_CAP in batch.checks.conditions:
-        ours[CAP_VARIABLE] = str(hazard_cap)
-    return ours
+        env[CAP_VARIABLE] = str(hazard_cap)
+    return replace(program, env=env)
 
 
 def run_batch(
@@ -99,33 +88,34 @@ def run_batch(
     monitor: OutputMonitor,
     sanitizer: Sanitizer,
     gpus: Sequence[str],
-    processes: Processes,
+    launcher: Launcher,
     restore: Restore = bytes,
 ) -> ProcessResult:
     started = time.monotonic()
     checks = batch.checks
+    inherited = launcher.environment
+    adapter = framework(batch.program.kind)
     log = CappedLog(monitor.secrets.values, without_launches=checks.records_launches)
-    runner = framework(batch.program.kind)
     with contextlib.ExitStack() as stack:
         try:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cudasan-")))
-            inherited = processes.environment
-            libraries = ProcessLibraries(batch.program, checks, sanitizer, inherited, scratch)
-            monitor.uses_our_stream_order = libraries.uses_our_stream_order
-            flags = sanitizer.flags(checks, libraries.kernel_exclusions)
-            monitor.result.flags = tuple(flags)
-            if runner.takes_tokens:
+            if adapter.takes_tokens:
                 stack.enter_context(monitor.tokens.offered_at(scratch / TOKENS))
-            program = runner.select(libraries.program, batch.tests, scratch)
-            cap = _hazard_cap(batch, program.environment(inherited).get(CAP_VARIABLE))
-            monitor.parser.hazard_cap = cap
-            env = {**program.env, **_variables(batch, gpus, program.env, cap)}
-            reporting = sanitizer.stream_flags(checks, PREFIX)
-            argv = [*sanitizer.command, *flags, *reporting, *program.argv]
+            libraries = ProcessLibraries(batch.program, checks, sanitizer, inherited, scratch)
+            program = adapter.select(libraries.program, batch.tests, scratch)
+            hazard_cap = _hazard_cap(batch, program.environment(inherited).get(CAP_VARIABLE))
+            program = _with_variables(program, batch, gpus, hazard_cap)
+
+            flags = sanitizer.flags(checks, libraries.kernel_exclusions)
+            stream_flags = sanitizer.stream_flags(checks, PREFIX)
+            argv = (*sanitizer.command, *flags, *stream_flags, *program.argv)
             log.write(restore(f"$ {shlex.join(argv)[:_COMMAND_CHARS]}\n".encode(errors="replace")))
-            pipes = subprocess.PIPE, subprocess.STDOUT
-            with processes.started(argv, replace(program, env=env), *pipes) as process:
-                monitor.group = process.pid
+
+            monitor.result.flags = tuple(flags)
+            monitor.parser.hazard_cap = hazard_cap
+            monitor.uses_our_stream_order = libraries.uses_our_stream_order
+            with launcher.start(replace(program, argv=argv)) as process:
+                monitor.group = process.group
                 status = _follow(process, monitor, log, restore)
         except OSError as error:
             monitor.abort(Outcome.NOT_RUN, f"the process could not be started: {error}")

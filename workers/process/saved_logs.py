@@ -5,7 +5,7 @@ import io
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.errors import Unreadable
@@ -15,10 +15,15 @@ from cudasan_batch.workers.sanitizer.notices import Notice
 from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX, MAX_LINE_CHARS, TERMINAL_ESCAPE
 from cudasan_batch.workers.sanitizer.xml_report import read_xml
 
+from .follower import Session
 from .logs import CappedLog
-from .sessions import Log, Session, SessionReader, infer_tool
+from .sessions import Log, SessionReader, infer_tool
+
+MAX_UNBROKEN_BYTES = 64 * 2**20
 
 _MAX_LABELS = 4096
+#: A label is sought in this many characters at the start of a line.
+_LABEL_CHARS = 120
 
 # Julia's workers, ctest's test number, then the ranks of Open MPI, MPICH, Slurm and PyTorch.
 _LABEL = re.compile(
@@ -26,56 +31,81 @@ _LABEL = re.compile(
 )
 
 
-class Streams:
+class _Streams:
+    """Tells apart the processes that share a log, by the label that starts each of their lines."""
+
     def __init__(self) -> None:
+        #: The reader of each label. Lines without a label are under the empty one.
         self.readers: dict[str, SessionReader] = defaultdict(SessionReader)
+        #: Whether the log has labels. It is None until the sanitizer's banner shows that.
         self._labelled: bool | None = None
 
     def feed(self, text: str) -> None:
-        if self._labelled is None and (found := text.find(f"{DEFAULT_PREFIX} C")) >= 0:
-            before = TERMINAL_ESCAPE.sub("", text[text.rfind("\n", 0, found) + 1 : found])
-            self._labelled = _LABEL.search(before) is not None
+        if self._labelled is None:
+            self._labelled = _banner_has_label(text)
         if not self._labelled:
             self.readers[""].parser.feed(text)
             return
         by_label: dict[str, list[str]] = defaultdict(list)
         for line in TERMINAL_ESCAPE.sub("", text).splitlines(keepends=True):
-            label, key = _LABEL.search(line, 0, 120), ""
-            if label and (label[1] in self.readers or len(self.readers) < _MAX_LABELS):
-                key = label[1].replace("stderr", "stdout")
-                # Or a label that ends in a colon would be read as part of a test's name.
-                line = f"{line[: label.end()]} {line[label.end() :]}"
-            by_label[key].append(line)
-        for key, lines in by_label.items():
-            self.readers[key].parser.feed("".join(lines))
+            found = _LABEL.search(line, 0, _LABEL_CHARS)
+            if found and (found[1] in self.readers or len(self.readers) < _MAX_LABELS):
+                label = found[1].replace("stderr", "stdout")
+                # Without a space, a label that ends in a colon would be part of a test's name.
+                by_label[label].append(f"{line[: found.end()]} {line[found.end() :]}")
+            else:
+                by_label[""].append(line)
+        for label, lines in by_label.items():
+            self.readers[label].parser.feed("".join(lines))
+
+    def close(self, damage: str | None) -> list[Session]:
+        """Return the sessions of every stream. `damage` says why the log was cut short."""
+        sessions: list[Session] = []
+        for reader in self.readers.values():
+            reader.parser.close()
+            if damage:
+                reader.notice(Notice.TEST_UNCHECKED, damage, None)
+            reader.finish()
+            if reader.parser.recognised:
+                sessions += reader.sessions
+            else:  # Whatever looked like a record here was another program's.
+                sessions += (Session(tests=session.tests) for session in reader.sessions)
+        return sessions
 
 
-MAX_UNBROKEN_BYTES = 64 * 2**20
+def _banner_has_label(text: str) -> bool | None:
+    """Tell whether a label comes before the sanitizer's banner, or return None without a banner."""
+    banner = text.find(f"{DEFAULT_PREFIX} C")
+    if banner < 0:
+        return None
+    line_start = text.rfind("\n", 0, banner) + 1
+    return _LABEL.search(TERMINAL_ESCAPE.sub("", text[line_start:banner])) is not None
+
+
+def _chunks(stream: io.BufferedIOBase) -> Iterator[str]:
+    """Yield a log's text in pieces, each of which ends with a line unless that is very long."""
+    text = io.TextIOWrapper(stream, "utf-8-sig", "replace")  # type: ignore[type-var]
+    unbroken = 0
+    # The reads are small, because a read that meets the cut in a gzip file returns nothing.
+    while chunk := text.read(8192) + text.readline(MAX_LINE_CHARS):
+        unbroken = 0 if "\n" in chunk else unbroken + len(chunk)
+        if unbroken > MAX_UNBROKEN_BYTES:
+            raise Unreadable(f"a line is longer than {MAX_UNBROKEN_BYTES >> 20} MiB")
+        yield chunk
 
 
 def _read_text(stream: io.BufferedIOBase, secrets: Sequence[str]) -> Log:
-    streams, log, unbroken, damage = Streams(), CappedLog(secrets), 0, None
-    text = io.TextIOWrapper(stream, "utf-8-sig", "replace")  # type: ignore[type-var]
+    streams = _Streams()
+    log = CappedLog(secrets)
+    damage = None
     try:
-        # Small reads, because a read that meets the cut in a gzip file returns nothing.
-        while chunk := text.read(8192) + text.readline(MAX_LINE_CHARS):
-            unbroken = 0 if "\n" in chunk else unbroken + len(chunk)
-            if unbroken > MAX_UNBROKEN_BYTES:
-                raise Unreadable(f"a line is longer than {MAX_UNBROKEN_BYTES >> 20} MiB")
+        for chunk in _chunks(stream):
             log.write(chunk.encode())
-            streams.feed(chunk.replace("\xa0", " "))  # As copying from a web page leaves spaces.
+            # A log that was copied from a web page has no-break spaces.
+            streams.feed(chunk.replace("\xa0", " "))
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         damage = f"the compressed file is damaged: {error}"
-    sessions: list[Session] = []
-    for reader in streams.readers.values():
-        reader.parser.close()
-        if damage:
-            reader.notice(Notice.TEST_UNCHECKED, damage, None)
-        reader.finish()
-        if reader.parser.recognised:
-            sessions += reader.sessions
-        else:  # Whatever looked like a record here was another program's.
-            sessions += (Session(tests=session.tests) for session in reader.sessions)
+    sessions = streams.close(damage)
     if not any(session.sanitized for session in sessions):
         raise Unreadable(damage or "no sanitizer output in it, read as UTF-8 text")
     lines_cut = sum(reader.parser.lines_cut for reader in streams.readers.values())
@@ -100,7 +130,7 @@ def _read_any(file: io.BufferedReader, secrets: Sequence[str]) -> Log:
 
 
 def _native_session(sessions: list[Session]) -> Session:
-    """The tests that ran only without the sanitizer. A job may well run its tests both ways."""
+    """Gather the tests that ran only without the sanitizer. A job may run its tests both ways."""
     sanitized = {test for session in sessions if session.sanitized for test in session.tests}
     tests = {
         test: Observation(Outcome.UNKNOWN, unchecked_reason="it ran without the sanitizer")
@@ -108,11 +138,12 @@ def _native_session(sessions: list[Session]) -> Session:
         for test in session.tests
         if test not in sanitized
     }
-    return Session(next(filter(None, (session.tool for session in sessions)), None), tests)
+    first_tool = next((session.tool for session in sessions if session.tool), None)
+    return Session(first_tool, tests)
 
 
 def read_log(name: str, file: io.BufferedReader, secrets: Sequence[str] = ()) -> Log:
-    """The `secrets` are masked in the copy that is kept. Raises Unreadable."""
+    """Read a log, and mask the `secrets` in the copy that is kept. Raises Unreadable."""
     log = _read_any(file, secrets)
     sessions = [session for session in log.sessions if session.sanitized]
     occurrences = [each for session in sessions for each in session.occurrences.values()]
@@ -120,9 +151,7 @@ def read_log(name: str, file: io.BufferedReader, secrets: Sequence[str] = ()) ->
         occurrence.finding = demangled(occurrence.finding)
     for session in sessions:
         session.tool = session.tool or infer_tool(session, name)
-    if (native := _native_session(log.sessions)).tests:
+    native = _native_session(log.sessions)
+    if native.tests:
         sessions.append(native)
     return Log(sessions, log.gzipped, log.lines_cut)
-
-
-__all__ = ["Log", "Session", "read_log"]

@@ -15,7 +15,9 @@ class Tokens:
     def __init__(self, tests: Sequence[str]) -> None:
         self._tests = tests
         #: How many of the tests the process may still run, or has run.
-        self.kept = self._reported = len(tests)
+        self.kept = len(tests)
+        #: The value of `kept` when `released` last answered.
+        self._reported = len(tests)
         self._pipe: int | None = None
         self._asked = False
         self._lock = threading.Lock()
@@ -26,7 +28,8 @@ class Tokens:
         pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         try:
             with self._lock:
-                self._pipe, self.kept = pipe, os.write(pipe, bytes(self.kept))
+                self._pipe = pipe
+                self.kept = os.write(pipe, bytes(self.kept))  # A pipe may hold fewer.
             yield
         finally:
             with self._lock:
@@ -34,17 +37,18 @@ class Tokens:
                 os.close(pipe)
 
     def take_back(self, count: int) -> None:
-        """The last `count` tests, or as many of them as have not started."""
+        """Take back the last `count` tests, or as many of them as have not started."""
         with self._lock, contextlib.suppress(BlockingIOError):
             self._asked = True
             if self._pipe is not None:
                 self.kept -= len(os.read(self._pipe, count))
 
     def released(self) -> list[str] | None:
-        """The tests taken back since the last call, or None if none were asked for."""
+        """Return the tests taken back since the last call, or None if none were asked for."""
         with self._lock:
             if not self._asked:
                 return None
             self._asked = False
-            tests, self._reported = list(self._tests[self.kept : self._reported]), self.kept
+            tests = list(self._tests[self.kept : self._reported])
+            self._reported = self.kept
         return tests

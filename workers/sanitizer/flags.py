@@ -41,7 +41,7 @@ _SHORT = {"c": "launch-count", "s": "launch-skip", "q": "quiet", "h": "help", "v
 
 _REPEATABLE = ("kernel-name", "kernel-regex", "nvtx-")
 
-#: Names before 2023.3.
+#: The names that these options had before 2023.3.
 _FORMERLY = {"kernel-name": "kernel-regex", "kernel-name-exclude": "kernel-regex-exclude"}
 
 
@@ -53,29 +53,40 @@ _DUMPS_LAUNCHES = "dump-kernel-launches"
 _HELP_OPTION = re.compile(r"^  (?:-\w \[ )?--([\w-]+)(?: \])?( arg)?", re.MULTILINE)
 
 
+def _words_of(argument: str) -> list[str]:
+    """Split an argument that holds both an option and its value, and keep any other whole."""
+    if not re.match(r"-[\w-]+ ", argument):
+        return [argument]
+    try:
+        return shlex.split(argument)
+    except ValueError as error:
+        raise OptionError(f"sanitizer argument {argument!r}: {error}") from None
+
+
 def parse_options(arguments: Iterable[str]) -> tuple[Option, ...]:
-    """Accepts `--name=value`, `--name value` in one argument or two, and `--switch`."""
+    """Read `--name=value`, `--name value` in one argument or two, and `--switch`."""
     options: list[Option] = []
-    for argument in arguments:
-        try:
-            spaced = re.match(r"-[\w-]+ ", argument)
-            words = shlex.split(argument) if spaced else [argument]
-        except ValueError as error:
-            raise OptionError(f"sanitizer argument {argument!r}: {error}") from None
-        for word in words:
-            if word.startswith("-"):
-                name, joined, value = word.lstrip("-").partition("=")
-                options.append((_SHORT.get(name, name), value if joined else None))
-            elif options and options[-1][1] is None:
-                options[-1] = options[-1][0], word
-            else:
-                raise OptionError(f"sanitizer argument {word!r} is neither an option nor a value")
+    words = (word for argument in arguments for word in _words_of(argument))
+    for word in words:
+        if word.startswith("-"):
+            name, joined, value = word.lstrip("-").partition("=")
+            options.append((_SHORT.get(name, name), value if joined else None))
+        elif options and options[-1][1] is None:
+            name, _ = options.pop()
+            options.append((name, word))
+        else:
+            raise OptionError(f"sanitizer argument {word!r} is neither an option nor a value")
     for name, _ in options:
         if name in _RESERVED:
             raise OptionError(
                 f"the sanitizer's --{name} is set by cudasan-batch and cannot be changed"
             )
     return tuple(options)
+
+
+def _tracks_writes(checks: Checks) -> bool:
+    """Tell whether the tool remembers which bytes of each buffer have been written."""
+    return checks.tool == "initcheck"
 
 
 def filters_dropped(checks: Checks, flags: Sequence[str]) -> bool:
@@ -91,7 +102,7 @@ class Sanitizer:
     #: Each option that `--help` lists, and whether it takes a value.
     options: Mapping[str, bool]
 
-    def _word(self, options: Iterable[Option]) -> list[str]:
+    def _as_flags(self, options: Iterable[Option]) -> list[str]:
         flags = []
         for name, value in options:
             if self.options[name]:
@@ -101,14 +112,14 @@ class Sanitizer:
         return flags
 
     def _known(self, name: str) -> str:
+        """Return this release's name for an option. Raises OptionError if it has none."""
         if name in self.options:
             return name
         if _FORMERLY.get(name) in self.options:
             return _FORMERLY[name]
-        nearest = "".join(
-            f"; did you mean --{n}?" for n in get_close_matches(name, self.options, 1)
-        )
-        raise OptionError(f"compute-sanitizer {self.version} has no option --{name}{nearest}")
+        problem = f"compute-sanitizer {self.version} has no option --{name}"
+        nearest = get_close_matches(name, self.options, n=1)
+        raise OptionError(f"{problem}; did you mean --{nearest[0]}?" if nearest else problem)
 
     @property
     def excludes_by_regex(self) -> bool:
@@ -116,7 +127,7 @@ class Sanitizer:
 
     def leaks_stream_ordered_memory(self, checks: Checks) -> bool:
         """Tell whether this release never frees its own share of a stream-ordered buffer."""
-        return checks.tool == "initcheck" and leaks_stream_ordered_memory(self.version)
+        return _tracks_writes(checks) and leaks_stream_ordered_memory(self.version)
 
     def flags(self, checks: Checks, kernel_exclusions: Sequence[str] = ()) -> list[str]:
         """Return the flags that say what is checked. Raises OptionError for a bad option."""
@@ -128,7 +139,7 @@ class Sanitizer:
             )
         defaults = [each for each in checks.default_options.items() if each[0] in self.options]
         stated = [(self._known(name), value) for name, value in checks.options]
-        if checks.tool == "initcheck" and _TRACKS_FILTERED not in self.options:
+        if _tracks_writes(checks) and _TRACKS_FILTERED not in self.options:
             # Memory that a filtered kernel has written would be reported as uninitialized.
             stated = [each for each in stated if not each[0].startswith(LAUNCH_FILTERS)]
         exclusions = [("kernel-name-exclude", each) for each in kernel_exclusions]
@@ -137,7 +148,7 @@ class Sanitizer:
         for name, value in [("tool", checks.tool), *defaults, *stated, *exclusions]:
             key = (name, value if name.startswith(_REPEATABLE) else None)
             unique[key] = (name, value)
-        return self._word(unique.values())
+        return self._as_flags(unique.values())
 
     def stream_flags(self, checks: Checks, prefix: str) -> list[str]:
         """Return the flags that say how it is reported."""
@@ -155,18 +166,19 @@ class Sanitizer:
         if checks.defers_host_stacks:
             wanted.append(("show-backtrace", "device"))
         usable = self.options.keys() - dict(checks.options)
-        return self._word(each for each in wanted if each[0] in usable)
+        return self._as_flags(each for each in wanted if each[0] in usable)
 
 
 def find_cuda_program(name: str, environment: Mapping[str, str]) -> str | None:
-    """On PATH, in a CUDA toolkit or in NVIDIA's wheel."""
+    """Look for a program on PATH, then in a CUDA toolkit, then in NVIDIA's wheel."""
     homes = [environment.get("CUDA_HOME"), environment.get("CUDA_PATH"), "/usr/local/cuda"]
     for directory in [environment.get("PATH"), *(f"{home}/bin" for home in homes if home)]:
         if found := shutil.which(name, path=directory):
             return os.path.abspath(found)
     from cuda.pathfinder import find_nvidia_binary_utility
 
-    return str(found) if (found := find_nvidia_binary_utility(name)) else None
+    found = find_nvidia_binary_utility(name)
+    return str(found) if found else None
 
 
 def locate(stated: str | None, environment: Mapping[str, str]) -> str:
@@ -183,6 +195,7 @@ def locate(stated: str | None, environment: Mapping[str, str]) -> str:
 
 
 def describe(command: Sequence[str], environment: Mapping[str, str]) -> Sanitizer:
+    """Learn a sanitizer's version and options from its `--help`. Raises SanitizerError."""
     try:
         answer = subprocess.run(
             [*command, "--help"],

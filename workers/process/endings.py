@@ -1,0 +1,74 @@
+"""The rules for how a process ends: what the sweep itself caused, and what an exit means."""
+
+import signal
+from dataclasses import dataclass
+
+from cudasan_batch.workers.model.attempt import Condition
+from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.sanitizer.checks import Checks
+from cudasan_batch.workers.sanitizer.notices import Notice
+
+from .batch import Ending
+from .follower import Session
+
+
+@dataclass(frozen=True)
+class Interruption:
+    """A cause for ending a process that lies with the sweep, and says nothing about its tests."""
+
+    ending: Ending
+    #: The condition under which the running test is to be tried again.
+    needs: Condition | None = None
+
+
+def interruption_for_memory(
+    checks: Checks, *, crowded: bool, in_sanitizer: bool
+) -> Interruption | None:
+    """Return how the sweep may have caused a lack of memory, or None if it cannot have."""
+    if crowded:
+        return Interruption(Ending.OUT_OF_MEMORY)
+    if checks.has_large_padding:
+        return Interruption(Ending.WRONG_CONDITIONS, Condition.SMALL_PADDING)
+    if in_sanitizer and Condition.SYNCHRONIZED not in checks.conditions:
+        return Interruption(Ending.WRONG_CONDITIONS, Condition.SYNCHRONIZED)
+    return None
+
+
+def fatal_signal(session: Session, status: int) -> int | None:
+    """Return the number of the signal that killed the program or the sanitizer, if one did."""
+    if status < 0 or Notice.DIED in session.notices:
+        return abs(status)  # The sanitizer exits with the number of its program's signal.
+    return None
+
+
+def judge_exit(
+    session: Session, status: int, *, in_test: bool, last_output: str
+) -> tuple[Outcome, str] | None:
+    """Return the outcome and the reason for a process that exited badly, or None if it did not."""
+    number = fatal_signal(session, status)
+    if number is not None:
+        cause = signal.strsignal(number) if 0 < number < signal.SIGRTMIN else None
+        return Outcome.CRASHED, f"the process died: {cause or 'of a signal'}"
+    if in_test:
+        return Outcome.CRASHED, f"the process exited with status {status} in mid-test"
+    if not session.tests:
+        reason = f"no test started (exit status {status})"
+        return Outcome.NOT_RUN, f"{reason}: {last_output}" if last_output else reason
+    if not session.whole:
+        return Outcome.CRASHED, "the sanitizer printed no summary"
+    if status and not any(each.outcome is Outcome.FAILED for each in session.tests.values()):
+        return Outcome.FAILED, session.outside.reason or f"exit status {status} after its tests"
+    return None
+
+
+def crash_before_kill(session: Session, ending: Ending, test: str | None) -> str | None:
+    """Say how the program crashed just before we killed it, if it did. `test` was running."""
+    died = Notice.DIED in session.notices
+    if test:
+        has_outcome = session.tests[test].outcome is not Outcome.NOT_RUN
+        crashed = (died or session.whole) and not has_outcome
+    else:
+        crashed = died and ending is Ending.PREEMPTED
+    if not crashed:
+        return None
+    return "the process died of a signal" if died else "the process exited in mid-test"
