@@ -47,6 +47,10 @@ UNTRACKED_LAUNCH = (
     " track the launch. Errors might go undetected. (Unable to allocate enough memory to perform"
     " the requested operation)"
 )
+AFTER_A_SIGNAL = (
+    "The application may have hit an error when dereferencing Unified Memory from the host. Please"
+    " rerun the application under cuda-gdb or a host debugger to catch host side errors."
+)
 HAZARD_CAP = "NV_COMPUTE_SANITIZER_MAX_RACECHECK_HAZARDS"
 
 
@@ -61,8 +65,12 @@ def renamed(record, kernel):
     return re.sub(r"zoo::\w+", kernel, record)
 
 
+def counted(number, noun):
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def take_gpu():
-    """Returns whether it could. The lock lasts until this process ends."""
+    """Lock an exclusive GPU until this process ends, and tell whether that was possible."""
     path = os.path.join(os.environ["STANDIN_STATE"], os.environ["CUDA_VISIBLE_DEVICES"])
     if os.path.exists(f"{path}.exclusive"):
         try:
@@ -84,10 +92,16 @@ def records(name):
 
 class Session:
     def __init__(self, flags):
-        self.flags, self.tool = flags, flags["--tool"]
-        self.used_cuda = self.dead = False
+        self.flags = flags
+        self.tool = flags["--tool"]
+        self.used_cuda = False
+        self.dead = False
         self.past_faults = flags.get("--destroy-on-device-error") == "kernel"
-        self.count, self.late, self.leaks = 0, [], []
+        self.print_limit = int(flags.get("--print-limit", 100))
+        #: The first line of each record so far, without its prefix.
+        self.headers = []
+        self.late = []
+        self.leaks = []
         self.hazards_left = int(os.environ.get(HAZARD_CAP, 10**7))
         gpu = os.environ["CUDA_VISIBLE_DEVICES"]
         self.blind = os.path.exists(os.path.join(os.environ["STANDIN_STATE"], f"{gpu}.blind"))
@@ -96,11 +110,15 @@ class Session:
         sys.stdout.buffer.write(text.replace(PREFIX, self.flags["--prefix"]).encode())
         sys.stdout.buffer.flush()
 
+    def say(self, message):
+        self.write(f"{PREFIX} {message}\n")
+
     def launch(self, symbol, blocks="2", times="1"):
         if "--dump-kernel-launches" not in self.flags or self.dead:
             return
         excluded = self.flags.get("--kernel-name-exclude", "kns= ").removeprefix("kns=") in symbol
-        record = records(f"{RECORDINGS}/../more/memcheck.launches{'_excluded' * excluded}")[0]
+        recording = "memcheck.launches_excluded" if excluded else "memcheck.launches"
+        record = records(f"{RECORDINGS}/../more/{recording}")[0]
         for _ in range(int(times)):
             self.report(record.replace("_Z4fillIfEvPT_", symbol).replace("(2, ", f"({blocks}, "))
 
@@ -122,8 +140,8 @@ class Session:
         if self.flags.get("--show-backtrace") == "device":
             lines = record.splitlines(True)
             record = "".join(s for s in lines if "Host Frame" not in s and "Saved host" not in s)
-        self.count += 1
-        if not 0 < int(self.flags.get("--print-limit", 100)) < self.count:
+        self.headers.append(record.partition("\n")[0].removeprefix(f"{PREFIX} "))
+        if not self.print_limit or len(self.headers) <= self.print_limit:
             self.write(record)
 
     def replay(self, cue):
@@ -159,9 +177,7 @@ class Session:
         elif verb == "driver" and os.environ.get("CUDA_LOG_FILE") == "stderr":
             self.write(f"[CUDA][E] Returning {argument} (CUDA_ERROR_{argument}) from cuCall\n")
         elif verb == "slowly" and self.flags.get("--launch-timeout") != "0":
-            self.write(
-                f"{PREFIX} Error: No attachable process found. compute-sanitizer timed-out.\n"
-            )
+            self.say("Error: No attachable process found. compute-sanitizer timed-out.")
         elif verb == "half":
             self.write(records(argument)[0].splitlines(True)[0])
         elif verb == "early":
@@ -177,23 +193,63 @@ class Session:
         elif verb == "launch":
             self.launch(*argument.split())
         elif verb == "say":
-            self.write(f"{PREFIX} {argument}\n")
+            self.say(argument)
 
     def finish(self, status):
+        """Print what the real tool prints once the program has ended, and return an exit status."""
+        checks_leaks = self.flags.get("--leak-check") == "full"
         if status < 0:
-            self.write(f"{PREFIX} Error: process didn't terminate successfully\n")
+            self.say("Error: process didn't terminate successfully")
+            self.say(f"    {AFTER_A_SIGNAL}")
         elif self.tool != "racecheck":
             for cue in self.late:
                 self.replay(cue)
-        if status >= 0 and self.flags.get("--leak-check") == "full":
+        if status >= 0 and checks_leaks:
             for caller in self.leaks:
                 name = caller if os.path.isabs(caller) else "memcheck.leak"
                 self.report(records(name)[0].replace("leak_here", caller))
         if not self.used_cuda:
-            self.write(read(RECORDINGS, "memcheck.gtest_no_match.log").splitlines(True)[-1])
-            return 0
-        self.write(f"{PREFIX} ERROR SUMMARY: {self.count} errors\n")
+            return self.finish_without_cuda()
+        if status:
+            self.say("Target application returned an error")
+        if checks_leaks:
+            self.summarise_leaks()
+        if self.tool == "racecheck":
+            self.summarise_races()
+        else:
+            self.summarise_errors()
         return abs(status)
+
+    def finish_without_cuda(self):
+        message = "Target application terminated before first instrumented API call"
+        if self.flags.get("--require-cuda-init") == "no":
+            self.say(message)
+            return 0
+        self.say(f"Error: {message}")
+        return 255
+
+    def summarise_leaks(self):
+        leaks = [header for header in self.headers if header.startswith("Leaked ")]
+        size = sum(int(header.split()[1].replace(",", "")) for header in leaks)
+        self.say(f"LEAK SUMMARY: {size} bytes leaked in {len(leaks)} allocations")
+
+    def summarise_races(self):
+        """A launch counts as a hazard that was displayed, but as neither error nor warning."""
+        total = len(self.headers)
+        launches = sum(header.startswith("Launch #") for header in self.headers)
+        warnings = sum(header.startswith("Warning:") for header in self.headers)
+        displayed = counted(min(total, self.print_limit or total), "hazard")
+        levels = f"{counted(total - launches - warnings, 'error')}, {counted(warnings, 'warning')}"
+        self.say(f"RACECHECK SUMMARY: {displayed} displayed ({levels})")
+
+    def summarise_errors(self):
+        total = len(self.headers)
+        self.say(f"ERROR SUMMARY: {counted(total, 'error')}")
+        if 0 < self.print_limit < total:
+            self.say(
+                f"ERROR SUMMARY: {total - self.print_limit} errors were not printed."
+                " Use --print-limit option to adjust the number of printed errors"
+            )
 
 
 def main(arguments):
@@ -214,7 +270,7 @@ def main(arguments):
         test = "Demo.Fills" if session.blind else command[-1].partition("=")[2]
         session.write(read(DEMO, f"{session.tool}.{test}.log"))
         return 0
-    session.write(f"{PREFIX} COMPUTE-SANITIZER\n")
+    session.say("COMPUTE-SANITIZER")
     source, sink = os.pipe()
     env = {**os.environ, "STANDIN_FD": str(sink)}
     os.set_inheritable(sink, True)
