@@ -16,7 +16,7 @@ class RunStarted:
 
 @dataclass(frozen=True)
 class SuitesListed:
-    """All of them. Tests may have started before."""
+    """The last suite has been listed. Tests may have started before."""
 
     tests: int
     tools: Sequence[str]
@@ -34,7 +34,7 @@ class BatchStarted:
 
 @dataclass(frozen=True)
 class FindingSeen:
-    """As soon as it is printed. It may yet be attributed to another test than the running one."""
+    """A record was printed. It may yet be attributed to another test than the running one."""
 
     work: Work
     occurrence: Occurrence
@@ -42,26 +42,28 @@ class FindingSeen:
 
 @dataclass(frozen=True)
 class TestsDecided:
+    """Some tests will not run again."""
+
     work: Work
     tests: Mapping[str, TestFacts]
-    #: Those of no single test.
+    #: The findings that belong to no single test.
     findings: Sequence[AttributedFinding] = ()
 
 
 @dataclass(frozen=True)
 class GpuActivity:
     worker: WorkerInfo
-    #: For each of its processes.
+    #: The work that each of the GPU's processes is running.
     running: Sequence[Work]
 
 
 @dataclass(frozen=True)
 class Progress:
-    #: Tests that have run to an end at least once. It never falls.
+    #: How many tests have run to an end at least once. The number never falls.
     done: int
-    #: It grows while suites are being listed.
+    #: The total grows while suites are listed, and as a budget takes on tests.
     total: int
-    #: None while there is too little to go on.
+    #: This is None until the forecast has proved steady.
     seconds_left: float | None
     gpus: Sequence[GpuActivity]
 
@@ -75,7 +77,7 @@ class Incident:
 
 @dataclass(frozen=True)
 class SendingFiles:
-    """To a node that lacks them."""
+    """Some of the suites' files are being sent to a node that lacks them."""
 
     host: str
     files: int

@@ -4,104 +4,127 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cudasan_batch.orchestrator.settings.request import Request
-from cudasan_batch.workers.frameworks.registry import framework
+from cudasan_batch.workers.frameworks.capabilities import Trait
+from cudasan_batch.workers.frameworks.registry import traits
 from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group, Test, with_fixtures
 from cudasan_batch.workers.suites.listing import UNLISTED, Listing
 
+#: A group of tests, and the listing that it came from.
+ListedGroup = tuple[Listing, Group]
 
-def _matches_any(group: Group, glob: str) -> bool:
+
+def _has_match(group: Group, glob: str) -> bool:
     return any(matches(test.name, glob) for test in group.tests)
 
 
 def _with_their_fixtures(
-    listed: Sequence[tuple[Listing, Group]], picked: Sequence[tuple[Test, ...]]
-) -> list[tuple[Listing, Group]]:
+    listed: Sequence[ListedGroup], picked: Sequence[tuple[Test, ...]]
+) -> list[ListedGroup]:
+    """Cut each group down to its picked tests, but keep the fixtures that those tests need."""
     constraints = [group.constraints for _, group in listed]
-    chosen = with_fixtures(constraints, {i for i, tests in enumerate(picked) if tests})
+    with_picked_tests = {index for index, tests in enumerate(picked) if tests}
+    needed = with_fixtures(constraints, with_picked_tests)
     return [
         (listing, replace(group, tests=picked[index] or group.tests))
         for index, (listing, group) in enumerate(listed)
-        if index in chosen
+        if index in needed
     ]
 
 
 class Selection:
     def __init__(self, request: Request) -> None:
-        self._request, self._flags = request, request.flags
-        self._idle_filters = list(request.flags.filters)
-        self._idle_overrides = {
-            number: each
-            for number, each in enumerate(request.settings.override, 1)
-            if each.tool in (None, *request.tools)
+        self._request = request
+        self._filters = request.flags.filters
+        self._excluded = request.flags.exclude
+        self._unused_filters = list(self._filters)
+        self._unused_overrides = {
+            number: override
+            for number, override in enumerate(request.settings.override, 1)
+            if override.tool is None or override.tool in request.tools
         }
-        self._suites: set[str] = set()
-        #: Whether some test could not be listed, and so may have matched anything.
-        self._blind = False
-        #: The same for the names of suites, if a CTest directory could not be listed.
-        self._blind_to_names = False
+        self._suites_seen: set[str] = set()
+        #: Whether a suite could not be listed, so that any glob may have matched its tests.
+        self._has_unlisted_tests = False
+        #: Whether a directory of suites could not be listed, so that it may hold any suite.
+        self._has_unlisted_suites = False
 
-    def _wants(self, test: Test) -> bool:
-        filters = self._flags.filters
-        if test.name != UNLISTED and any(matches(test.name, g) for g in self._flags.exclude):
-            return False
-        # What could not be listed may well have matched.
-        return bool(test.broken) or not filters or any(matches(test.name, g) for g in filters)
-
-    def _picked(self, group: Group, only: Sequence[str]) -> tuple[Test, ...]:
-        unlisted_directory = framework(group.program.kind).names_suites
-        self._blind_to_names |= unlisted_directory
-        if only and group.suite not in only and not unlisted_directory:
-            return ()
-        self._note(group)
-        if self._flags.filters or self._flags.exclude:
-            return tuple(filter(self._wants, group.tests))
-        return group.tests
-
-    def _note(self, group: Group) -> None:
-        self._suites.add(group.suite)
-        self._blind |= any(test.name == UNLISTED for test in group.tests[:1])
-        self._idle_filters = [g for g in self._idle_filters if not _matches_any(group, g)]
-        self._idle_overrides = {
-            number: each
-            for number, each in self._idle_overrides.items()
-            if not (matches(group.suite, each.suite) and _matches_any(group, each.test))
-        }
-
-    def select(self, listings: Sequence[Listing]) -> list[tuple[Listing, Group]]:
-        """The wanted tests of one suite's listings, with the fixtures that they need."""
+    def select(self, listings: Sequence[Listing]) -> list[ListedGroup]:
+        """Return the wanted tests of one suite's listings, with the fixtures that they need."""
         listed = [(listing, group) for listing in listings for group in listing.groups]
-        picked = [self._picked(g, self._request.choice.only(each.source)) for each, g in listed]
+        picked = [self._pick(listing, group) for listing, group in listed]
         return _with_their_fixtures(listed, picked)
 
-    def in_shard(self, selected: list[tuple[Listing, Group]]) -> list[tuple[Listing, Group]]:
-        """Every shard has the fixtures that it needs, and fails for what cannot be listed."""
-        if not (shard := self._request.shard):
-            return selected
-        picked = [
-            tuple(t for t in group.tests if t.name == UNLISTED or shard.holds(group.suite, t.name))
-            for _, group in selected
+    def _pick(self, listing: Listing, group: Group) -> tuple[Test, ...]:
+        named_suites = self._request.choice.only(listing.source)
+        # Once such a directory has been listed, its groups have the kinds of its programs.
+        is_unlisted_directory = Trait.NAMES_SUITES in traits(group.program.kind)
+        if is_unlisted_directory:
+            self._has_unlisted_suites = True
+        elif named_suites and group.suite not in named_suites:
+            return ()
+        self._record_matches(group)
+        if self._filters or self._excluded:
+            return tuple(filter(self._is_wanted, group.tests))
+        return group.tests
+
+    def _is_wanted(self, test: Test) -> bool:
+        if test.name != UNLISTED and any(matches(test.name, glob) for glob in self._excluded):
+            return False
+        if test.broken:  # What could not be listed may well have matched.
+            return True
+        return not self._filters or any(matches(test.name, glob) for glob in self._filters)
+
+    def _record_matches(self, group: Group) -> None:
+        self._suites_seen.add(group.suite)
+        if group.tests and group.tests[0].name == UNLISTED:
+            self._has_unlisted_tests = True
+        self._unused_filters = [
+            glob for glob in self._unused_filters if not _has_match(group, glob)
         ]
+        self._unused_overrides = {
+            number: override
+            for number, override in self._unused_overrides.items()
+            if not (matches(group.suite, override.suite) and _has_match(group, override.test))
+        }
+
+    def in_shard(self, selected: list[ListedGroup]) -> list[ListedGroup]:
+        """Return this shard's tests, with their fixtures and whatever could not be listed."""
+        shard = self._request.shard
+        if not shard:
+            return selected
+        picked = []
+        for _, group in selected:
+            held = (
+                test
+                for test in group.tests
+                if test.name == UNLISTED or shard.holds(group.suite, test.name)
+            )
+            picked.append(tuple(held))
         return _with_their_fixtures(selected, picked)
 
     @property
     def unknown_names(self) -> list[Note]:
+        if self._has_unlisted_suites:
+            return []
+        names = self._request.choice.names
         return [
-            Note(NoteKind.UNKNOWN_SUITE, name)
-            for name in self._request.choice.names
-            if name not in self._suites and not self._blind_to_names
+            Note(NoteKind.UNKNOWN_SUITE, name) for name in names if name not in self._suites_seen
         ]
 
     def notes(self) -> Iterator[Note]:
-        """Once every suite has been listed."""
-        if self._blind:
+        """Yield a note for each glob that matched nothing. Ask once every suite has been listed."""
+        if self._has_unlisted_tests:
             return
-        for glob in self._idle_filters if len(self._flags.filters) > 1 else ():
-            yield Note(NoteKind.UNUSED_FILTER, glob)
-        for number, each in self._idle_overrides.items():
-            # It may be meant for a suite that this run does not include.
-            meant_here = each.suite != "*" and any(matches(s, each.suite) for s in self._suites)
-            if meant_here or self._request.lists_everything:
-                globs = f"suite = {each.suite!r}, test = {each.test!r}"
+        if len(self._filters) > 1:  # A single unused filter leaves no test, which is a problem.
+            for glob in self._unused_filters:
+                yield Note(NoteKind.UNUSED_FILTER, glob)
+        for number, override in self._unused_overrides.items():
+            # In a run of some suites, an override may be meant for one of the others.
+            if self._request.lists_everything or self._names_a_seen_suite(override.suite):
+                globs = f"suite = {override.suite!r}, test = {override.test!r}"
                 yield Note(NoteKind.UNUSED_OVERRIDE, globs, number=number)
+
+    def _names_a_seen_suite(self, glob: str) -> bool:
+        return glob != "*" and any(matches(suite, glob) for suite in self._suites_seen)

@@ -1,6 +1,7 @@
-"""Tests that may share a process under one tool."""
+"""Tests that may share a process under one tool, and the order in which they must run."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -28,11 +29,12 @@ class Work:
     files: Mapping[str, FileState] = field(default_factory=dict)
     isolate: bool = False
     gpus: int = 1
-    #: Work that must end first, and the part of it that must pass.
+    #: The work that must end first.
     after: list[Self] = field(default_factory=list)
+    #: The work that must also have passed.
     needs: list[Self] = field(default_factory=list)
     affinity: HostAffinity | None = None
-    #: A fixture that runs again on `resume`, and already has its result.
+    #: Whether it is a fixture that runs again on `resume`, and already has its result.
     unrecorded: bool = False
     #: The variables of `program` that come from the settings.
     stated_env: frozenset[str] = frozenset()
@@ -52,3 +54,39 @@ class Work:
     @property
     def constraints(self) -> Constraints:
         return self.group.constraints
+
+
+def set_order(suite_work: Sequence[Work], tools: Sequence[str]) -> None:
+    """Make the work of one suite wait as CTest's fixtures and DEPENDS require."""
+    by_fixture: dict[str, list[Work]] = defaultdict(list)
+    by_tool_and_entry: dict[tuple[str, str], list[Work]] = defaultdict(list)
+    affinity = HostAffinity()
+    for work in suite_work:
+        for fixture in work.constraints.fixtures:
+            by_fixture[fixture].append(work)
+            work.affinity = affinity
+        for entry in set(work.group.entries.values()):
+            by_tool_and_entry[work.tool, entry].append(work)
+    for work in suite_work:
+        for entry in work.constraints.depends:
+            work.after += by_tool_and_entry[work.tool, entry]
+        for fixture in work.constraints.fixtures:
+            _wait_for_fixture(work, fixture, by_fixture[fixture], tools)
+        work.after += work.needs
+
+
+def _wait_for_fixture(
+    work: Work, fixture: str, sharing: Sequence[Work], tools: Sequence[str]
+) -> None:
+    # One tool is done with a fixture before the next sets it up.
+    earlier_tools = tools[: tools.index(work.tool)]
+    requires = fixture in work.constraints.requires
+    cleans_up = fixture in work.constraints.cleans_up
+    for other in sharing:
+        if other.tool in earlier_tools:
+            work.after.append(other)
+        elif other.tool == work.tool and other is not work:
+            if requires and fixture in other.constraints.sets_up:
+                work.needs.append(other)
+            if cleans_up and fixture not in other.constraints.cleans_up:
+                work.after.append(other)

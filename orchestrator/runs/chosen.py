@@ -9,14 +9,22 @@ from cudasan_batch.orchestrator.judge.facts import TestFacts
 from cudasan_batch.orchestrator.plan.candidates import Reason
 from cudasan_batch.orchestrator.plan.choice import Choice
 from cudasan_batch.orchestrator.plan.pacing import Pacing, Slices
+from cudasan_batch.orchestrator.plan.plan import Plan
+from cudasan_batch.orchestrator.plan.timings import SuiteHistory
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
-from cudasan_batch.queries.store.records import ChosenCount
+from cudasan_batch.queries.store.records import ChosenCount, RunRow
 from cudasan_batch.workers.model.note import Note, NoteKind
 
 #: A hang must show as a time-out before the budget ends, or it would only be left out. So a test
-#: gets half of the budget, but at least a minute, and this many times its usual seconds.
-_SHORTEST_TIMEOUT, _TIMES_USUAL = 60, 4
+#: gets half of the budget, but at least a minute, and at least four times its usual duration.
+_SHORTEST_TIMEOUT = 60
+_TIMES_USUAL_DURATION = 4
+
+
+def _timeout_within(budget: float, history: SuiteHistory) -> float:
+    longest_usual = max(history.seconds.values(), default=0)
+    return max(budget / 2, _SHORTEST_TIMEOUT, _TIMES_USUAL_DURATION * longest_usual)
 
 
 def _solo_seconds(facts: TestFacts) -> float:
@@ -24,6 +32,8 @@ def _solo_seconds(facts: TestFacts) -> float:
 
 
 class ChosenTests:
+    """Hands out the chosen tests. A test is known by its number among the choice's candidates."""
+
     def __init__(
         self,
         choice: Choice,
@@ -32,68 +42,101 @@ class ChosenTests:
         budget: float | None,
         seconds_left: Callable[[], float],
     ) -> None:
-        self.choice, self._tests = choice, choice.tests
-        self._budget, self._seconds_left = budget, seconds_left
-        self._pacing, self._slices = Pacing(choice, gpus), Slices(work, choice.tests)
+        self.choice = choice
+        self._candidates = choice.tests
+        self._budget = budget
+        self._seconds_left = seconds_left
+        self._pacing = Pacing(choice, gpus)
+        self._slices = Slices(work, choice.tests)
         #: Whether the GPUs have room that the tests taken so far cannot use.
         self.spare_room = False
-        self._unpaced = [] if budget else list(choice.chosen)
-        #: The numbers of the tests that are not decided yet.
-        self._open: dict[Work, dict[str, int]] = {}
-        self._reasons: Counter[Reason] = Counter()
-        self._ran: Counter[str] = Counter()
+        self._taken_before = False
+        #: The numbers of the tests that have been taken and are not decided yet.
+        self._undecided: dict[Work, dict[str, int]] = {}
+        self._decided_by_reason: Counter[Reason] = Counter()
+        self._decided_by_suite: Counter[str] = Counter()
+        #: The suites with a decided test that used CUDA when it last ran.
         self._used_cuda: set[str] = set()
 
     def take(self) -> list[SuiteQueue]:
-        """If nothing is running and this gives none, it never will."""
-        numbers, self._unpaced = self._unpaced, []
+        """Return the next queues. If there are none while nothing runs, there never will be."""
+        numbers = self._next_numbers()
+        if not numbers:
+            return []
+        wanted = self._slices.with_fixtures(numbers)
+        return [
+            self._queue(whole, sliced, wanted[whole])
+            for whole, sliced in self._slices.cut(wanted).items()
+        ]
+
+    def _next_numbers(self) -> list[int]:
         if self._budget:
-            numbers = self._pacing.take(self._seconds_left(), self.spare_room)
-        wanted, queues = self._slices.with_fixtures(numbers) if numbers else {}, []
-        for work, part in self._slices.cut(wanted).items():
-            history = self._tests.history(work, wanted[work])
-            if self._budget:
-                usual = _TIMES_USUAL * max(history.seconds.values(), default=0)
-                longest = max(self._budget / 2, _SHORTEST_TIMEOUT, usual)
-                part.checks = replace(part.checks, timeout=min(part.checks.timeout, longest))
-            self._open[part] = {self._tests.names[number]: number for number in wanted[work]}
-            queues.append(SuiteQueue(part, history))
-        return queues
+            return self._pacing.take(self._seconds_left(), self.spare_room)
+        if self._taken_before:  # Without a budget, all tests are taken at once.
+            return []
+        self._taken_before = True
+        return list(self.choice.chosen)
+
+    def _queue(self, whole: Work, sliced: Work, numbers: list[int]) -> SuiteQueue:
+        history = self._candidates.history(whole, numbers)
+        if self._budget:
+            timeout = min(sliced.checks.timeout, _timeout_within(self._budget, history))
+            sliced.checks = replace(sliced.checks, timeout=timeout)
+        self._undecided[sliced] = {self._candidates.names[number]: number for number in numbers}
+        return SuiteQueue(sliced, history)
 
     def on_decided(self, event: TestsDecided) -> None:
-        numbers = self._open.get(event.work, {})
-        for test, state in event.tests.items():
-            if (number := numbers.pop(test, None)) is None:
+        work = event.work
+        undecided = self._undecided.get(work, {})
+        for test, facts in event.tests.items():
+            number = undecided.pop(test, None)
+            if number is None:
                 continue
-            self._pacing.decided(number, _solo_seconds(state))
-            if not event.work.unrecorded:
-                why = self.choice.chosen.get(number)
-                self._reasons[why.reason if why else Reason.FIXTURE] += 1
-                self._ran[event.work.suite] += 1
-                if self._tests.last.used_cuda[number]:
-                    self._used_cuda.add(event.work.suite)
+            self._pacing.decided(number, _solo_seconds(facts))
+            if not work.unrecorded:
+                self._count(work.suite, number)
+
+    def _count(self, suite: str, number: int) -> None:
+        why = self.choice.chosen.get(number)
+        self._decided_by_reason[why.reason if why else Reason.FIXTURE] += 1
+        self._decided_by_suite[suite] += 1
+        if self._candidates.last.used_cuda[number]:
+            self._used_cuda.add(suite)
 
     @property
     def decided(self) -> int:
-        return self._ran.total()
+        return self._decided_by_suite.total()
 
     @property
     def exempt(self) -> set[str]:
-        """Suites of which only a part ran, and none of it is known to use the GPU."""
+        """The suites of which only some tests ran, and none that is known to use the GPU."""
         listed: Counter[str] = Counter()
-        for work, numbers in self._tests.numbers.items():
+        for work, numbers in self._candidates.numbers.items():
             listed[work.suite] += len(numbers)
-        return {suite for suite in listed - self._ran if suite not in self._used_cuda}
+        ran_in_part = listed - self._decided_by_suite
+        return ran_in_part.keys() - self._used_cuda
 
-    def notes(self, finished: bool) -> Iterator[Note]:
+    def notes(self, *, finished: bool) -> Iterator[Note]:
         yield from self.choice.notes
-        if long := self._pacing.too_long:
-            yield Note(NoteKind.TOO_LONG_FOR_BUDGET, number=long)
-        needed = sum(why.reason is Reason.KERNELS for why in self.choice.chosen.values())
-        if finished and (missed := needed - self._reasons[Reason.KERNELS]):
+        if self._pacing.too_long:
+            yield Note(NoteKind.TOO_LONG_FOR_BUDGET, number=self._pacing.too_long)
+        for_kernels = sum(why.reason is Reason.KERNELS for why in self.choice.chosen.values())
+        missed = for_kernels - self._decided_by_reason[Reason.KERNELS]
+        if finished and missed:
             yield Note(NoteKind.KERNELS_OVER_BUDGET, number=missed)
 
-    def counts(self, before: Sequence[ChosenCount]) -> list[ChosenCount]:
-        """With those from before a `resume`."""
-        reasons = self._reasons + Counter({Reason(each.reason): each.results for each in before})
-        return [ChosenCount(reason=each, results=reasons[each]) for each in Reason if reasons[each]]
+    def with_counts(self, run: RunRow, plan: Plan, results: int) -> RunRow:
+        """Return the run's row with how many tests it left out, and why it has the others."""
+        # What an interrupted `--changed` has not run is still planned.
+        planned = results if self._budget else plan.size
+        before_resuming = Counter({Reason(each.reason): each.results for each in run.chosen or ()})
+        counts = self._decided_by_reason + before_resuming
+        return replace(
+            run,
+            planned=planned,
+            left_out=plan.size + plan.withheld - planned,
+            chosen=[
+                ChosenCount(reason=each, results=counts[each]) for each in Reason if counts[each]
+            ],
+            changed_since=self.choice.since,
+        )

@@ -1,5 +1,6 @@
 """Stores existing logs as one run."""
 
+import logging
 import os
 import re
 import sys
@@ -7,21 +8,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
 from typing import cast
 
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.judge.facts import AttributedFinding
-from cudasan_batch.orchestrator.judge.gate import Tally, concluded
+from cudasan_batch.orchestrator.judge.gate import Tally
 from cudasan_batch.orchestrator.judge.results import most_severe, settle
-from cudasan_batch.orchestrator.settings.rules import (
-    Suppressions,
-    expected_in,
-    silencing_rules,
-    unused_notes,
-)
+from cudasan_batch.orchestrator.settings.rules import Suppressions, expected_in, silencing_rules
 from cudasan_batch.orchestrator.settings.schema import Settings
+from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import (
     Attribution,
     FindingRow,
@@ -43,11 +41,20 @@ from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.notices import Notice
 from cudasan_batch.workers.sanitizer.text import MAX_LINE_CHARS
 
+from .comparison import History
+from .conclusion import RunFacts, conclude
 from .rows import LaunchRows, finding_row, folded, result_row
+
+_log = logging.getLogger(__name__)
+
+_STDIN = Path("-")
+
+#: The endings of a log's file name. A name that is nothing but an ending keeps it.
+_LOG_ENDINGS = re.compile(r"(?<=.)(\.(log|txt|xml|out))?(\.gz)?$")
 
 
 def _read(path: Path, secrets: Sequence[str]) -> Log:
-    if str(path) == "-":
+    if path == _STDIN:
         return read_log("", cast(BufferedReader, sys.stdin.buffer), secrets)
     try:
         with open(path, "rb") as file:
@@ -59,32 +66,48 @@ def _read(path: Path, secrets: Sequence[str]) -> Log:
 def read_logs(
     paths: Sequence[Path], settings: Settings, warn: Callable[[str], None]
 ) -> list[tuple[Path, Log]]:
-    """All of them, or an error. Only in a directory may some files be no logs."""
-    logs: list[tuple[Path, Log]] = []
+    """Read every log, or raise UsageError. Only a directory may also hold other files."""
     secrets = Secrets(os.environ, *settings.environments).values
+    logs: list[tuple[Path, Log]] = []
     for given in dict.fromkeys(paths):
-        directory, before = given.is_dir(), len(logs)
-        for path in sorted(filter(Path.is_file, given.rglob("*"))) if directory else [given]:
-            try:
-                logs.append((path, log := _read(path, secrets)))
-            except Unreadable as error:
-                if not directory:
-                    raise UsageError(f"{path}: {error}") from None
-                warn(f"skipped {path}: {error}")
-                continue
+        count_before = len(logs)
+        for path, log in _logs_at(given, secrets, warn):
             if log.lines_cut:
                 warn(f"{path}: {log.lines_cut} lines were cut at {MAX_LINE_CHARS:,} characters")
-        if len(logs) == before:
+            logs.append((path, log))
+        if len(logs) == count_before:
             raise UsageError(f"{given}: no file in it holds sanitizer output")
     return logs
 
 
+def _logs_at(
+    given: Path, secrets: Sequence[str], warn: Callable[[str], None]
+) -> Iterator[tuple[Path, Log]]:
+    if not given.is_dir():
+        try:
+            yield given, _read(given, secrets)
+        except Unreadable as error:
+            raise UsageError(f"{given}: {error}") from None
+        return
+    for path in sorted(filter(Path.is_file, given.rglob("*"))):
+        try:
+            yield path, _read(path, secrets)
+        except Unreadable as error:
+            warn(f"skipped {path}: {error}")
+
+
+def _name_of(path: Path) -> str:
+    """Return the name that a log gives to its suite, and to its test if it names none."""
+    return "stdin" if path == _STDIN else _LOG_ENDINGS.sub("", path.name)
+
+
 def _with_ending(observed: Observation) -> Observation:
-    """How the log says that a test ended. Its result does not claim to know."""
+    """Give a test the outcome that its log suggests, so that it can be settled like any other."""
     if observed.outcome is not Outcome.UNKNOWN:
         return observed
-    ended = Outcome.FAILED if observed.ended_early else Outcome.PASSED
-    return replace(observed, outcome=Outcome.CRASHED if observed.reason else ended)
+    if observed.reason:
+        return replace(observed, outcome=Outcome.CRASHED)
+    return replace(observed, outcome=Outcome.FAILED if observed.ended_early else Outcome.PASSED)
 
 
 def _attempts(session: Session, name: str) -> Iterator[tuple[str, Attempt]]:
@@ -164,7 +187,7 @@ class Imported:
         unchecked = {(row.tool, row.suite) for row in results.values() if not row.checked}
         for (tool, suite, test), launches in self.launches.items():
             if test is None:
-                rows.add_outside(tool, suite, launches, (tool, suite) not in unchecked)
+                rows.add_outside(tool, suite, launches, checked=(tool, suite) not in unchecked)
             else:
                 rows.add_test(results[tool, suite, test], launches)
         return rows
@@ -178,30 +201,40 @@ def store_logs(
     suite: str | None,
     tool: str | None,
 ) -> str:
-    """Returns the run's id."""
+    """Store the logs as one run, and return its id."""
     writer = RunWriter.create(store, replace(run, source="import"))
-    imported, assumed = Imported(settings), False
+    imported = Imported(settings)
+    notes = []
     for path, log in logs:
-        stem = re.sub(r"(?<=.)(\.(log|txt|xml|out))?(\.gz)?$", "", path.name)
-        name = "stdin" if str(path) == "-" else stem
-        stored = writer.add_log(log.gzipped) if log.gzipped else None
+        name = _name_of(path)
+        stored_log = writer.add_log(log.gzipped) if log.gzipped else None
         for session in log.sessions:
-            assumed |= not (tool or session.tool)
-            imported.add(session, name, tool or session.tool or "memcheck", suite or name, stored)
-    results, findings, tally = list(imported.results.values()), folded(imported.findings), Tally()
+            known_tool = tool or session.tool
+            if not known_tool:
+                notes = [Note(NoteKind.TOOL_ASSUMED)]
+            imported.add(session, name, known_tool or "memcheck", suite or name, stored_log)
+
+    results = list(imported.results.values())
+    findings = folded(imported.findings)
     writer.add_rows({"results": results, "findings": findings, **imported.launch_rows().take()})
+    tally = Tally()
     tally.add(results, findings)
+
     run = replace(
         writer.run,
-        status="finished",
         tools=sorted({row.tool for row in results}),
         planned=len(results),
         coverage=bool(imported.launches),
     )
-    remarks = [] if tally.exercised else tally.unexercised(())
-    if assumed:
-        remarks.append(Note(NoteKind.TOOL_ASSUMED))
-    run = run.with_remarks([*remarks, *unused_notes(settings.expect, tally.expected)])
-    uses = imported.suppressions.uses(tally.suppressed)
-    writer.publish(concluded(run, tally, uses, tally.defects))
+    facts = RunFacts(
+        tally=tally,
+        notes=notes,
+        suppressions=imported.suppressions.uses({}),
+        expectations=settings.expect,
+        # It is enough that one of the logs shows a use of the GPU.
+        may_be_idle=tally.suites if tally.exercised else (),
+    )
+    open_store = partial(Store, store, _log.warning, refresh=False)
+    history = History(earlier_runs=open_store, with_this_run=open_store)
+    writer.publish(conclude(run, facts, history))
     return run.run_id

@@ -13,6 +13,7 @@ from cudasan_batch.orchestrator.judge.facts import TestFacts
 from cudasan_batch.orchestrator.plan.contents import CompiledKernels, Contents
 from cudasan_batch.orchestrator.plan.plan import Plan
 from cudasan_batch.orchestrator.plan.timings import load_history
+from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
 from cudasan_batch.orchestrator.settings.request import Request
 from cudasan_batch.queries.read.timings import last_sweep
@@ -29,7 +30,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StoredPlan:
+    """What an unfinished run keeps, so that `resume` can sweep the same tests."""
+
     request: dict[str, Any]
+    #: The digests of what had been listed, or None if nothing had been.
     contents: dict[str, str | None] | None = None
     all_listed: bool = True
 
@@ -47,6 +51,7 @@ class Planner:
         self,
         request: Request,
         writer: RunWriter,
+        *,
         done: Container[TestId],
         store: Callable[[], Store],
         emit: Listener,
@@ -54,87 +59,120 @@ class Planner:
         gpus: int | None,
         budget_left: Callable[[], float],
     ) -> None:
-        self._request, self._writer, self._store, self._emit = request, writer, store, emit
-        self._resumed, self._gpus, self._budget_left = resumed, gpus, budget_left
+        self._request = request
+        self._writer = writer
+        self._store = store
+        self._emit = emit
+        self._resumed = resumed
+        self._gpus = gpus
+        self._budget_left = budget_left
         self.plan = Plan(request, done)
         #: Whether every suite has been listed and planned.
-        self.complete = False
+        self.all_listed = False
         self.share_listed = 1.0
-        #: With `--changed` or `--budget`, once every suite has been listed.
-        self.feed: ChosenTests | None = None
-        self._contents, self._compiled = Contents(), CompiledKernels()
-        self._held: list[Listing] = []
-        self._listed = 0
+        #: With `--changed` or `--budget`, this is set once every suite has been listed.
+        self.chosen: ChosenTests | None = None
+        self._contents = Contents()
+        self._compiled = CompiledKernels()
+        self._unplanned: list[Listing] = []
+        self._listings_received = 0
 
     def take(self, lister: Lister, wait: float = 0) -> list[SuiteQueue]:
-        if self.complete:
-            return self._fed()
+        """Return a queue for each piece of work that has become ready since the last call."""
+        if self.all_listed:
+            return self._take_chosen()
         for listing in lister.take(wait):
-            self._contents.add(listing)
-            self._compiled.add(listing)
-            self._held.append(listing)
-            self._listed += 1
-            self.share_listed = self._listed / listing.total
-        # A resumed run must know that its suites are unchanged, and a choice is among all tests.
-        waits = self._resumed or self._request.choosing
-        if not (lister.done or (self._held and not (waits or self._held[-1].continues))):
+            self._receive(listing)
+        if not (lister.done or self._can_plan_early()):
             return []
         if self._resumed:
             self._check_unchanged(self._resumed)
             self._writer.withdraw()
-        listings, self._held, self.complete = self._held, [], lister.done
-        plan = StoredPlan(self._request.to_json(), self._contents.digests, self.complete)
-        self._writer.save_plan(vars(plan))
-        return self._queues(listings)
+        listings = self._unplanned
+        self._unplanned = []
+        self.all_listed = lister.done
+        stored = StoredPlan(self._request.to_json(), self._contents.digests, self.all_listed)
+        self._writer.save_plan(vars(stored))
+        new_work = self._add_to_plan(listings)
+        return self._take_chosen() if self.chosen else self._queues_for(new_work)
+
+    def _receive(self, listing: Listing) -> None:
+        self._contents.add(listing)
+        self._compiled.add(listing)
+        self._unplanned.append(listing)
+        self._listings_received += 1
+        self.share_listed = self._listings_received / listing.total
+
+    def _can_plan_early(self) -> bool:
+        """Return whether some suite can be planned while others are still being listed."""
+        # A resumed run must know that its suites are unchanged, and a choice is among all tests.
+        if self._resumed or self._request.choosing:
+            return False
+        return bool(self._unplanned) and not self._unplanned[-1].continues
 
     def _check_unchanged(self, before: StoredPlan) -> None:
         all_listed = before.all_listed and before.contents is not None
-        if changed := self._contents.changes_since(before.contents or {}, all_listed):
+        changed = self._contents.changes_since(before.contents or {}, all_listed)
+        if changed:
             named = ", ".join(changed[:5])
             raise UsageError(f"the suites have changed since this run began: {named}")
 
-    def _choose(self, listings: list[Listing], kernels: list[KernelRow]) -> None:
-        # These load Arrow, for which an ordinary sweep does not wait.
-        from cudasan_batch.orchestrator.plan.choice import Listed, choose
-
-        from .chosen import ChosenTests
-
-        request, store, work = self._request, self._store(), self.plan.withhold()
-        gpus = self._gpus or max(1, last.gpus if (last := last_sweep(store)) else 1)
-        listed = Listed(work, [group for each in listings for group in each.groups], kernels)
-        choice = choose(request, listed, store, self._writer.run, gpus)
-        self.feed = ChosenTests(choice, work, gpus, request.flags.budget, self._budget_left)
-
-    def _counted(self) -> RunRow:
-        left_out = self.plan.withheld if self.feed else None
-        return replace(self._writer.run, planned=self.plan.size, left_out=left_out)
-
-    def _fed(self) -> list[SuiteQueue]:
-        if queues := self.feed.take() if self.feed else []:
-            self.plan.admit([queue.work for queue in queues])
-            self._writer.update(self._counted())
-        return queues
-
-    def _queues(self, listings: list[Listing]) -> list[SuiteQueue]:
-        part = self.plan.add(listings)
-        kernels = self._compiled.rows() if self.complete else []
+    def _add_to_plan(self, listings: list[Listing]) -> list[Work]:
+        added = self.plan.add(listings)
+        kernels = self._compiled.rows() if self.all_listed else []
         if self._request.choosing:
-            self._choose(listings, kernels)
-        run = self._counted()
-        if self.complete:
+            self.chosen = self._choose(listings, kernels)
+        run = self._run_with_counts()
+        if self.all_listed:
             run = replace(run, content=self._contents.content, listing=self._contents.listing)
             self.plan.note(self._compiled.notes)
             if self._request.coverage:
                 self._writer.add_rows({"kernels": kernels})
         self._writer.update(run)
-        for work, test, observed in part.settled:
+        for work, test, observed in added.settled:
             self._emit(TestsDecided(work, {test: TestFacts([Attempt(observed)])}))
-        if self.complete:
-            tests = sum(len(work.tests) for work in self.plan.work)
-            tests += len(self.feed.choice.chosen) if self.feed else 0
-            self._emit(SuitesListed(tests, self._request.tools, bool(self._request.flags.budget)))
-        if self.feed:
-            return self._fed()
-        new = part.work
-        histories = load_history(self._store(), {work.key for work in new}) if new else {}
-        return [SuiteQueue(work, histories[work.key]) for work in new]
+        if self.all_listed:
+            self._announce_listed()
+        return added.work
+
+    def _announce_listed(self) -> None:
+        tests = sum(len(work.tests) for work in self.plan.work)
+        if self.chosen:
+            tests += len(self.chosen.choice.chosen)
+        has_budget = bool(self._request.flags.budget)
+        self._emit(SuitesListed(tests, self._request.tools, at_most=has_budget))
+
+    def _choose(self, listings: list[Listing], kernels: list[KernelRow]) -> "ChosenTests":
+        # These load Arrow, for which an ordinary sweep does not wait.
+        from cudasan_batch.orchestrator.plan.choice import Listed, choose
+
+        from .chosen import ChosenTests
+
+        store = self._store()
+        work = self.plan.withhold()
+        gpus = self._gpus or _gpus_of_last_sweep(store)
+        groups = [group for listing in listings for group in listing.groups]
+        choice = choose(self._request, Listed(work, groups, kernels), store, self._writer.run, gpus)
+        return ChosenTests(choice, work, gpus, self._request.flags.budget, self._budget_left)
+
+    def _run_with_counts(self) -> RunRow:
+        left_out = self.plan.withheld if self.chosen else None
+        return replace(self._writer.run, planned=self.plan.size, left_out=left_out)
+
+    def _take_chosen(self) -> list[SuiteQueue]:
+        queues = self.chosen.take() if self.chosen else []
+        if queues:
+            self.plan.admit([queue.work for queue in queues])
+            self._writer.update(self._run_with_counts())
+        return queues
+
+    def _queues_for(self, new_work: list[Work]) -> list[SuiteQueue]:
+        if not new_work:
+            return []
+        histories = load_history(self._store(), {work.key for work in new_work})
+        return [SuiteQueue(work, histories[work.key]) for work in new_work]
+
+
+def _gpus_of_last_sweep(store: Store) -> int:
+    last = last_sweep(store)
+    return max(1, last.gpus) if last else 1

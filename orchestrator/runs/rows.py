@@ -164,26 +164,28 @@ def tries_of(attempts: Sequence[Attempt]) -> list[AttemptRow] | None:
 
 
 class LaunchRows:
-    """Gathers rows until they are taken."""
+    """Gathers the rows of launches, and of the kernels that they name, until they are taken."""
 
     def __init__(self) -> None:
-        self._keys: dict[str, int] = {}
+        self._keys_by_symbol: dict[str, int] = {}
         self._lists: list[LaunchListRow] = []
         self._kernels: list[KernelRow] = []
 
-    def _key(self, symbol: str) -> int:
+    def _add_kernel(self, symbol: str) -> int:
+        """Add a row for a kernel that is launched for the first time, and return its key."""
         kernel, function = name_of_kernel(symbol)
-        self._keys[symbol] = key = kernel_key(kernel)
+        key = kernel_key(kernel)
+        self._keys_by_symbol[symbol] = key
         self._kernels.append(
             KernelRow(kernel_key=key, kernel=kernel, function=function, symbol=symbol)
         )
         return key
 
-    def _row(self, tool: str, suite: str, launches: Launches, checked: bool) -> LaunchListRow:
-        """Static kernels of several files may share a name."""
+    def _row(self, tool: str, suite: str, launches: Launches, *, checked: bool) -> LaunchListRow:
         kernels: dict[int, Launched] = {}
         for symbol, each in launches.items():
-            key = self._keys.get(symbol) or self._key(symbol)
+            key = self._keys_by_symbol.get(symbol) or self._add_kernel(symbol)
+            # Static kernels of several files may share a name, and so a key.
             kernels[key] = kernels[key] + each if key in kernels else each
         excluded = [each.excluded for each in kernels.values()]
         return LaunchListRow(
@@ -200,14 +202,23 @@ class LaunchRows:
 
     def add_test(self, result: ResultRow, launches: Launches | None) -> None:
         """A test that launched nothing has a row too, which tells it from one with no record."""
-        row = self._row(result.tool, result.suite, launches or {}, bool(result.checked))
-        row.test, row.complete = result.test, result.complete and not result.ended_early
+        row = self._row(result.tool, result.suite, launches or {}, checked=bool(result.checked))
+        row.test = result.test
+        row.complete = result.complete and not result.ended_early
         self._lists.append(row)
 
     def add_outside(self, tool: str, suite: str, launches: Launches | None, checked: bool) -> None:
         if launches:
-            self._lists.append(self._row(tool, suite, launches, checked))
+            self._lists.append(self._row(tool, suite, launches, checked=checked))
 
     def take(self) -> dict[str, Sequence[object]]:
-        lists, kernels, self._lists, self._kernels = self._lists, self._kernels, [], []
-        return {"launch_lists": lists, "kernels": kernels} if lists else {}
+        """Return the rows gathered since the last call, by table."""
+        if not self._lists:
+            return {}
+        tables: dict[str, Sequence[object]] = {
+            "launch_lists": self._lists,
+            "kernels": self._kernels,
+        }
+        self._lists = []
+        self._kernels = []
+        return tables

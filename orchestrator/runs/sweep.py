@@ -4,6 +4,7 @@ import importlib
 import os
 import signal
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache
@@ -11,16 +12,13 @@ from pathlib import Path
 
 from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.orchestrator.events import Event, Incident, Listener, RunStarted, TestsDecided
-from cudasan_batch.orchestrator.execute.listers import ClusterLister, listing_here
+from cudasan_batch.orchestrator.execute.listers import ClusterLister, Lister, listing_here
 from cudasan_batch.orchestrator.execute.opening import open_executor
 from cudasan_batch.orchestrator.execute.ray_session import ClusterError
 from cudasan_batch.orchestrator.execute.target import Placement
 from cudasan_batch.orchestrator.execute.turns import Turns
-from cudasan_batch.orchestrator.judge.gate import Tally, concluded, gating_defects
 from cudasan_batch.orchestrator.schedule.scheduler import Scheduler
 from cudasan_batch.orchestrator.settings.request import Request
-from cudasan_batch.orchestrator.settings.rules import unused_notes
-from cudasan_batch.queries.store.errors import WriteError
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow, Verdict
 from cudasan_batch.queries.store.writer import RunWriter, utc_now
@@ -28,20 +26,29 @@ from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.secrets import MASK, is_secret
 
-from .comparison import failing_fingerprints, gate_rules, with_missing_suites
-from .loop import Loop
+from .comparison import History
+from .conclusion import RunFacts, conclude, gate_rules
+from .loop import EarlyEnd, Loop, SweepState
 from .planner import Planner, StoredPlan
+from .progress import Timekeeper
 from .provenance import repository_root
 from .recorder import Recorder
-from .stopping import BUDGET_SPENT, Stop
+from .stopping import Stop
 from .submitted import submitted
+from .trackers import Trackers
 
 _MAX_INCIDENTS = 20
 
 
+def _recorded_environment(names: Sequence[str]) -> list[str]:
+    return [
+        f"{name}={MASK if is_secret(name) else os.environ[name]}"
+        for name in names
+        if name in os.environ
+    ]
+
+
 def first_row(request: Request) -> RunRow:
-    settings = request.settings
-    names = filter(os.environ.__contains__, settings.record_env)
     return RunRow(
         started_at=utc_now(),
         label=request.label,
@@ -53,7 +60,7 @@ def first_row(request: Request) -> RunRow:
         baseline=request.flags.baseline,
         submitted=submitted(request),
         coverage=request.coverage,
-        environment=[f"{name}={MASK if is_secret(name) else os.environ[name]}" for name in names],
+        environment=_recorded_environment(request.settings.record_env),
     )
 
 
@@ -68,147 +75,201 @@ class Sweep:
         self,
         writer: RunWriter,
         request: Request,
-        target: Placement,
+        placement: Placement,
         listener: Listener,
         stop: Stop,
         resumed: StoredPlan | None = None,
     ) -> None:
-        self._writer, self._request, self._target = writer, request, target
-        self._listener, self._stop, self._resumed = listener, stop, resumed
-        self._recorder = Recorder(writer, request.suppressions)
-        self._scheduler = Scheduler(request.procs_per_gpu)
-        self._history, done = cache(self._open_store), self._recorder.done
-        gpus = len(target.gpus) or target.limit
-        self._intake = Planner(
-            request, writer, done, self._history, self._emit, resumed, gpus, stop.budget_left
-        )
+        self._writer = writer
+        self._request = request
+        self._placement = placement
+        self._listener = listener
+        self._stop = stop
+        self._is_resumed = resumed is not None
         if request.flags.budget:
             stop.set_budget(request.flags.budget)
-        self._loop = Loop(self._intake, self._scheduler, self._recorder, self._emit, stop)
+        self._history = History(
+            earlier_runs=cache(self._open_store), with_this_run=self._open_store
+        )
+        self._recorder = Recorder(writer, request.suppressions)
+        self._planner = Planner(
+            request,
+            writer,
+            done=self._recorder.done,
+            store=self._history.earlier_runs,
+            emit=self._emit,
+            resumed=resumed,
+            gpus=len(placement.gpus) or placement.limit,
+            budget_left=stop.budget_left,
+        )
+        scheduler = Scheduler(request.procs_per_gpu)
+        timekeeper = Timekeeper()
+        self._state = SweepState(
+            planner=self._planner,
+            scheduler=scheduler,
+            trackers=Trackers(scheduler, self._recorder, timekeeper, self._emit),
+            recorder=self._recorder,
+            timekeeper=timekeeper,
+            stop=stop,
+            emit=self._emit,
+        )
 
     def _emit(self, event: Event) -> None:
         self._recorder(event)
-        if self._intake.feed and isinstance(event, TestsDecided):
-            self._intake.feed.on_decided(event)
+        if self._planner.chosen and isinstance(event, TestsDecided):
+            self._planner.chosen.on_decided(event)
         self._listener(event)
+
+    def _report_incident(self, message: str) -> None:
+        self._emit(Incident(message))
 
     def _open_store(self) -> Store:
         path = self._writer.directory.parents[1]
-        return Store(path, lambda text: self._emit(Incident(f"warning: {text}")), refresh=False)
+        return Store(path, lambda text: self._report_incident(f"warning: {text}"), refresh=False)
 
     def run(self) -> Exit:
         with self._stop.listening():
             self._emit(RunStarted(self._writer.run.run_id))
             try:
-                obstacles = self._sweep()
+                early_ends = self._run_tests()
             except NotFound:
-                if not self._resumed:
+                if not self._is_resumed:
                     self._writer.discard()
                 raise
             except ClusterError as error:
-                obstacles = [str(error)]
-            except SystemExit:  # How Ray answers a SIGTERM that comes while it starts.
+                early_ends = [EarlyEnd(str(error))]
+            except SystemExit:  # This is how Ray answers a SIGTERM that comes while it starts.
                 self._stop.request(signal.SIGTERM)
-                obstacles = [str(self._stop.reason)]
-            return self._conclude(obstacles)
+                early_ends = [EarlyEnd(str(self._stop.reason))]
+            self._store_last_rows(early_ends)
+            run = conclude(self._last_row(), self._facts(early_ends), self._history)
+            self._writer.publish(run)
+            return Exit(run.exit_code or 0)
 
-    def _sweep(self) -> list[str]:
-        """Returns why work is left, if any is."""
-        target, settings, sources = self._target, self._request.settings, self._request.sources()
+    def _run_tests(self) -> list[EarlyEnd]:
+        """Return the reasons why tests are left, if any are."""
+        placement = self._placement
+        settings = self._request.settings
+        sources = self._request.sources()
         with ExitStack() as stack:
             lister = None
-            if not target.address:  # It goes on while Ray starts.
-                lister = stack.enter_context(listing_here(sources, target.setup.environment or {}))
-            if lister and target.obstacles:
-                while not (self._intake.complete or self._stop.reason):
-                    self._intake.take(lister, wait=0.02)
-                return list(target.obstacles)
-            uuids = () if target.setup.replay else target.gpus
-            turns = Turns(uuids, lambda message: self._emit(Incident(message)))
-            stack.enter_context(closing(turns))
+            if not placement.address:  # The listing goes on while Ray starts.
+                environment = placement.setup.environment or {}
+                lister = stack.enter_context(listing_here(sources, environment))
+                if placement.obstacles:
+                    self._plan_only(lister)
+                    return [EarlyEnd(reason) for reason in placement.obstacles]
+
+            real_gpus = () if placement.setup.replay else placement.gpus
+            turns = stack.enter_context(closing(Turns(real_gpus, self._report_incident)))
             if not turns.began_with_all:
-                target = replace(target, setup=replace(target.setup, early_canaries=False))
-            executor = stack.enter_context(open_executor(target, settings.node_timeout))
+                setup = replace(placement.setup, early_canaries=False)
+                placement = replace(placement, setup=setup)
+            executor = stack.enter_context(open_executor(placement, settings.node_timeout))
             self._stop.listen()
-            # Publishing needs this, and it can load while the tests run.
+            # Publishing needs this module, which can load while the tests run.
             threading.Thread(target=importlib.import_module, args=["pyarrow.parquet"]).start()
-            lister = lister or ClusterLister(sources, executor)
-            obstacle = self._loop.run(
-                executor, lister, turns, settings.gpu_wait, bool(target.address)
+
+            loop = Loop(
+                self._state,
+                executor,
+                lister or ClusterLister(sources, executor),
+                turns,
+                gpu_wait=settings.gpu_wait,
+                on_cluster=bool(placement.address),
             )
-        return [obstacle] if obstacle else []
+            early_end = loop.run()
+        return [early_end] if early_end else []
 
-    def _conclude(self, obstacles: list[str]) -> Exit:
-        writer, recorder, request = self._writer, self._recorder, self._request
-        plan, tally, settings = self._intake.plan, recorder.tally, request.settings
-        recorder.flush()
-        for work in plan.work if obstacles else []:
-            undecided, why = self._loop.undecided(work), "; ".join(obstacles)
-            recorder.store_unfinished(work, undecided, why, every=not request.flags.budget)
-        obstacles = [each for each in obstacles if each != BUDGET_SPENT]
-        if self._resumed:
-            writer.withdraw()
-        tally.add(*writer.standing())
-        remarks = [Note(NoteKind.STOPPED, detail=each) for each in obstacles]
-        if self._intake.complete:
-            remarks += plan.problems
-        incidents = list(dict.fromkeys(self._loop.incidents))[:_MAX_INCIDENTS]
-        remarks += [Note(NoteKind.GPU_INCIDENT, detail=each) for each in incidents]
-        earlier = [note for note in writer.run.remarks or () if not note.is_problem]
-        remarks += [*recorder.notes, *plan.notes] if plan.size or plan.withheld else earlier
-        if not (obstacles or request.choosing):
-            remarks += unused_notes(settings.expect, tally.expected)
+    def _plan_only(self, lister: Lister) -> None:
+        """List the tests although none can run, so that the run says what went unchecked."""
+        while not (self._planner.all_listed or self._stop.reason):
+            self._planner.take(lister, wait=0.02)
+
+    def _store_last_rows(self, early_ends: Sequence[EarlyEnd]) -> None:
+        """Store the tests that have no final result, and add them to the tally."""
+        self._recorder.flush()
+        if early_ends:
+            why = "; ".join(each.reason for each in early_ends)
+            has_budget = bool(self._request.flags.budget)
+            for work in self._planner.plan.work:
+                undecided = self._state.trackers.undecided(work)
+                self._recorder.store_unfinished(work, undecided, why, every=not has_budget)
+        if self._is_resumed:
+            self._writer.withdraw()
+        results, findings = self._writer.standing()
+        self._recorder.tally.add(results, findings)
+
+    def _last_row(self) -> RunRow:
+        """Return the run's row with all that the sweep has measured, and no verdict yet."""
+        settings = self._request.settings
         run = replace(
-            writer.run.with_remarks(remarks),
-            status="interrupted" if obstacles else "finished",
+            self._writer.run,
             fail_on_flaky=settings.fail_on_flaky,
-            gate=gate_rules(settings, request.fail_on),
+            gate=gate_rules(settings, self._request.fail_on),
         )
-        excused = plan.exempt, plan.skipped_on_purpose
-        if request.choosing:
-            run, idle = as_part(run, request, self._intake, tally)
-            excused = excused[0] | idle, excused[1]
-        if request.shard:  # Only all shards together tell whether a suite used the GPU.
-            run = replace(run, unexercised=tally.idle_suites(*excused))
-        elif not obstacles:
-            run = run.with_remarks([*(run.remarks or ()), *tally.unexercised(*excused)])
-        if timing := self._loop.accounts.timing():
-            tuners = self._scheduler.tuners.values()
-            run = replace(run, timing=timing, tuning=[tuner.row() for tuner in tuners])
-        try:
-            if request.lists_everything and not (run.filter or obstacles):
-                run = with_missing_suites(run, tally, self._history())
-            failing = failing_fingerprints(run, tally, self._open_store)
-        except WriteError as error:  # The store's server is away. `resume` asks it again.
-            stopped = Note(NoteKind.STOPPED, detail=str(error))
-            run = replace(run.with_remarks([*(run.remarks or ()), stopped]), status="interrupted")
-            failing = set() if request.fail_on == "new" else gating_defects(run, tally)
-        interrupted = bool(obstacles and self._stop.reason)
-        uses = request.suppressions.uses(tally.suppressed)
-        run = concluded(run, tally, uses, failing, interrupted=interrupted)
-        writer.publish(run)
-        return Exit(run.exit_code or 0)
+        if self._planner.chosen:
+            results = self._recorder.tally.verdicts.total()
+            run = self._planner.chosen.with_counts(run, self._planner.plan, results)
+        timing = self._state.timekeeper.timing()
+        if timing:
+            run = replace(run, timing=timing, tuning=self._state.scheduler.tunings())
+        return run
 
+    def _facts(self, early_ends: Sequence[EarlyEnd]) -> RunFacts:
+        request = self._request
+        obstacles = [each.reason for each in early_ends if not each.budget_spent]
+        return RunFacts(
+            tally=self._recorder.tally,
+            notes=self._notes(finished=not obstacles),
+            suppressions=request.suppressions.uses({}),
+            expectations=() if request.choosing else request.settings.expect,
+            may_be_idle=self._suites_that_may_be_idle(),
+            skipped_on_purpose=self._planner.plan.skipped_on_purpose,
+            expects_every_suite=request.lists_everything,
+            obstacles=obstacles,
+            asked_to_stop=self._stop.reason is not None,
+            can_resume=True,
+        )
 
-def as_part(
-    run: RunRow, request: Request, intake: Planner, tally: Tally
-) -> tuple[RunRow, set[str]]:
-    """With the suites that need not have used the GPU, since so little of them ran."""
-    feed, plan, results = intake.feed, intake.plan, tally.verdicts.total()
-    ran = results - tally.verdicts[Verdict.SKIPPED] or (feed and feed.decided)
-    finished = run.status == "finished"
-    if finished and not ran and (not feed or feed.choice.chosen):
-        run = run.with_remarks([*(run.remarks or ()), Note(NoteKind.BUDGET_TOO_SHORT)])
-    if not feed:
-        return run, set()
-    # What an interrupted `--changed` has not run is still planned.
-    planned = results if request.flags.budget else plan.size
-    run = replace(
-        run,
-        planned=planned,
-        left_out=plan.size + plan.withheld - planned,
-        chosen=feed.counts(run.chosen or ()),
-        changed_since=feed.choice.since,
-    ).with_remarks([*feed.notes(finished), *(run.remarks or ())])
-    # A change may well touch no kernel, but a budget that did not reach the GPU checked nothing.
-    return run, feed.exempt if tally.exercised or request.flags.changed or not ran else set()
+    def _notes(self, *, finished: bool) -> list[Note]:
+        plan = self._planner.plan
+        chosen = self._planner.chosen
+        notes = list(chosen.notes(finished=finished)) if chosen else []
+        if self._planner.all_listed:
+            notes += plan.problems
+        incidents = list(dict.fromkeys(self._state.incidents))[:_MAX_INCIDENTS]
+        notes += [Note(NoteKind.GPU_INCIDENT, detail=each) for each in incidents]
+        if plan.size or plan.withheld:
+            notes += [*self._recorder.notes, *plan.notes]
+        else:  # A resumed run that stopped before it planned anything keeps its earlier notes.
+            notes += [note for note in self._writer.run.remarks or () if not note.is_problem]
+        if finished and self._budget_was_too_short():
+            notes.append(Note(NoteKind.BUDGET_TOO_SHORT))
+        return notes
+
+    def _any_test_ran(self) -> bool:
+        verdicts = self._recorder.tally.verdicts
+        if verdicts.total() > verdicts[Verdict.SKIPPED]:
+            return True
+        chosen = self._planner.chosen
+        return chosen is not None and chosen.decided > 0
+
+    def _budget_was_too_short(self) -> bool:
+        if not self._request.choosing or self._any_test_ran():
+            return False
+        chosen = self._planner.chosen
+        if not chosen:  # It ended before the suites were listed.
+            return True
+        return len(chosen.choice.chosen) > 0
+
+    def _suites_that_may_be_idle(self) -> set[str]:
+        exempt = self._planner.plan.exempt
+        chosen = self._planner.chosen
+        if not chosen:
+            return exempt
+        # A change may touch no kernel, but a budget that never reached the GPU checked nothing.
+        never_reached_gpu = self._any_test_ran() and not self._recorder.tally.exercised
+        if never_reached_gpu and not self._request.flags.changed:
+            return exempt
+        return exempt | chosen.exempt

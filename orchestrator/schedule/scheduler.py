@@ -3,10 +3,12 @@
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from cudasan_batch.orchestrator.plan.work import SuiteKey, Work
+from cudasan_batch.queries.store.records import TuningRow
 from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.gpu import WorkerInfo
 from cudasan_batch.workers.model.test import Outcome
@@ -45,95 +47,181 @@ Order = Start | Release | Preempt
 
 _log = logging.getLogger(__name__)
 
+#: The batches whose processes have ended, each with its result.
 Ended = list[tuple[RunningBatch, BatchResult]]
 
 
+def _needs_whole_gpus(work: Work) -> bool:
+    return work.gpus > 1 or work.constraints.serial
+
+
+def _unfinished_tests(batch: RunningBatch) -> int:
+    return len(batch.tests) - len(batch.finished)
+
+
+def _can_give_up_tests(batch: RunningBatch) -> bool:
+    is_first_try = batch.request.need is Need.BATCH and not batch.request.on_result
+    return is_first_try and batch.parts is None and _unfinished_tests(batch) > 1
+
+
+def _start_order(batch: RunningBatch) -> Start:
+    work = batch.queue.work
+    first_gpu, *other_gpus = batch.gpus
+    tests = tuple(work.tests[name] for name in batch.request.tests)
+    more_uuids = tuple(gpu.worker.gpu.uuid for gpu in other_gpus[: work.gpus - 1])
+    paths = files_of(work.program, tests) & work.files.keys()
+    files = {path: work.files[path] for path in paths}
+    checks = work.checks.under(batch.request.conditions)
+    return Start(first_gpu.id, Batch(batch.id, work.program, tests, checks, more_uuids, files))
+
+
 class Scheduler:
+    """Its properties are for reading. It changes only through its methods."""
+
     def __init__(self, procs_per_gpu: int | None) -> None:
-        self._fixed = procs_per_gpu
-        #: The unfinished ones, in the order in which they get a GPU.
-        self.queues: dict[Work, SuiteQueue] = {}
-        self.gpus: dict[int, GpuState] = {}
-        self.running: dict[int, RunningBatch] = {}
-        #: For each suite, tool, GPU model and fixed number of processes.
-        self.tuners: dict[tuple[SuiteKey, str, int | None], Tuner] = {}
-        #: Of the suites. The rest are taken to be as large.
-        self.share_listed = 1.0
-        self._nodes: dict[str, list[GpuState]] = defaultdict(list)
-        self._ids = itertools.count(1)
+        self._fixed_level = procs_per_gpu
+        self._queues: dict[Work, SuiteQueue] = {}
+        self._gpus: dict[int, GpuState] = {}
+        self._gpus_by_node: dict[str, list[GpuState]] = defaultdict(list)
+        self._running: dict[int, RunningBatch] = {}
+        #: There is one for each suite, tool, GPU model and fixed number of processes.
+        self._tuners: dict[tuple[SuiteKey, str, int | None], Tuner] = {}
+        self._share_listed = 1.0
+        self._batch_ids = itertools.count(1)
 
-    def add_queues(self, queues: list[SuiteQueue]) -> None:
-        ordered = sorted([*self.queues.values(), *queues], key=lambda queue: queue.rank)
-        self.queues = {queue.work: queue for queue in ordered}
+    # What it can be asked.
 
-    def add_gpu(self, id: int, worker: WorkerInfo, node: str, now: float) -> None:
-        self.gpus[id] = GpuState(id, worker, node, now, worker.free)
-        self._nodes[node].append(self.gpus[id])
+    @property
+    def queues(self) -> Mapping[Work, SuiteQueue]:
+        """The unfinished work, in the order in which it gets a GPU."""
+        return MappingProxyType(self._queues)
 
-    def remove_gpu(self, id: int, death: str | None) -> Ended:
-        """`death` is how its worker died, which a test may have caused. None is a retired GPU."""
-        gpu, ended = self.gpus.pop(id), []
-        self._nodes[gpu.node].remove(gpu)
-        for batch in [each for each in gpu.batches.values() if each.gpus[0] is gpu]:
-            if death is None:  # How its tests ended there says nothing about them.
-                lost = ProcessResult(batch.id, Ending.PREEMPTED)
-            else:
-                outside = Observation(Outcome.CRASHED, reason=death)
-                lost = ProcessResult(batch.id, Ending.LOST, batch.finished, outside)
-            ended.append(self._end(batch, lost, None))
-        return ended
+    @property
+    def gpus(self) -> Mapping[int, GpuState]:
+        return MappingProxyType(self._gpus)
 
-    def _tuner(self, queue: SuiteQueue, gpu: GpuState) -> Tuner:
-        fixed = 1 if gpu.worker.gpu.exclusive else self._fixed
-        if (key := (queue.work.key, gpu.worker.gpu.name, fixed)) not in self.tuners:
-            self.tuners[key] = Tuner(*key[:2], queue.history, fixed or gpu.many, bool(fixed))
-        return self.tuners[key]
+    @property
+    def running(self) -> Mapping[int, RunningBatch]:
+        return MappingProxyType(self._running)
+
+    @property
+    def share_listed(self) -> float:
+        """The share of the suites that has been listed. The others are taken to be as large."""
+        return self._share_listed
+
+    def work_of(self, batch_id: int) -> Work:
+        return self._running[batch_id].queue.work
+
+    def tunings(self) -> list[TuningRow]:
+        return [tuner.row() for tuner in self._tuners.values()]
 
     def estimate(self) -> Estimate:
-        gpu = next(iter(self.gpus.values()))
-        tuners = {queue: self._tuner(queue, gpu) for queue in self.queues.values()}
-        return estimate(tuners, self.running.values())
+        any_gpu = next(iter(self._gpus.values()))
+        tuners = {queue: self._tuner(queue, any_gpu) for queue in self._queues.values()}
+        return estimate(tuners, self._running.values())
+
+    def has_spare_room(self, now: float) -> bool:
+        """Return whether the GPUs have room that no queued test will use. Ask after `assign`."""
+        for batch in self._running.values():
+            # A batch that is starting, or being split, may yet need the room.
+            if batch.began is None or batch.parts is not None:
+                return False
+        return bool(self._open_gpus(now)) and next(self._ready_queues(), None) is None
+
+    # What it is told.
+
+    def add_queues(self, queues: Sequence[SuiteQueue]) -> None:
+        ordered = sorted([*self._queues.values(), *queues], key=lambda queue: queue.rank)
+        self._queues = {queue.work: queue for queue in ordered}
+
+    def remove_queue(self, work: Work) -> None:
+        """Forget work whose tests are all decided, so that what comes after it may start."""
+        del self._queues[work]
+
+    def set_share_listed(self, share: float) -> None:
+        self._share_listed = share
+
+    def add_gpu(self, id: int, worker: WorkerInfo, node: str, now: float) -> None:
+        gpu = GpuState(id, worker, node, now, worker.free)
+        self._gpus[id] = gpu
+        self._gpus_by_node[node].append(gpu)
+
+    def set_unavailable(self, uuids: Collection[str]) -> None:
+        """Start nothing on these GPUs, until a later call leaves them out."""
+        for gpu in self._gpus.values():
+            gpu.ours = gpu.worker.gpu.uuid not in uuids
+
+    def remove_gpu(self, id: int, death: str | None) -> Ended:
+        """Remove a GPU, and end the batches that its worker ran.
+
+        `death` says how the worker died, which a test may have caused. It is None if the GPU was
+        only retired, and then the end of its tests says nothing about them.
+        """
+        gpu = self._gpus.pop(id)
+        self._gpus_by_node[gpu.node].remove(gpu)
+        own_batches = [batch for batch in gpu.batches.values() if batch.gpus[0] is gpu]
+        ended = []
+        for batch in own_batches:
+            if death is None:
+                result = ProcessResult(batch.id, Ending.PREEMPTED)
+            else:
+                outside = Observation(Outcome.CRASHED, reason=death)
+                result = ProcessResult(batch.id, Ending.LOST, batch.finished, outside)
+            ended.append(self._end(result, log=None))
+        return ended
 
     def on_update(
         self, id: int, update: WorkerUpdate, now: float, logs: Mapping[int, str]
     ) -> Ended:
-        gpu = self.gpus[id]
-        seconds, gpu.updated, gpu.free = now - gpu.updated, now, update.free or gpu.free
-        present = list(gpu.batches.values())
-        under_way, weight, tests = sum(bool(each.finished) for each in present), 0.0, 0
-        for batch_id, progress in update.progress.items():
-            batch = self.running[batch_id]
-            weight += batch.follow(progress, seconds, now)
-            tests += len(progress.finished)
-            if progress.released is not None:
-                self._share_out(batch, progress.released)
-        if present and (first := present[0]).probe_until:
-            if under_way and first.parts is None:
-                enough = first.tuner.observe_probe(seconds, weight, tests)
-                first.probe_until = now if enough else first.probe_until
-        elif len({each.tuner for each in present}) == 1:
-            present[0].tuner.observe(len(present), under_way, seconds, weight, tests)
+        """Take in what a GPU's worker reports. `logs` has the stored log of each ended batch."""
+        gpu = self._gpus[id]
+        self._follow_progress(gpu, update, now)
+        gpu.updated = now
+        gpu.free = update.free or gpu.free
         for result in update.results:
             if result.ending is Ending.OUT_OF_MEMORY:
-                batch = self.running[result.batch_id]
-                test = next(reversed(result.tests), batch.tests[0])
-                for tuner in {each.tuner for each in present}:
-                    tuner.out_of_memory(test, len(present))
-        return [
-            self._end(self.running[r.batch_id], r, logs.get(r.batch_id)) for r in update.results
-        ]
+                self._on_out_of_memory(gpu, result)
+        return [self._end(result, log=logs.get(result.batch_id)) for result in update.results]
 
-    def _share_out(self, batch: RunningBatch, tests: list[str]) -> None:
+    def _follow_progress(self, gpu: GpuState, update: WorkerUpdate, now: float) -> None:
+        """Bring the GPU's batches up to date, and tell their tuner how fast they went."""
+        seconds = now - gpu.updated
+        batches = list(gpu.batches.values())
+        under_way = sum(1 for batch in batches if batch.finished)
+        weight_done = 0.0
+        tests_done = 0
+        for batch_id, progress in update.progress.items():
+            batch = self._running[batch_id]
+            weight_done += batch.follow(progress, seconds, now)
+            tests_done += len(progress.finished)
+            if progress.released is not None:
+                self._requeue_released(batch, progress.released)
+        if not batches:
+            return
+        first = batches[0]
+        if first.probe_until:
+            is_being_timed = under_way and first.parts is None
+            if is_being_timed and first.tuner.observe_probe(seconds, weight_done, tests_done):
+                first.probe_until = now  # The probe has seen enough.
+        elif all(batch.tuner is first.tuner for batch in batches):
+            first.tuner.observe(len(batches), under_way, seconds, weight_done, tests_done)
+
+    def _requeue_released(self, batch: RunningBatch, tests: list[str]) -> None:
         if batch.parts:
-            batch.queue.add_parts(tests, batch.parts - 1)
+            batch.queue.add_parts(tests, batch.parts - 1)  # The batch itself is the first part.
         else:
             batch.queue.add(tests, Need.BATCH)
-        batch.parts = batch.probe_until = None
+        batch.parts = None
+        batch.probe_until = None
 
-    def _end(
-        self, batch: RunningBatch, result: ProcessResult, log: str | None
-    ) -> tuple[RunningBatch, BatchResult]:
-        del self.running[batch.id]
+    def _on_out_of_memory(self, gpu: GpuState, result: ProcessResult) -> None:
+        first_test = self._running[result.batch_id].tests[0]
+        last_started = next(reversed(result.tests), first_test)
+        for tuner in {batch.tuner for batch in gpu.batches.values()}:
+            tuner.out_of_memory(last_started, len(gpu.batches))
+
+    def _end(self, result: ProcessResult, log: str | None) -> tuple[RunningBatch, BatchResult]:
+        batch = self._running.pop(result.batch_id)
         for gpu in batch.gpus:
             del gpu.batches[batch.id]
         return batch, BatchResult(
@@ -146,126 +234,186 @@ class Scheduler:
             parts=batch.parts or 0,
         )
 
+    # What it orders.
+
     def assign(self, now: float) -> list[Order]:
-        return [*self._end_probes_and_surplus(now), *self._fill(now), *self._take_over(now)]
+        return [
+            *self._end_probes_and_surplus(now),
+            *self._start_batches(now),
+            *self._split_a_long_batch(now),
+        ]
 
-    def has_spare_room(self, now: float) -> bool:
-        """Ask after `assign`. What waits, starts or is being shared out may yet need the room."""
-        settled = (each.began is not None and each.parts is None for each in self.running.values())
-        return all(settled) and bool(self._open_gpus(now)) and not next(self._ready(), None)
+    def orders_to_stop(self) -> list[Preempt]:
+        return [Preempt(batch.gpus[0].id, batch.id) for batch in self._running.values()]
 
-    def _ready(self) -> Iterator[SuiteQueue]:
-        for work, queue in self.queues.items():
-            if queue.next_need and not any(other in self.queues for other in work.after):
+    def _tuner(self, queue: SuiteQueue, gpu: GpuState) -> Tuner:
+        fixed_level = 1 if gpu.worker.gpu.exclusive else self._fixed_level
+        gpu_name = gpu.worker.gpu.name
+        key = (queue.work.key, gpu_name, fixed_level)
+        if key not in self._tuners:
+            level = fixed_level or gpu.many
+            is_fixed = bool(fixed_level)
+            self._tuners[key] = Tuner(queue.work.key, gpu_name, queue.history, level, is_fixed)
+        return self._tuners[key]
+
+    def _ready_queues(self) -> Iterator[SuiteQueue]:
+        """Yield the queues that have a test waiting, and wait for no other work."""
+        for work, queue in self._queues.items():
+            if queue.next_need and not any(earlier in self._queues for earlier in work.after):
                 yield queue
 
     def _open_gpus(self, now: float) -> list[GpuState]:
-        gpus = (gpu for gpu in self.gpus.values() if gpu.room(self._fixed or gpu.many) > 0)
-        if self.share_listed < 1:  # Listing may use CUDA, and so take an exclusive GPU from a test.
-            gpus = (gpu for gpu in gpus if not gpu.worker.gpu.exclusive)
-        return [gpu for gpu in gpus if self._fixed or gpu.can_start(now)]
+        return [gpu for gpu in self._gpus.values() if self._is_open(gpu, now)]
 
-    def _fill(self, now: float) -> Iterator[Order]:
-        """What needs an empty GPU goes first. If it finds none, it waits until the rest is done."""
-        if not (gpus := self._open_gpus(now)):
+    def _is_open(self, gpu: GpuState, now: float) -> bool:
+        """Return whether some process could start on this GPU now."""
+        if gpu.room(self._fixed_level or gpu.many) <= 0:
+            return False
+        if gpu.worker.gpu.exclusive and self._share_listed < 1:
+            return False  # Listing may use CUDA, and so take the GPU from a test.
+        return bool(self._fixed_level) or gpu.can_start(now)
+
+    def _start_batches(self, now: float) -> Iterator[Order]:
+        open_gpus = self._open_gpus(now)
+        ready = list(self._ready_queues()) if open_gpus else []
+        if not ready:
             return
-        ready = list(self._ready())
-        left = self.estimate() if ready else None
-        for queue in sorted(ready, key=lambda queue: not self._wants_empty_gpu(queue, gpus[0])):
-            while left and gpus and queue.next_need and (chosen := self._place(queue, gpus)):
-                yield self._start(queue, chosen, left, now)
-                gpus = self._open_gpus(now)
+        work_left = self.estimate()
+        # What needs an empty GPU goes first. If it finds none, it waits until the rest is done.
+        any_gpu = open_gpus[0]
+        ready.sort(key=lambda queue: not self._wants_empty_gpu(queue, any_gpu))
+        for queue in ready:
+            while open_gpus and queue.next_need:
+                gpus = self._gpus_for(queue, open_gpus)
+                if not gpus:
+                    break
+                yield _start_order(self._add_batch(queue, gpus, work_left, now))
+                open_gpus = self._open_gpus(now)
 
     def _probe_seconds(self, queue: SuiteQueue, gpu: GpuState) -> float:
-        tests, work = len(queue.waiting[Need.BATCH]), queue.work
-        usable = tests > 1 and not (queue.requests or gpu.batches or work.isolate)
-        return self._tuner(queue, gpu).probe_seconds(tests, queue.weight) if usable else 0
+        """Return for how long to time one process alone on this GPU, or 0 not to."""
+        waiting = len(queue.waiting[Need.BATCH])
+        if waiting < 2 or queue.requests or gpu.batches or queue.work.isolate:
+            return 0
+        return self._tuner(queue, gpu).probe_seconds(waiting, queue.weight)
 
     def _wants_empty_gpu(self, queue: SuiteQueue, gpu: GpuState) -> bool:
-        whole = queue.work.gpus > 1 or queue.work.constraints.serial
-        return whole or self._tuner(queue, gpu).level == 1 or self._probe_seconds(queue, gpu) > 0
+        if _needs_whole_gpus(queue.work):
+            return True
+        return self._tuner(queue, gpu).level == 1 or self._probe_seconds(queue, gpu) > 0
 
-    def _place(self, queue: SuiteQueue, gpus: list[GpuState]) -> list[GpuState]:
-        """The GPUs for its next batch, if there are any."""
-        work, locks = queue.work, set(queue.work.constraints.locks)
-        held = (each.queue.work.constraints.locks for each in self.running.values())
-        if locks and not all(map(locks.isdisjoint, held)):
+    def _is_locked_out(self, work: Work) -> bool:
+        """Return whether a running batch holds a lock that this work needs."""
+        needed = set(work.constraints.locks)
+        if not needed:
+            return False
+        held = (batch.queue.work.constraints.locks for batch in self._running.values())
+        return any(needed.intersection(locks) for locks in held)
+
+    def _gpus_for(self, queue: SuiteQueue, open_gpus: list[GpuState]) -> list[GpuState]:
+        """Return the GPUs for the queue's next batch, or none if it has to wait."""
+        work = queue.work
+        if self._is_locked_out(work):
             return []
-        node = work.affinity and work.affinity.node
-        for gpu in sorted(gpus, key=lambda gpu: len(gpu.batches)):
-            if node and node != gpu.node and self._nodes[node]:
-                continue
-            beside, tuner = self._nodes[gpu.node], self._tuner(queue, gpu)
-            if work.gpus > 1 or work.constraints.serial or queue.next_need is Need.EXCLUSIVE:
-                wanted = max(work.gpus, len(beside) * work.constraints.serial)
-                usable = (each for each in beside if work.gpus < 2 or not each.worker.gpu.is_slice)
-                if len(empty := [each for each in usable if each.room(1) > 0]) >= wanted:
-                    return empty[:wanted]
-            elif gpu.room(tuner.level) > 0:
-                on_host = [batch for each in beside for batch in each.batches.values()]
-                if gpu.has_memory_for(tuner.costs.footprint, on_host):
-                    return [gpu]
+        fixture_node = work.affinity.node if work.affinity else None
+        if fixture_node and self._gpus_by_node[fixture_node]:
+            open_gpus = [gpu for gpu in open_gpus if gpu.node == fixture_node]
+        for gpu in sorted(open_gpus, key=lambda gpu: len(gpu.batches)):
+            tuner = self._tuner(queue, gpu)
+            if _needs_whole_gpus(work) or queue.next_need is Need.EXCLUSIVE:
+                empty = self._empty_gpus_for(work, gpu.node)
+                if empty:
+                    return empty
+            elif self._fits(gpu, tuner):
+                return [gpu]
         return []
 
-    def _start(self, queue: SuiteQueue, gpus: list[GpuState], left: Estimate, now: float) -> Start:
-        work, tuner = queue.work, self._tuner(queue, gpus[0])
-        whole = work.gpus > 1 or work.constraints.serial
-        if probe := 0 if whole else self._probe_seconds(queue, gpus[0]):
-            tuner.probed, request = True, queue.take_last_half()
+    def _empty_gpus_for(self, work: Work, node: str) -> list[GpuState]:
+        """Return as many of a node's empty GPUs as the work needs, or none if it has too few."""
+        on_node = self._gpus_by_node[node]
+        needed = max(work.gpus, len(on_node)) if work.constraints.serial else work.gpus
+        empty = [gpu for gpu in on_node if gpu.room(1) > 0]
+        if work.gpus > 1:
+            empty = [gpu for gpu in empty if not gpu.worker.gpu.is_slice]
+        return empty[:needed] if len(empty) >= needed else []
+
+    def _fits(self, gpu: GpuState, tuner: Tuner) -> bool:
+        if gpu.room(tuner.level) <= 0:
+            return False
+        on_node = self._gpus_by_node[gpu.node]
+        batches_on_node = [batch for each in on_node for batch in each.batches.values()]
+        return gpu.has_memory_for(tuner.costs.footprint, batches_on_node)
+
+    def _add_batch(
+        self, queue: SuiteQueue, gpus: list[GpuState], work_left: Estimate, now: float
+    ) -> RunningBatch:
+        """Take the queue's next tests, and count them as running on these GPUs."""
+        work = queue.work
+        tuner = self._tuner(queue, gpus[0])
+        needs_whole_gpus = _needs_whole_gpus(work)
+        probe_seconds = 0 if needs_whole_gpus else self._probe_seconds(queue, gpus[0])
+        if probe_seconds:
+            tuner.probed = True
+            request = queue.take_last_half()
         else:
-            horizon = left.gpu_seconds / self.share_listed / len(self.gpus)
-            processes = tuner.level * len(self.gpus)
-            request = next_batch(queue, tuner, horizon, left.usual_test_seconds, processes)
-        exclusive = whole or bool(probe) or request.need is Need.EXCLUSIVE
-        batch = RunningBatch(next(self._ids), queue, request, tuner, gpus, exclusive, now)
-        batch.probe_until = now + probe if probe else None
-        self.running[batch.id] = batch
+            horizon = work_left.gpu_seconds / self._share_listed / len(self._gpus)
+            processes = tuner.level * len(self._gpus)
+            request = next_batch(queue, tuner, horizon, work_left.usual_test_seconds, processes)
+        batch = RunningBatch(
+            id=next(self._batch_ids),
+            queue=queue,
+            request=request,
+            tuner=tuner,
+            gpus=gpus,
+            exclusive=needs_whole_gpus or bool(probe_seconds) or request.need is Need.EXCLUSIVE,
+            launched=now,
+            probe_until=now + probe_seconds if probe_seconds else None,
+        )
+        self._running[batch.id] = batch
         for gpu in gpus:
             gpu.batches[batch.id] = batch
         if work.affinity:
             work.affinity.node = gpus[0].node
-        tests = tuple(work.tests[name] for name in request.tests)
-        more = tuple(gpu.worker.gpu.uuid for gpu in gpus[1 : work.gpus])
-        paths = files_of(work.program, tests) & work.files.keys()
-        files = {path: work.files[path] for path in paths}
-        checks = work.checks.under(request.conditions)
-        return Start(gpus[0].id, Batch(batch.id, work.program, tests, checks, more, files))
+        return batch
 
-    def _take_back(self, batch: RunningBatch, parts: int, why: str) -> Order:
+    def _take_back(self, batch: RunningBatch, why: str, *, parts: int = 0) -> Order:
+        """Split a batch's unfinished tests into `parts` batches, or else queue them all again."""
         _log.info("batch %d gives up tests %s", batch.id, why)
-        batch.parts, worker = parts, batch.gpus[0].id
+        batch.parts = parts
+        worker = batch.gpus[0].id
         if not can_release(batch):
             return Preempt(worker, batch.id)
-        unfinished = len(batch.tests) - len(batch.finished)
-        return Release(worker, batch.id, unfinished - (unfinished // parts if parts else 0))
-
-    def _movable(self, batch: RunningBatch) -> bool:
-        first_run = batch.request.need is Need.BATCH and not batch.request.on_result
-        return first_run and batch.parts is None and len(batch.tests) - len(batch.finished) > 1
+        unfinished = _unfinished_tests(batch)
+        kept = unfinished // parts if parts else 0
+        return Release(worker, batch.id, unfinished - kept)
 
     def _end_probes_and_surplus(self, now: float) -> Iterator[Order]:
-        for gpu in self.gpus.values():
-            for index, batch in enumerate(gpu.batches.values()):
-                # One that gave up all of its tests would look as if it could start none.
-                if not self._movable(batch) or (can_release(batch) and batch.began is None):
+        for gpu in self._gpus.values():
+            for position, batch in enumerate(gpu.batches.values()):
+                if not _can_give_up_tests(batch):
                     continue
+                if can_release(batch) and batch.began is None:
+                    continue  # If it gave up all of its tests, it would seem unable to start any.
                 if batch.probe_until and now >= batch.probe_until:
-                    yield self._take_back(batch, 0, "since one process has been timed")
-                elif batch.tuner.single and index:
-                    yield self._take_back(batch, 0, "since one process is faster than many")
+                    yield self._take_back(batch, "since one process has been timed")
+                elif batch.tuner.single and position > 0:
+                    yield self._take_back(batch, "since one process is faster than many")
 
-    def _take_over(self, now: float) -> Iterator[Order]:
-        """With room and nothing to put there, the batch with most to gain is shared out."""
-        gpus = self._open_gpus(now)
-        if not gpus or any(batch.parts for batch in self.running.values()):
+    def _split_a_long_batch(self, now: float) -> Iterator[Order]:
+        """If there is room and nothing to put there, split the batch that gains most by that."""
+        open_gpus = self._open_gpus(now)
+        already_splitting = any(batch.parts for batch in self._running.values())
+        if already_splitting or not open_gpus:
             return
-        gains = {
+        useful_parts = {
             batch: parts_worth_making(batch, now)
-            for batch in self.running.values()
-            if self._movable(batch) and not batch.exclusive
+            for batch in self._running.values()
+            if _can_give_up_tests(batch) and not batch.exclusive
         }
-        for batch in sorted(gains, key=gains.__getitem__, reverse=True):
-            if gains[batch] > 1 and not batch.queue.requests and self._place(batch.queue, gpus):
-                room = sum(max(0, gpu.room(batch.tuner.level)) for gpu in gpus)
-                yield self._take_back(batch, min(gains[batch], room + 1), "to fill a GPU")
+        for batch in sorted(useful_parts, key=lambda batch: -useful_parts[batch]):
+            is_worth_splitting = useful_parts[batch] > 1 and not batch.queue.requests
+            if is_worth_splitting and self._gpus_for(batch.queue, open_gpus):
+                room = sum(max(0, gpu.room(batch.tuner.level)) for gpu in open_gpus)
+                parts = min(useful_parts[batch], room + 1)
+                yield self._take_back(batch, "to fill a GPU", parts=parts)
                 return

@@ -31,7 +31,7 @@ def table(store, sql):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """A sweep of one commit: whole, in three shards, and under another tool."""
+    """Sweep one commit: whole, in three shards, and under another tool."""
     bench = Bench(tmp_path_factory.mktemp("job"))
     Repository(bench).commit(CASES)
     sweep(bench, "suite", store="whole", settings=SETTINGS)
@@ -41,7 +41,8 @@ def job(tmp_path_factory):
 
 
 def test_merged_shards_equal_one_sweep_and_a_second_merge_adds_nothing(job, tmp_path):
-    store, sources = tmp_path / "store", [job / name for name in ("s1", "s2", "s3", "s1")]
+    store = tmp_path / "store"
+    sources = [job / name for name in ("s1", "s2", "s3", "s1")]
     for _ in range(2):
         command(store, "merge", *sources, "--junit", tmp_path / "junit.xml", code=1)
     for sql in (
@@ -77,7 +78,8 @@ def test_jobs_split_by_tool_are_joined(job, tmp_path):
 
 
 def test_the_merge_is_gated_against_its_own_stores_history(bench):
-    repo, sources = Repository(bench), [bench.path / "s1", bench.path / "s2"]
+    repo = Repository(bench)
+    sources = [bench.path / "s1", bench.path / "s2"]
     repo.commit({"A.T": OVERRUN})
     sweep(bench, "suite")
     repo.switch("-b", "topic")

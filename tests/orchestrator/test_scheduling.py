@@ -9,8 +9,8 @@ import pytest
 from cudasan_batch.orchestrator.plan.timings import TRUSTED_RUNS, SuiteHistory
 from cudasan_batch.orchestrator.runs.progress import Forecast
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
-from cudasan_batch.orchestrator.schedule.scheduler import Preempt, Release, Start
-from standins.model_gpus import GIB, Night, Suite, host_bound, launch_bound
+from cudasan_batch.orchestrator.schedule.scheduler import Preempt, Release, Scheduler, Start
+from standins.model_gpus import GIB, Night, Suite, host_bound, launch_bound, model_worker
 
 LAUNCH_BOUND = Suite([0.0005] * 24_000, launch_bound)
 
@@ -161,7 +161,8 @@ def test_a_batch_stays_short_enough_to_name_unless_it_is_the_whole_program(liste
 
 
 def test_a_suite_that_needs_two_gpus_gets_both_to_itself():
-    pair, other = Suite([1] * 8, name="pair", options={"gpus": 2}), Suite([1] * 8, name="other")
+    pair = Suite([1] * 8, name="pair", options={"gpus": 2})
+    other = Suite([1] * 8, name="other")
     starts = orders(Night(pair, other, gpus=2), Start)
     wide = [(moment, order) for moment, order in starts if order.batch.more_gpus]
     assert {order.batch.program.argv[0] for _, order in wide} == {"pair"}
@@ -169,6 +170,17 @@ def test_a_suite_that_needs_two_gpus_gets_both_to_itself():
         assert order.batch.more_gpus == (f"GPU-{1 - order.worker}",)
         meanwhile = [o for moment, o in starts if began <= moment < began + len(order.batch.tests)]
         assert meanwhile == [order]
+
+
+def test_nothing_starts_on_a_gpu_while_it_is_unavailable():
+    scheduler = Scheduler(procs_per_gpu=1)
+    scheduler.add_queues([SuiteQueue(Suite([1] * 8).work(), SuiteHistory())])
+    for id in range(2):
+        scheduler.add_gpu(id, model_worker(id, gpus=2), "node", now=0)
+    scheduler.set_unavailable(["GPU-0"])
+    assert [order.worker for order in scheduler.assign(now=0)] == [1]
+    scheduler.set_unavailable([])
+    assert [order.worker for order in scheduler.assign(now=0)] == [0]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -16,7 +16,7 @@ LATE = "@cuda late memcheck.global_write:A_Overruns_Test::TestBody"
 
 
 def stopped(bench, *suites, done=0, **flags):
-    """Stops the sweep once a test is waiting, and lets that test pass from then on."""
+    """Stop the sweep once a test is waiting, and let that test pass from then on."""
 
     def until(event):
         counted = isinstance(event, events.Progress) and event.done >= done
@@ -69,7 +69,8 @@ def test_a_driver_that_is_killed_after_any_write_resumes_to_the_same_rows(bench,
         "A.Faults": [OVERRUN, "fail"],
         "A.Crashes": [CLEAN, "segv"],
     }
-    stores, add_rows = [], RunWriter.add_rows
+    stores = []
+    add_rows = RunWriter.add_rows
 
     def add_and_copy(*arguments):
         add_rows(*arguments)
@@ -144,7 +145,8 @@ def test_trouble_between_tests_is_kept_although_it_does_not_repeat(
     once = f"sh test -e struck || {{ touch struck; {trouble}; }}"
     waits = "sh test -e go || test ! -e again || { touch waiting; sleep 600; }"
     cases = {"A.T": [CLEAN, waits, "sh touch again"], "B.SetUp": [CLEAN, once], "B.T": CLEAN}
-    suite, left = bench.gtest(cases), bench.path / "left"
+    suite = bench.gtest(cases)
+    left = bench.path / "left"
 
     def until(_):
         if (bench.path / "waiting").exists() and not left.exists():
@@ -166,7 +168,9 @@ def test_trouble_between_tests_is_kept_although_it_does_not_repeat(
 
 
 def test_progress_never_runs_backwards(bench):
-    cases = {f"A.{n}": [CLEAN, "sleep 30", *[OVERRUN] * (n % 10 == 9)] for n in range(30)}
+    cases = {f"A.{n}": [CLEAN, "sleep 30"] for n in range(30)}
+    for n in (9, 19, 29):
+        cases[f"A.{n}"].append(OVERRUN)
     done = [each.done for each in sweep(bench, bench.gtest(cases)).of(events.Progress)]
     assert done == sorted(done) and done[-1] <= 30
     assert any(0 < each < 30 for each in done)

@@ -15,11 +15,17 @@ from cudasan_batch.workers.node.worker import WorkerUpdate
 from cudasan_batch.workers.process.batch import BatchProgress, Ending, ProcessResult
 from cudasan_batch.workers.sanitizer.checks import Checks
 
-TICK, GIB = 0.1, 2**30
+TICK = 0.1
+GIB = 2**30
+
+
+def model_worker(id, gpus=1, cores=16):
+    """Return the worker of one of a host's GPUs. The host has `cores` for each GPU."""
+    return WorkerInfo("host", cores * gpus, Gpu(f"GPU-{id}", "model", "", ""), "", "", gpus)
 
 
 def launch_bound(processes):
-    """The speed of all the processes on a GPU together."""
+    """Return the speed of all the processes on a GPU together."""
     return 1 if processes == 1 else 0.55
 
 
@@ -44,7 +50,8 @@ class Suite:
     def work(self):
         tests = {str(n): model.Test(str(n)) for n in range(len(self.seconds))}
         program = model.Program(self.kind, (self.name,), "/", listed=len(tests))
-        checks = Checks(self.tool, options=(("leak-check", "no"),) * (self.kind == "pytest"))
+        options = (("leak-check", "no"),) if self.kind == "pytest" else ()
+        checks = Checks(self.tool, options=options)
         group = model.Group(self.name, program, (), constraints=model.Constraints(locks=self.locks))
         return Work(group, program, checks, tests, **self.options)
 
@@ -54,57 +61,78 @@ class Process:
     suite: Suite
     tests: list
     result: ProcessResult
+    #: When it has started up.
     ready: float
+    #: How much of the running test is done, in seconds of a GPU to itself and in real seconds.
     done: float = 0
     elapsed: float = 0
     released: list = None
 
+    @property
+    def has_ended(self):
+        return self.result.ending is not Ending.NORMAL or len(self.result.tests) == len(self.tests)
+
     def step(self, now, busy):
-        progress = BatchProgress(now >= self.ready, released=self.released)
-        progress.held, self.released = Memory(self.suite.gpu_bytes * progress.began, 0), None
-        speed, observed = self.suite.speed(busy or 1) / (busy or 1), self.result.tests
-        left = TICK * progress.began
-        while left and self.result.ending is Ending.NORMAL and len(observed) < len(self.tests):
-            test = self.tests[len(observed)]
+        """Run for one tick, on a GPU that has `busy` processes at work."""
+        began = now >= self.ready
+        progress = BatchProgress(began, released=self.released)
+        progress.held = Memory(self.suite.gpu_bytes if began else 0, 0)
+        self.released = None
+        sharing = max(busy, 1)
+        speed = self.suite.speed(sharing) / sharing
+        time_left = TICK if began else 0
+        while time_left and not self.has_ended:
+            test = self.tests[len(self.result.tests)]
             if busy > self.suite.stands.get(int(test), busy):
-                observed[test], self.result.ending = Observation(), Ending.OUT_OF_MEMORY
+                self.result.tests[test] = Observation()
+                self.result.ending = Ending.OUT_OF_MEMORY
                 break
-            spent = min(left, (self.suite.seconds[int(test)] - self.done) / speed)
-            self.done, self.elapsed, left = (
-                self.done + spent * speed,
-                self.elapsed + spent,
-                left - spent,
-            )
-            if left:
-                observed[test] = Observation(model.Outcome.PASSED, self.elapsed)
-                progress.finished[test], self.done, self.elapsed = observed[test], 0, 0
+            spent = min(time_left, (self.suite.seconds[int(test)] - self.done) / speed)
+            self.done += spent * speed
+            self.elapsed += spent
+            time_left -= spent
+            if time_left:
+                passed = Observation(model.Outcome.PASSED, self.elapsed)
+                self.result.tests[test] = passed
+                progress.finished[test] = passed
+                self.done = 0
+                self.elapsed = 0
         return progress
+
+    def release(self, count):
+        """Give up the last tests, but never the one that is running."""
+        kept = max(len(self.result.tests) + 1, len(self.tests) - count)
+        self.released = self.tests[kept:]
+        self.tests = self.tests[:kept]
 
 
 class Night:
     """One sweep of some suites. `last` is the night before."""
 
     def __init__(self, *suites, gpus=1, cores=16, fixed=None, last=None):
-        self.scheduler, self._suites = Scheduler(fixed), {suite.name: suite for suite in suites}
+        self.scheduler = Scheduler(fixed)
+        self.seconds = 0
+        #: Each order with its time.
+        self.orders = []
+        #: The number of processes on the first GPU at each tick.
+        self.processes = []
+        #: The times at which a budget could have added less important tests.
+        self.spare = []
         self.histories = {suite.name: SuiteHistory() for suite in suites}
+        self._suites = {suite.name: suite for suite in suites}
+
         before = last.histories if last else {suite.name: SuiteHistory() for suite in suites}
         queues = [SuiteQueue(suite.work(), before[suite.name]) for suite in suites]
         self._trackers = {queue: Tracker(queue, SearchBudget()) for queue in queues}
         self.scheduler.add_queues(queues)
-        self._gpus = {id: {} for id in range(gpus)}
-        for id in self._gpus:
-            worker = WorkerInfo(
-                "host", cores * gpus, Gpu(f"GPU-{id}", "model", "", ""), "", "", gpus
-            )
-            self.scheduler.add_gpu(id, worker, "node", 0)
-        #: Each order with its time, and the number of processes on the first GPU at each tick.
-        self.seconds, self.orders, self.processes = 0, [], []
-        #: The times at which a budget could have added less important tests.
-        self.spare = []
+        self._processes_by_gpu = {id: {} for id in range(gpus)}
+        for id in range(gpus):
+            self.scheduler.add_gpu(id, model_worker(id, gpus, cores), "node", 0)
+
         while self.scheduler.queues:
             self._tick()
-        for ((name, _), *_), tuner in self.scheduler.tuners.items():
-            self.histories[name].tunings = [tuner.row(), *before[name].tunings][:7]
+        for row in self.scheduler.tunings():
+            self.histories[row.suite].tunings = [row, *before[row.suite].tunings][:7]
 
     @property
     def batches(self):
@@ -114,20 +142,17 @@ class Night:
         return self.histories[name].tunings[0]
 
     def _obey(self, order):
-        processes = self._gpus[order.worker]
+        processes = self._processes_by_gpu[order.worker]
         if isinstance(order, Start):
-            batch, suite = order.batch, self._suites[order.batch.program.argv[0]]
-            tests, result = (
-                [test.name for test in batch.tests],
-                ProcessResult(batch.id, Ending.NORMAL),
-            )
+            batch = order.batch
+            suite = self._suites[batch.program.argv[0]]
+            tests = [test.name for test in batch.tests]
+            result = ProcessResult(batch.id, Ending.NORMAL)
             processes[batch.id] = Process(suite, tests, result, self.seconds + suite.startup)
             for each in processes.values():
                 each.result.crowded |= len(processes) > 1
         elif isinstance(order, Release):
-            process = processes[order.batch_id]
-            kept = max(len(process.result.tests) + 1, len(process.tests) - order.tests)
-            process.tests, process.released = process.tests[:kept], process.tests[kept:]
+            processes[order.batch_id].release(order.tests)
         else:
             processes[order.batch_id].result.ending = Ending.PREEMPTED
 
@@ -136,31 +161,35 @@ class Night:
             self.orders.append((self.seconds, order))
             self._obey(order)
         assert self.scheduler.running, "stuck"
-        self.spare += [self.seconds] * self.scheduler.has_spare_room(self.seconds)
+        if self.scheduler.has_spare_room(self.seconds):
+            self.spare.append(self.seconds)
         self.seconds += TICK
-        self.processes.append(len(self._gpus[0]))
-        for id, processes in self._gpus.items():
-            busy = sum(self.seconds >= each.ready for each in processes.values())
-            update = WorkerUpdate(
-                {n: each.step(self.seconds, busy) for n, each in processes.items()}
-            )
-            held = sum(each.held.gpu for each in update.progress.values())
-            update.free = Memory(80 * GIB - held, 128 * GIB)
-            for n, each in list(processes.items()):
-                if each.result.ending is not Ending.NORMAL or len(each.result.tests) == len(
-                    each.tests
-                ):
-                    update.results.append(processes.pop(n).result)
+        self.processes.append(len(self._processes_by_gpu[0]))
+        for id, processes in self._processes_by_gpu.items():
+            update = self._step(processes)
             for batch, result in self.scheduler.on_update(id, update, self.seconds, {}):
                 self._decide(batch, result)
 
+    def _step(self, processes):
+        """Run one GPU's processes for a tick, and return what its worker would report."""
+        busy = sum(self.seconds >= each.ready for each in processes.values())
+        update = WorkerUpdate({id: each.step(self.seconds, busy) for id, each in processes.items()})
+        held = sum(each.held.gpu for each in update.progress.values())
+        update.free = Memory(80 * GIB - held, 128 * GIB)
+        for id in list(processes):
+            if processes[id].has_ended:
+                update.results.append(processes.pop(id).result)
+        return update
+
     def _decide(self, batch, result):
-        tracker, work = self._trackers[batch.queue], batch.queue.work
+        work = batch.queue.work
+        tracker = self._trackers[batch.queue]
         tracker.on_result(result)
         seconds = self.histories[work.suite].seconds
-        for test, state in tracker.take_decided()[0].items():
-            assert test not in seconds and not state.attempts[-1].unchecked_reason
-            seconds[test] = state.attempts[-1].solo_seconds
+        decided, _ = tracker.take_decided()
+        for test, facts in decided.items():
+            assert test not in seconds and not facts.attempts[-1].unchecked_reason
+            seconds[test] = facts.attempts[-1].solo_seconds
         if not batch.queue.undecided:
             assert seconds.keys() == work.tests.keys()
-            del self.scheduler.queues[work]
+            self.scheduler.remove_queue(work)
