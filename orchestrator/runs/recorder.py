@@ -149,7 +149,7 @@ class Recorder:
                 self._findings.append(row)
         for test, facts in event.tests.items():
             result, result_row = self._settle(work, test, facts)
-            if work.checks.coverage and result.attempt.process.worker:
+            if result.attempt.process.recorded_launches:
                 self._add_launches(result_row, result.attempt)
             self._printed.pop(result_row.id, None)
             self._results.append(result_row)

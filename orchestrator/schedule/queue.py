@@ -80,6 +80,7 @@ class BatchResult:
             crowded=self.process.crowded,
             used_cuda=self.process.used_cuda,
             flooded=self.process.flooded,
+            recorded_launches=self.process.recorded_launches,
             host=self.worker.host,
             gpu_uuid=self.worker.gpu.uuid,
             worker=self.worker,
@@ -117,7 +118,7 @@ class SuiteQueue:
         #: Whether every test that is decided has passed.
         self.passed = True
         #: The conditions that every further process gets.
-        self.conditions = USUAL
+        self.conditions = work.checks.conditions
         self._own_conditions: dict[str, Conditions] = {}
         mean_name = statistics.fmean(len(test) + 1 for test in work.tests)
         self._most_named = min(_MAX_BATCH, int(math.sqrt(_FILTER_COPIES / mean_name)))

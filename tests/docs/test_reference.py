@@ -149,5 +149,5 @@ def test_every_name_of_the_python_api():
 
 
 def test_the_layout_names_every_package():
-    packages = {str(path.parent.relative_to(ROOT)) for path in ROOT.glob("[ow]*/*/__init__.py")}
-    assert set(page("docs/architecture.md").section("layout").keys) == {*packages, "queries"}
+    packages = {str(path.parent.relative_to(ROOT)) for path in ROOT.glob("[oqw]*/*/__init__.py")}
+    assert set(page("docs/architecture.md").section("layout").keys) == packages

@@ -66,7 +66,7 @@ def test_findings_have_the_same_stacks_and_fingerprints_with_coverage(bench):
         "A.Overruns": [launch(ZOO), OVERRUN],
     }
     tools = ("memcheck", "racecheck")
-    plain = sweep(bench, bench.gtest(cases), tools=tools)
+    plain = covered(bench, bench.gtest(cases), tools=tools, coverage=False)
     swept = covered(bench, "suite", tools=tools)
     assert len(plain.findings) == 5 and sum(bool(row.host_stack) for row in plain.findings) == 4
     assert findings_of(swept) == findings_of(plain)

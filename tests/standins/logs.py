@@ -27,7 +27,7 @@ def places(content):
 
 
 def results(content):
-    imported = Imported(Settings())
+    imported = Imported(Settings(silence_presets=()))
     for session in sessions(content):
         imported.add(session, "log", "memcheck", "suite", None)
     return list(imported.results.values())

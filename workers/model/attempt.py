@@ -41,6 +41,8 @@ class Condition(StrEnum):
     #: Records have host stacks, which a sweep with coverage usually does without.
     HOST_STACKS = "host-stacks"
     NO_LAUNCHES = "no-launches"
+    #: Launches are recorded although the sweep has no coverage, if the sanitizer can do that.
+    LAUNCHES = "launches"
 
 
 Conditions = frozenset[Condition]
@@ -144,6 +146,7 @@ class ProcessInfo:
     used_cuda: bool = True
     #: Whether it was stopped for printing too many records.
     flooded: bool = False
+    recorded_launches: bool = False
     host: str | None = None
     gpu_uuid: str | None = None
     worker: WorkerInfo | None = None

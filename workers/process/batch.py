@@ -87,6 +87,7 @@ class ProcessResult:
     hit_hazard_cap: bool = False
     #: Whether it was stopped for printing too many records.
     flooded: bool = False
+    recorded_launches: bool = False
     changed_file: str | None = None
     flags: tuple[str, ...] = ()
     libraries: LibraryUse = field(default_factory=LibraryUse)

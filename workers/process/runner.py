@@ -112,6 +112,7 @@ def run_batch(
             log.write(restore(f"$ {shlex.join(argv)[:_COMMAND_CHARS]}\n".encode(errors="replace")))
 
             monitor.result.flags = tuple(flags)
+            monitor.result.recorded_launches = checks.records_launches and sanitizer.dumps_launches
             monitor.parser.hazard_cap = hazard_cap
             monitor.uses_our_stream_order = libraries.uses_our_stream_order
             with launcher.start(replace(program, argv=argv)) as process:

@@ -32,12 +32,14 @@ class _Abilities:
     tracks_buffers: bool
     #: Whether it reports every device fault. Otherwise only the driver's log tells of one.
     reports_faults: bool = False
+    #: Whether it remembers which bytes of each buffer have been written.
+    tracks_writes: bool = False
 
 
 _ABILITIES = {
     "memcheck": _Abilities(tracks_buffers=True, reports_faults=True),
     "racecheck": _Abilities(tracks_buffers=False),
-    "initcheck": _Abilities(tracks_buffers=True),
+    "initcheck": _Abilities(tracks_buffers=True, tracks_writes=True),
     "synccheck": _Abilities(tracks_buffers=False),
 }
 TOOLS = tuple(_ABILITIES)
@@ -137,6 +139,10 @@ class Checks:
         return _ABILITIES[self.tool].reports_faults
 
     @property
+    def tracks_writes(self) -> bool:
+        return _ABILITIES[self.tool].tracks_writes
+
+    @property
     def turns_pools_off(self) -> bool:
         kept = self.keep_pools or Condition.POOLS_KEPT in self.conditions
         return _ABILITIES[self.tool].tracks_buffers and not kept
@@ -163,7 +169,8 @@ class Checks:
 
     @property
     def records_launches(self) -> bool:
-        return self.coverage and Condition.NO_LAUNCHES not in self.conditions
+        wanted = self.coverage or Condition.LAUNCHES in self.conditions
+        return wanted and Condition.NO_LAUNCHES not in self.conditions
 
     @property
     def defers_host_stacks(self) -> bool:

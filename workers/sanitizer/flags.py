@@ -84,11 +84,6 @@ def parse_options(arguments: Iterable[str]) -> tuple[Option, ...]:
     return tuple(options)
 
 
-def _tracks_writes(checks: Checks) -> bool:
-    """Tell whether the tool remembers which bytes of each buffer have been written."""
-    return checks.tool == "initcheck"
-
-
 def filters_dropped(checks: Checks, flags: Sequence[str]) -> bool:
     """Tell whether these flags, made from `checks`, lack the filters that it asks for."""
     wanted = any(name.startswith(LAUNCH_FILTERS) for name, _ in checks.options)
@@ -125,13 +120,17 @@ class Sanitizer:
     def excludes_by_regex(self) -> bool:
         return "kernel-name-exclude" in self.options
 
+    @property
+    def dumps_launches(self) -> bool:
+        return _DUMPS_LAUNCHES in self.options
+
     def leaks_stream_ordered_memory(self, checks: Checks) -> bool:
         """Tell whether this release never frees its own share of a stream-ordered buffer."""
-        return _tracks_writes(checks) and leaks_stream_ordered_memory(self.version)
+        return checks.tracks_writes and leaks_stream_ordered_memory(self.version)
 
     def flags(self, checks: Checks, kernel_exclusions: Sequence[str] = ()) -> list[str]:
         """Return the flags that say what is checked. Raises OptionError for a bad option."""
-        if checks.coverage and _DUMPS_LAUNCHES not in self.options:
+        if checks.coverage and not self.dumps_launches:
             raise OptionError(
                 f"coverage needs compute-sanitizer 2026.3 or later, and {self.command[-1]} is"
                 f" {self.version}: install 'nvidia-cuda-sanitizer-api>=13.4.92' with pip, and"
@@ -139,7 +138,7 @@ class Sanitizer:
             )
         defaults = [each for each in checks.default_options.items() if each[0] in self.options]
         stated = [(self._known(name), value) for name, value in checks.options]
-        if _tracks_writes(checks) and _TRACKS_FILTERED not in self.options:
+        if checks.tracks_writes and _TRACKS_FILTERED not in self.options:
             # Memory that a filtered kernel has written would be reported as uninitialized.
             stated = [each for each in stated if not each[0].startswith(LAUNCH_FILTERS)]
         exclusions = [("kernel-name-exclude", each) for each in kernel_exclusions]
