@@ -74,14 +74,20 @@ def verify(
     from cudasan_batch.orchestrator.fix.debugger import debug, locate_debugger
     from cudasan_batch.orchestrator.fix.verify import CannotCheck, Verification, Verifier
     from cudasan_batch.orchestrator.reports.verification import verification_lines, verification_row
-    from cudasan_batch.orchestrator.settings.request import Flags
+    from cudasan_batch.orchestrator.settings.request import SweepRequest
     from cudasan_batch.queries.read.defects import defect_detail
 
     debugger = locate_debugger() if gdb else None
-    flags = Flags(suites=tuple(suites or ()), python=python, sanitizer=sanitizer, timeout=timeout)
+    flags = SweepRequest(
+        suites=tuple(suites or ()),
+        python=python,
+        sanitizer=sanitizer,
+        timeout=timeout,
+        config=config,
+    )
     opened = open_store(store)
     defect = defect_detail(opened, fingerprint)
-    verifier = Verifier(opened, defect, flags, config=config, repeat=repeat, any_gpu=any_gpu)
+    verifier = Verifier(opened, defect, flags, repeat=repeat, any_gpu=any_gpu)
     try:
         result = verifier.verify(verifier.home, lambda n: tell(f"Try {n} of {verifier.tries}"))
     except CannotCheck as error:
@@ -149,16 +155,22 @@ def bisect(
     from cudasan_batch.orchestrator.fix.bisect import Bisector, commit_range
     from cudasan_batch.orchestrator.fix.verify import CannotCheck, Verifier
     from cudasan_batch.orchestrator.reports.verification import bisection_lines
-    from cudasan_batch.orchestrator.settings.request import Flags
+    from cudasan_batch.orchestrator.settings.request import SweepRequest
     from cudasan_batch.queries.read import bisections
     from cudasan_batch.queries.read.defects import defect_detail
 
     if not build.strip():
         raise UsageError("--build is empty: give `true` if there is nothing to build")
-    flags = Flags(suites=tuple(suites or ()), python=python, sanitizer=sanitizer, timeout=timeout)
+    flags = SweepRequest(
+        suites=tuple(suites or ()),
+        python=python,
+        sanitizer=sanitizer,
+        timeout=timeout,
+        config=config,
+    )
     opened = open_store(store)
     defect = defect_detail(opened, fingerprint)
-    verifier = Verifier(opened, defect, flags, config=config, repeat=repeat, any_gpu=any_gpu)
+    verifier = Verifier(opened, defect, flags, repeat=repeat, any_gpu=any_gpu)
     bisector = Bisector(verifier, build, build_timeout, tell)
     try:
         with _interruptible():

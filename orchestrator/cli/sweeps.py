@@ -2,10 +2,11 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -66,6 +67,25 @@ def with_optional_values(arguments: Sequence[str]) -> list[str]:
     ]
 
 
+def _request_from(parameters: Mapping[str, Any]) -> "SweepRequest":
+    """Each parameter of `submit` that is named as a field of the request gives that field."""
+    from cudasan_batch.orchestrator.git import Git
+    from cudasan_batch.orchestrator.settings.request import SweepRequest
+
+    names = {field.name for field in fields(SweepRequest)}
+    values = {name: value for name, value in parameters.items() if name in names}
+    values["tools"] = [tool.value for tool in parameters["tools"] or ()]
+    values["upload"] = not parameters["no_upload"]
+    changed = parameters["changed"]
+    if changed == "":
+        values["changed"] = True
+    elif changed and os.path.exists(changed) and not Git(".").resolve(changed):
+        # In `submit --changed build`, the word after the flag is a suite.
+        values["changed"] = True
+        values["suites"] = [changed, *(parameters["suites"] or ())]
+    return SweepRequest.from_values(values)
+
+
 def _dry_run(flags: "SweepRequest", store: "Store", format: Format) -> NoReturn:
     from cudasan_batch.orchestrator.api import new_run, resolve
     from cudasan_batch.orchestrator.runs.preview import (
@@ -99,7 +119,9 @@ def submit(
             " cudasan.toml.",
         ),
     ] = None,
-    tool: Annotated[list[Tool] | None, typer.Option(help="Repeatable. [default: memcheck]")] = None,
+    tools: Annotated[
+        list[Tool] | None, typer.Option("--tool", help="Repeatable. [default: memcheck]")
+    ] = None,
     filter: Annotated[
         list[str] | None,
         typer.Option(metavar="GLOB", help="Only tests with such names. Repeatable."),
@@ -134,8 +156,9 @@ def submit(
         str | None, typer.Option(metavar="PATH", help="The interpreter of pytest suites.")
     ] = None,
     sanitizer: SanitizerPath = None,
-    sanitizer_arg: Annotated[
-        list[str] | None, typer.Option(metavar="ARG", help="Passed to the sanitizer. Repeatable.")
+    sanitizer_args: Annotated[
+        list[str] | None,
+        typer.Option("--sanitizer-arg", metavar="ARG", help="Passed to the sanitizer. Repeatable."),
     ] = None,
     label: Label = None,
     fail_on: FailOnFlag = None,
@@ -193,46 +216,14 @@ def submit(
     Exit codes: 0 passed, 1 findings, 2 bad usage, 3 not everything was checked,
     4 a test failed without a finding, 130 interrupted.
     """
-    from cudasan_batch.orchestrator.api import SweepRequest, run_sweep
-    from cudasan_batch.orchestrator.git import Git
+    parameters = dict(locals())  # This comes first, so that it holds no other name.
+
+    from cudasan_batch.orchestrator.api import run_sweep
 
     from .progress import progress_display
 
     files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown)
-    if changed and os.path.exists(changed) and not Git(".").resolve(changed):
-        # In `submit --changed build`, the word after the flag is a suite.
-        suites = [changed, *(suites or ())]
-        changed = ""
-    request = SweepRequest(
-        suites=tuple(suites or ()),
-        tools=tuple(each.value for each in tool or ()),
-        kind=kind,
-        python=python,
-        filter=tuple(filter or ()),
-        exclude=tuple(exclude or ()),
-        timeout=timeout,
-        isolate=isolate,
-        sanitizer=sanitizer,
-        sanitizer_args=tuple(sanitizer_arg or ()),
-        label=label,
-        fail_on=fail_on,
-        baseline=baseline,
-        against=against,
-        commit=commit,
-        branch=branch,
-        base=base,
-        shard=shard,
-        coverage=coverage,
-        budget=budget,
-        changed=changed if changed else changed is not None,
-        upload=not no_upload,
-        procs_per_gpu=procs_per_gpu,
-        address=address,
-        gpus=gpus,
-        max_duration=max_duration,
-        config=config,
-        store=store,
-    )
+    request = _request_from(parameters)
     if dry_run:
         _dry_run(request, open_store(store), format)
     with progress_display(verbose) as display:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.orchestrator.settings.request import Request
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.workers.model.errors import GpuError, SanitizerError
 from cudasan_batch.workers.model.gpu import Gpu
 from cudasan_batch.workers.node.gpus import visible_gpus
@@ -36,7 +36,7 @@ class Placement:
 
 
 def choose_placement(
-    request: Request,
+    request: ResolvedSettings,
     address: str | None,
     limit: int | None,
     replay: tuple[tuple[str, ...], Gpu] | None = None,

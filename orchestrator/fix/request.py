@@ -12,7 +12,8 @@ from typing import Self
 
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
-from cudasan_batch.orchestrator.settings.request import Flags, Request
+from cudasan_batch.orchestrator.settings.request import SweepRequest
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.orchestrator.settings.schema import Suite
 from cudasan_batch.orchestrator.settings.suite_choice import Rooted, SuiteChoice
 from cudasan_batch.queries.read.reruns import DefectInSuite
@@ -141,11 +142,11 @@ def checks_for_defect(today: Checks, defect: DefectInSuite) -> Checks:
     )
 
 
-class DefectRequest(Request):
+class DefectSettings(ResolvedSettings):
     """One sweep of a defect's tests, in one checkout."""
 
     def __init__(
-        self, flags: Flags, file: SettingsFile, defect: DefectInSuite, checkout: Checkout
+        self, flags: SweepRequest, file: SettingsFile, defect: DefectInSuite, checkout: Checkout
     ) -> None:
         super().__init__(flags, file)
         self.defect = defect
@@ -153,7 +154,7 @@ class DefectRequest(Request):
         #: Each must be checked in full. None stands for every test of the suite.
         self.tests = [row.test for row in defect.findings]
         #: A slower request, to try if this one lists none of the tests.
-        self.fallback: DefectRequest | None = None
+        self.fallback: DefectSettings | None = None
 
     def with_tables(self, tables: list[Rooted], *, only: str | None = None) -> Self:
         """Return a copy that runs these `[[suite]]` tables, or only one suite that they lead to."""

@@ -2,11 +2,11 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 
 from cudasan_batch.orchestrator.runs.command_line import split_env
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
-from cudasan_batch.orchestrator.settings.request import Flags
+from cudasan_batch.orchestrator.settings.request import SweepRequest
+from cudasan_batch.orchestrator.settings.resolved import program_from
 from cudasan_batch.orchestrator.settings.schema import Suite
 from cudasan_batch.orchestrator.settings.suite_choice import Rooted
 from cudasan_batch.queries.read.reruns import DefectInSuite
@@ -20,7 +20,7 @@ from cudasan_batch.workers.suites.model import Candidate
 from cudasan_batch.workers.suites.search import find
 
 from .checkout import Checkout
-from .request import DefectRequest
+from .request import DefectSettings
 
 #: Matching more names than this against a listing takes longer than running the other tests too.
 _MAX_NAMED = 1_000
@@ -32,21 +32,21 @@ _MAX_MISSING_NAMED = 3
 
 
 def requests_for(
-    defect: DefectInSuite, checkout: Checkout, stated: Flags, config: Path | None
-) -> list[DefectRequest]:
+    defect: DefectInSuite, checkout: Checkout, stated: SweepRequest
+) -> list[DefectSettings]:
     """Return the sweeps that together run the defect's tests of one suite.
 
-    `stated` and `config` are what the user gave now, and win over what the run was given.
+    `stated` is what the user gave now, and wins over what the run was given.
     Raises NotFound if the suite is not here, and UsageError for bad settings.
     """
-    file = checkout.settings(defect.run, stated.cwd, config)
+    file = checkout.settings(defect.run, stated.cwd, stated.config)
     has_tables = bool(file.parse().suite)
     submitted = defect.run.submitted or Submitted(cwd=stated.cwd, config=file.path)
 
-    def request_as(submitted: Submitted) -> DefectRequest:
+    def request_as(submitted: Submitted) -> DefectSettings:
         flags = _flags(defect, checkout, submitted, stated, file)
         moved_file = SettingsFile(checkout.moved(file.path), checkout.moved(file.text))
-        return DefectRequest(flags, moved_file, defect, checkout)
+        return DefectSettings(flags, moved_file, defect, checkout)
 
     if stated.suites:
         request = request_as(replace(submitted, cwd=stated.cwd, suites=stated.suites))
@@ -67,33 +67,26 @@ def _needs_whole_suite(defect: DefectInSuite) -> bool:
     return not shown_alone or any(row.test is None for row in defect.findings)
 
 
-def _program_from(directory: str, program: str | None) -> str | None:
-    """Make a program's path absolute. A bare name is left for PATH."""
-    if program and "/" in program:
-        return os.path.join(directory, os.path.expanduser(program))
-    return program
-
-
 def _flags(
     defect: DefectInSuite,
     checkout: Checkout,
     submitted: Submitted,
-    stated: Flags,
+    stated: SweepRequest,
     file: SettingsFile,
-) -> Flags:
-    python = _program_from(submitted.cwd, submitted.python)
+) -> SweepRequest:
+    python = program_from(submitted.cwd, submitted.python)
     if python and "/" in python:
         python = checkout.interpreter(python)
     # The sanitizer is not part of a commit, so its path does not move to a bisection's worktree.
-    sanitizer = _program_from(file.root, file.parse().sanitizer)
-    flags = Flags(
+    sanitizer = program_from(file.root, file.parse().sanitizer)
+    flags = SweepRequest(
         cwd=checkout.moved(submitted.cwd),
         suites=tuple(map(checkout.moved, submitted.suites)),
         tools=(defect.first.tool,),
         kind=submitted.kind,
-        python=_program_from(stated.cwd, stated.python) or python,
+        python=program_from(stated.cwd, stated.python) or python,
         timeout=stated.timeout or submitted.timeout,
-        sanitizer=_program_from(stated.cwd, stated.sanitizer) or sanitizer,
+        sanitizer=program_from(stated.cwd, stated.sanitizer) or sanitizer,
         fail_on="never",
     )
     if _needs_whole_suite(defect):
@@ -105,11 +98,11 @@ def _flags(
     return replace(flags, filter=tests, isolate=len(tests) <= _MAX_ISOLATED)
 
 
-def _require_built(request: DefectRequest) -> None:
+def _require_built(request: DefectSettings) -> None:
     find(request.sources(), os.environ)
 
 
-def _built_tables(request: DefectRequest) -> tuple[list[Rooted], list[str]]:
+def _built_tables(request: DefectSettings) -> tuple[list[Rooted], list[str]]:
     """Return the tables whose suites have been built, and what each of the others lacks."""
     tables = []
     missing = []
@@ -123,14 +116,14 @@ def _built_tables(request: DefectRequest) -> tuple[list[Rooted], list[str]]:
     return tables, missing
 
 
-def _candidates(request: DefectRequest, tables: list[Rooted]) -> list[Candidate]:
+def _candidates(request: DefectSettings, tables: list[Rooted]) -> list[Candidate]:
     """Return what the tables lead to that is the defect's suite, or may hold it."""
     name = request.defect.first.suite
     found = find(request.with_tables(tables, only=name).sources(), os.environ)
     return [c for c in found if c.name == name or Trait.NAMES_SUITES in traits(c.program.kind)]
 
 
-def _narrowed_to_suite(request: DefectRequest) -> DefectRequest:
+def _narrowed_to_suite(request: DefectSettings) -> DefectSettings:
     name = request.defect.first.suite
     tables, missing = _built_tables(request)
     candidates = _candidates(request, tables)
@@ -143,7 +136,7 @@ def _narrowed_to_suite(request: DefectRequest) -> DefectRequest:
     return _narrowed_to_files(whole, candidates[0]) or whole
 
 
-def _narrowed_to_files(request: DefectRequest, found: Candidate) -> DefectRequest | None:
+def _narrowed_to_files(request: DefectSettings, found: Candidate) -> DefectSettings | None:
     """Listing a large Python suite takes minutes, and listing one of its files takes seconds."""
     program = found.program
     if Trait.TAKES_NODE_IDS not in traits(program.kind) or not program.targets:
@@ -165,7 +158,7 @@ def _narrowed_to_files(request: DefectRequest, found: Candidate) -> DefectReques
     return narrowed
 
 
-def _from_invocations(request: DefectRequest) -> list[DefectRequest]:
+def _from_invocations(request: DefectSettings) -> list[DefectSettings]:
     """Make up the tables of a run that did not record what it was asked for."""
     # An invocation does not tell its suite's time-out, GPUs or secrets.
     configured = _table_in_settings(request) or Suite(path=".")
@@ -193,7 +186,7 @@ def _from_invocations(request: DefectRequest) -> list[DefectRequest]:
     return requests
 
 
-def _table_in_settings(request: DefectRequest) -> Suite | None:
+def _table_in_settings(request: DefectSettings) -> Suite | None:
     if not request.settings.suite:
         return None
     tables, _ = _built_tables(request)
@@ -209,7 +202,7 @@ def _stated_variables(invocation: Invocation, checkout: Checkout) -> dict[str, s
     return {each.name: checkout.moved(each.value) for each in stated}
 
 
-def _table_of(row: FindingRow, invocation: Invocation, request: DefectRequest) -> Suite:
+def _table_of(row: FindingRow, invocation: Invocation, request: DefectSettings) -> Suite:
     """Return the suite that an invocation runs, or runs one test of."""
     checkout = request.checkout
     directory = checkout.moved(invocation.directory)

@@ -5,12 +5,11 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from pathlib import Path
 
 from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.orchestrator.execute.target import Placement, choose_placement
 from cudasan_batch.orchestrator.plan.work import Work
-from cudasan_batch.orchestrator.settings.request import Flags
+from cudasan_batch.orchestrator.settings.request import SweepRequest
 from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.read.reruns import DefectTests, tests_of_defect
 from cudasan_batch.queries.store.reader import Store
@@ -22,7 +21,7 @@ from cudasan_batch.workers.sanitizer.checks import Checks
 
 from .checkout import Checkout, project_root
 from .evidence import Evidence, Sighting, doubts_about, gather_evidence
-from .request import DefectRequest, checks_for_defect
+from .request import DefectSettings, checks_for_defect
 from .suites import requests_for
 
 #: The default number of tries accepts this chance of missing a defect that comes and goes.
@@ -98,15 +97,14 @@ def usual_tries(kind: str, rate: float) -> int:
 
 
 class Verifier:
-    """`flags` and `config` are what the user says about how to run the tests."""
+    """`flags` holds what the user says about how to run the tests."""
 
     def __init__(
         self,
         store: Store,
         defect: Defect,
-        flags: Flags,
+        flags: SweepRequest,
         *,
-        config: Path | None = None,
         repeat: int | None = None,
         any_gpu: bool = False,
     ) -> None:
@@ -119,7 +117,6 @@ class Verifier:
         self.tries = repeat or usual_tries(defect.kind, self.rate)
         self._suites = tests.suites
         self._flags = flags
-        self._config = config
         self._any_gpu = any_gpu
 
     @property
@@ -142,19 +139,19 @@ class Verifier:
                     requests.remove(request)
         return result
 
-    def _requests(self, root: str) -> tuple[list[DefectRequest], list[str]]:
+    def _requests(self, root: str) -> tuple[list[DefectSettings], list[str]]:
         """Return the sweeps that make up one try, and a sentence for each suite that is missing."""
         requests = []
         missing = []
         for suite in self._suites:
             checkout = Checkout(root=root, home=self.home, swept=suite.run.root or self.home)
             try:
-                requests += requests_for(suite, checkout, self._flags, self._config)
+                requests += requests_for(suite, checkout, self._flags)
             except NotFound as error:
                 missing.append(f"{error} (build it, or name it after the fingerprint)")
         return requests, missing
 
-    def _try(self, request: DefectRequest) -> tuple[Evidence, list[str]]:
+    def _try(self, request: DefectSettings) -> tuple[Evidence, list[str]]:
         try:
             placement, doubts = self._place(request)
         except NotFound as error:
@@ -164,7 +161,7 @@ class Verifier:
             return self._try(request.fallback)
         return evidence, doubts
 
-    def _place(self, request: DefectRequest) -> tuple[Placement, list[str]]:
+    def _place(self, request: DefectSettings) -> tuple[Placement, list[str]]:
         """Choose the GPUs, and say if they can show the defect but not that it is gone."""
         placement = replace(choose_placement(request, None, None), in_process=True)
         if placement.obstacles:

@@ -13,7 +13,7 @@ from cudasan_batch.orchestrator.plan.pacing import Slices, fits
 from cudasan_batch.orchestrator.plan.plan import Plan
 from cudasan_batch.orchestrator.plan.timings import estimate_suite, load_history
 from cudasan_batch.orchestrator.plan.work import SuiteKey, Work
-from cudasan_batch.orchestrator.settings.request import Request
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.read.timings import LastSweep, last_sweep
 from cudasan_batch.queries.store.layout import new_run_id
 from cudasan_batch.queries.store.reader import Store
@@ -47,7 +47,7 @@ class ChosenTest:
     reason: str
 
 
-def _list_here(request: Request) -> list[Listing]:
+def _list_here(request: ResolvedSettings) -> list[Listing]:
     request.every_checks()  # Bad settings are reported before any program is started.
     listings = []
     with listing_here(request.sources(), dict(os.environ)) as lister:
@@ -88,7 +88,7 @@ def _costs_by_suite(store: Store, work: Sequence[Work]) -> dict[SuiteKey, float]
 
 
 def preview(
-    request: Request, store: Store, gpus: int | None
+    request: ResolvedSettings, store: Store, gpus: int | None
 ) -> tuple[Plan, list[PlannedSuite], str]:
     """Return the plan of a whole sweep, a row for each suite and tool, and a closing sentence."""
     plan = Plan(request)
@@ -161,7 +161,7 @@ def _chosen_row(choice: Choice, number: int) -> ChosenTest:
 
 
 def preview_choice(
-    request: Request, store: Store, run: RunRow, gpus: int | None
+    request: ResolvedSettings, store: Store, run: RunRow, gpus: int | None
 ) -> tuple[Plan, list[ChosenTest], str]:
     """Return the plan of `--changed` or `--budget`, a row for each test, and a closing text."""
     plan = Plan(request)

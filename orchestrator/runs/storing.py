@@ -10,7 +10,8 @@ from cudasan_batch.queries.store.files import bucket_of
 
 
 def prepare(store: Path, upload: bool = True) -> None:
-    if bucket := bucket_of(store):
+    bucket = bucket_of(store)
+    if bucket:
         transfer.prepare(bucket, store, writing=upload)
 
 

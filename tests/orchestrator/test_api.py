@@ -1,12 +1,16 @@
 """The Python API, as docs/reference/python.md describes it."""
 
+import inspect
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields, replace
 
 import pytest
 
 from cudasan_batch.orchestrator import api, events
+from cudasan_batch.orchestrator.cli.sweeps import submit
 from standins.bench import CLEAN, RACE
 from standins.in_process import sweep
 from standins.manual import page
@@ -44,3 +48,28 @@ def test_a_bad_request_is_a_usage_error_and_stores_nothing(bench, flags, cause):
     with pytest.raises(api.UsageError, match=cause):
         sweep(bench, "suite", **flags)
     assert not bench.store.exists()
+
+
+def test_submit_has_a_parameter_for_each_field_of_a_request():
+    names = {field.name for field in fields(api.SweepRequest)}
+    assert names - set(inspect.signature(submit).parameters) == {"cwd", "in_process", "upload"}
+
+
+def test_a_stored_request_keeps_its_flags_and_not_its_resources(tmp_path):
+    kept = api.SweepRequest(suites=("a", "b"), filter="A.*", coverage=False, changed=True)
+    request = replace(kept, gpus=2, upload=False, config=tmp_path, store=tmp_path)
+    stored = json.loads(json.dumps(request.to_json()))
+    assert api.SweepRequest.from_values(stored) == kept
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ({"label": "nightly", "gpus": 2, "isolate": False}, []),
+        ({"tools": ("memcheck", "racecheck")}, ["--tool=memcheck", "--tool=racecheck"]),
+        ({"timeout": 90.0, "budget": 0.5}, ["--timeout=90", "--budget=0.5"]),
+        ({"isolate": True, "changed": "main"}, ["--isolate", "--changed=main"]),
+    ],
+)
+def test_only_flags_that_choose_tests_or_checks_are_repeated(flags, options):
+    assert api.SweepRequest(**flags).options_to_repeat() == options

@@ -13,7 +13,8 @@ from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.runs.rows import LaunchRows
 from cudasan_batch.orchestrator.runs.stopping import Stop
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
-from cudasan_batch.orchestrator.settings.request import Flags, Request
+from cudasan_batch.orchestrator.settings.request import SweepRequest
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.writer import utc_now
@@ -52,7 +53,9 @@ def work_of(names, **options):
 
 
 def choice_of(store, names, budget):
-    request = Request(Flags(suites=("unit",), budget=budget), SettingsFile("/cudasan.toml", ""))
+    request = ResolvedSettings(
+        SweepRequest(suites=("unit",), budget=budget), SettingsFile("/cudasan.toml", "")
+    )
     run = RunRow(run_id="9", started_at=utc_now())
     return choose(request, Listed([work_of(names)], [], []), Store(store, pytest.fail), run, 1)
 

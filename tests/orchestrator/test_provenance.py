@@ -11,7 +11,7 @@ import pytest
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git
 from cudasan_batch.orchestrator.runs.provenance import against, with_provenance
-from cudasan_batch.orchestrator.settings.request import Flags
+from cudasan_batch.orchestrator.settings.request import SweepRequest
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.writer import utc_now
 from standins.bench import Bench
@@ -50,7 +50,7 @@ def provenance(origin, path, env=None, **flags):
     if event := env.pop("event", None):
         path.with_name("event.json").write_text(json.dumps(EVENTS[event](origin.ids)))
         env["GITHUB_EVENT_PATH"] = str(path.with_name("event.json"))
-    flags = Flags(**{name: value.format(**origin.ids) for name, value in flags.items()})
+    flags = SweepRequest(**{name: value.format(**origin.ids) for name, value in flags.items()})
     with patch.dict(os.environ, {**origin.repo.bench.env, **env}, clear=True):
         return with_provenance(RunRow(started_at=utc_now()), Git(str(path)), flags, ())
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.api import Resources, SweepRequest, resume_sweep, run_sweep
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
-from cudasan_batch.orchestrator.settings.request import Flags, Request
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.conversion import from_plain
 from cudasan_batch.queries.store.layout import TABLES
 from cudasan_batch.queries.store.reader import Store
@@ -108,8 +108,8 @@ def sweep(bench, *names, settings=None, until=None, **flags):
 
 
 def request_for(bench, settings):
-    return Request(
-        Flags(cwd=str(bench.path)), SettingsFile(str(bench.path / "cudasan.toml"), settings)
+    return ResolvedSettings(
+        SweepRequest(cwd=str(bench.path)), SettingsFile(str(bench.path / "cudasan.toml"), settings)
     )
 
 

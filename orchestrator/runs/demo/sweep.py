@@ -12,7 +12,8 @@ from cudasan_batch.orchestrator.execute.target import choose_placement
 from cudasan_batch.orchestrator.runs.stopping import Stop
 from cudasan_batch.orchestrator.runs.sweep import Sweep, begin_run, first_row
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
-from cudasan_batch.orchestrator.settings.request import Flags, Request
+from cudasan_batch.orchestrator.settings.request import SweepRequest
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.read.runs import labels
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.workers.model.gpu import Gpu
@@ -37,8 +38,8 @@ def run_demo(
 ) -> tuple[Exit, str]:
     # The settings claim to lie beside kernels.cu, so that reports can quote that source.
     settings = SettingsFile(str(Path(PROBE_COMMAND[-1]).with_name("cudasan.toml")), _SETTINGS)
-    flags = Flags(tools=("all",), sanitizer=sanitizer)
-    request = Request(flags, settings)
+    flags = SweepRequest(tools=("all",), sanitizer=sanitizer)
+    request = ResolvedSettings(flags, settings)
     placement = choose_placement(request, address=None, limit=1)
     source = "sweep"
     if placement.obstacles:
@@ -47,7 +48,7 @@ def run_demo(
         obstacle = placement.obstacles[0]
         say(f"{obstacle}\nNothing is checked here: replaying recordings from an H100.")
         # Each recording is of one test alone.
-        request = Request(replace(flags, isolate=True), settings)
+        request = ResolvedSettings(replace(flags, isolate=True), settings)
         replay = (_REPLAY_COMMAND, _RECORDED_GPU)
         placement = choose_placement(request, address=None, limit=1, replay=replay)
         source = "replay"
