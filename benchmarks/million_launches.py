@@ -21,7 +21,8 @@ from cudasan_batch.orchestrator.reports.coverage import Coverage, tables
 from cudasan_batch.orchestrator.runs.chosen import ChosenTests
 from cudasan_batch.orchestrator.runs.rows import LaunchRows
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
-from cudasan_batch.orchestrator.settings.request import Flags, Request
+from cudasan_batch.orchestrator.settings.request import SweepRequest
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.layout import kernel_key
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import KernelRow, RunRow
@@ -103,7 +104,9 @@ def chosen(path, commit, kernels=(), **flags):
         program = Program("gtest", (f"suite{suite}",), "/")
         group = Group(f"suite{suite}", program, tuple(tests.values()))
         work.append(Work(group, program, Checks("memcheck"), tests))
-    request = Request(Flags(suites=("all",), **flags), SettingsFile(f"{path}/cudasan.toml", ""))
+    request = ResolvedSettings(
+        SweepRequest(suites=("all",), **flags), SettingsFile(f"{path}/cudasan.toml", "")
+    )
     run = RunRow(run_id="9", started_at=utc_now(), root=str(path), git_branch="topic")
     run = replace(run, on_main=False, base_commit=commit)
     listed = Listed(work, [each.group for each in work], kernels)

@@ -9,7 +9,7 @@ from typing import Any
 
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.events import SendingFiles
-from cudasan_batch.orchestrator.settings.request import Request
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.orchestrator.settings.schema import Suite
 from cudasan_batch.workers.node.shipping.manifests import ProjectFiles, matches
 from cudasan_batch.workers.node.shipping.model import (
@@ -29,7 +29,7 @@ Call = Callable[..., Any]
 _CALL_BYTES = 4 * 2**20
 
 
-def _declared_files(request: Request, suite: Suite) -> list[str]:
+def _declared_files(request: ResolvedSettings, suite: Suite) -> list[str]:
     """Return the paths that the settings name, which reading a suite's files would not reveal."""
     file = request.file
     paths = []
@@ -78,7 +78,7 @@ def _send_files(shipment: Shipment, sizes: Mapping[str, int], call: Call) -> Non
 
 
 class SuiteSender:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ResolvedSettings) -> None:
         """Raises UsageError if declared data is missing. No file is read until a node needs it."""
         declared = [_declared_files(request, suite) for _, suite in request.suites]
         self._project_files = ProjectFiles(request.sources(), declared, dict(os.environ))

@@ -28,7 +28,7 @@ from cudasan_batch.workers.sanitizer.checks import SMALL_PADDING
 from cudasan_batch.workers.suites.listing import UNLISTED
 
 from .request import (
-    DefectRequest,
+    DefectSettings,
     libraries_without_pool,
     recorded_options,
     recorded_without_pool,
@@ -51,7 +51,7 @@ class Sighting:
 class Evidence:
     """What one sweep showed. After a sighting, it holds nothing else but the work."""
 
-    request: DefectRequest
+    request: DefectSettings
     sighting: Sighting | None = None
     work: list[Work] = field(default_factory=list)
     results: list[ResultRow] = field(default_factory=list)
@@ -94,7 +94,7 @@ class Evidence:
 
 
 def _sweep(
-    request: DefectRequest,
+    request: DefectSettings,
     placement: Placement,
     store: Path,
     listener: events.Listener,
@@ -105,7 +105,7 @@ def _sweep(
     return writer.run
 
 
-def gather_evidence(request: DefectRequest, placement: Placement) -> Evidence:
+def gather_evidence(request: DefectSettings, placement: Placement) -> Evidence:
     """Sweep the defect's tests until it shows. Raises KeyboardInterrupt if the user stops that.
 
     The sweep has a store of its own, so the user's history never learns of it.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git
-from cudasan_batch.orchestrator.settings.request import Request
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.history.branches import Commit, base_runs, is_main, is_whole
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import KernelRow, RunRow
@@ -39,7 +39,9 @@ class Choice:
     since: str | None = None
 
 
-def choose(request: Request, listed: Listed, store: Store, run: RunRow, gpus: int) -> Choice:
+def choose(
+    request: ResolvedSettings, listed: Listed, store: Store, run: RunRow, gpus: int
+) -> Choice:
     gpu_seconds = (request.flags.budget or 0) * gpus
     if not request.flags.changed:
         return _choose_for_budget(listed, store, run, gpu_seconds)
@@ -75,7 +77,7 @@ def _budget_history(store: Store, run: RunRow) -> list[RunRow]:
     return base + own
 
 
-def _choose_changed(request: Request, listed: Listed, store: Store, run: RunRow) -> Choice:
+def _choose_changed(request: ResolvedSettings, listed: Listed, store: Store, run: RunRow) -> Choice:
     tree = WorkingTree(run.root or request.file.root)
     ref = request.flags.changed if isinstance(request.flags.changed, str) else None
     commit, runs = _changed_since(store, run, tree.git, ref)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from cudasan_batch.orchestrator.settings.request import Request, Treatment
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings, Treatment
 from cudasan_batch.orchestrator.settings.schema import Suite
 from cudasan_batch.queries.store.records import TestId
 from cudasan_batch.workers.frameworks.capabilities import Trait
@@ -54,7 +54,7 @@ def _results_of(work: Sequence[Work]) -> int:
 class Plan:
     """The work of a run. The plan grows as the suites are listed."""
 
-    def __init__(self, request: Request, done: Container[TestId] = ()) -> None:
+    def __init__(self, request: ResolvedSettings, done: Container[TestId] = ()) -> None:
         self._request = request
         self._done = done
         self.work: list[Work] = []

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from cudasan_batch.orchestrator.settings.request import Request
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.workers.frameworks.capabilities import Trait
 from cudasan_batch.workers.frameworks.registry import traits
 from cudasan_batch.workers.model.names import matches
@@ -34,7 +34,7 @@ def _with_their_fixtures(
 
 
 class Selection:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ResolvedSettings) -> None:
         self._request = request
         self._filters = request.flags.filters
         self._excluded = request.flags.exclude

@@ -15,7 +15,7 @@ from cudasan_batch.orchestrator.plan.plan import Plan
 from cudasan_batch.orchestrator.plan.timings import load_history
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
-from cudasan_batch.orchestrator.settings.request import Request
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.read.timings import last_sweep
 from cudasan_batch.queries.store.layout import PLAN
 from cudasan_batch.queries.store.reader import Store
@@ -49,7 +49,7 @@ def read_plan(run: Path) -> StoredPlan:
 class Planner:
     def __init__(
         self,
-        request: Request,
+        request: ResolvedSettings,
         writer: RunWriter,
         *,
         done: Container[TestId],

@@ -14,7 +14,7 @@ from typing import Any
 
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git
-from cudasan_batch.orchestrator.settings.request import Flags
+from cudasan_batch.orchestrator.settings.request import SweepRequest
 from cudasan_batch.queries.history.branches import USUAL_MAIN_BRANCHES, Commit, is_main
 from cudasan_batch.queries.store.records import RunRow
 
@@ -202,7 +202,7 @@ def against(run: RunRow, git: Git, ref: str, stored: Callable[[], Sequence[RunRo
     raise UsageError(f"--against {ref}: neither git nor the store knows such a branch or commit")
 
 
-def _checked_commit(git: Git, head: Commit | None, flags: Flags, job: CiJob) -> Commit:
+def _checked_commit(git: Git, head: Commit | None, flags: SweepRequest, job: CiJob) -> Commit:
     """Raises GitError if git refuses to read the checkout, and nothing else gives the commit."""
     if not head and not is_commit_id(flags.commit or job.commit or ""):
         git.require_trust()
@@ -218,7 +218,9 @@ def _main_branch_through(git: Git, commit: Commit, mains: Mapping[str, str]) -> 
     return next((name for ref, name in mains.items() if git.was_tip_of(commit.id, ref)), None)
 
 
-def with_provenance(run: RunRow, git: Git, flags: Flags, main_branches: Sequence[str]) -> RunRow:
+def with_provenance(
+    run: RunRow, git: Git, flags: SweepRequest, main_branches: Sequence[str]
+) -> RunRow:
     """Return the run with its commit, its branch and its base."""
     head = git.commit("HEAD")
     job = ci_job(os.environ)

@@ -18,7 +18,7 @@ from cudasan_batch.orchestrator.execute.ray_session import ClusterError
 from cudasan_batch.orchestrator.execute.target import Placement
 from cudasan_batch.orchestrator.execute.turns import Turns
 from cudasan_batch.orchestrator.schedule.scheduler import Scheduler
-from cudasan_batch.orchestrator.settings.request import Request
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow, Verdict
 from cudasan_batch.queries.store.writer import RunWriter, utc_now
@@ -48,7 +48,7 @@ def _recorded_environment(names: Sequence[str]) -> list[str]:
     ]
 
 
-def first_row(request: Request) -> RunRow:
+def first_row(request: ResolvedSettings) -> RunRow:
     return RunRow(
         started_at=utc_now(),
         label=request.label,
@@ -64,7 +64,7 @@ def first_row(request: Request) -> RunRow:
     )
 
 
-def begin_run(store: Path, request: Request, run: RunRow | None = None) -> RunWriter:
+def begin_run(store: Path, request: ResolvedSettings, run: RunRow | None = None) -> RunWriter:
     writer = RunWriter.create(store, run or first_row(request))
     writer.save_plan(vars(StoredPlan(request.to_json())))
     return writer
@@ -74,7 +74,7 @@ class Sweep:
     def __init__(
         self,
         writer: RunWriter,
-        request: Request,
+        request: ResolvedSettings,
         placement: Placement,
         listener: Listener,
         stop: Stop,
