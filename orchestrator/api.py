@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cudasan_batch.orchestrator.execute.target import Placement, choose_placement
+from cudasan_batch.orchestrator.execute.placement import Placement, choose_placement
 from cudasan_batch.orchestrator.plan.choice import check_reference
 from cudasan_batch.orchestrator.runs.planner import read_plan
 from cudasan_batch.orchestrator.runs.provenance import against, with_provenance
@@ -77,7 +77,7 @@ def _upload_and_return(
     failure = storing.upload(store, run_id) if resources.upload else None
     if failure:
         on_event(Incident(failure))
-        code = storing.without_upload(code)
+        code = storing.exit_after_failed_upload(code)
     return RunResult(store, run_id, code)
 
 

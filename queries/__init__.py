@@ -4,7 +4,7 @@ import os
 import warnings
 from typing import TYPE_CHECKING
 
-from .store.errors import StoreError
+from cudasan_batch.queries.store.errors import StoreError
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -20,9 +20,9 @@ def connect(store: str | os.PathLike[str] | None = None) -> "DuckDBPyConnection"
     of a newer format raises StoreError.
     """
     # Every command imports this package, and DuckDB is slow to load.
-    from .read.user_sql import open_views
-    from .store.files import store_directory
-    from .store.reader import Store
+    from cudasan_batch.queries.read.user_sql import open_views
+    from cudasan_batch.queries.store.files import store_directory
+    from cudasan_batch.queries.store.reader import Store
 
     path = store_directory(store or os.environ.get("CUDASAN_STORE") or ".cudasan")
     return open_views(Store(path, warnings.warn))

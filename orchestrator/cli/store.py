@@ -125,7 +125,7 @@ def merge(
     failure = None if no_upload else storing.upload(store, run.run_id)
     if failure:
         tell(f"error: {failure}")
-        code = storing.without_upload(code)
+        code = storing.exit_after_failed_upload(code)
     report_and_exit(code, store, run.run_id, format, files)
 
 

@@ -47,7 +47,7 @@ class Executor(Protocol):
         """Whether a worker has been asked for that has not joined yet."""
 
     @property
-    def supplying(self) -> bool:
+    def sending_suites(self) -> bool:
         """Whether the suites are being sent to a node."""
 
     @property

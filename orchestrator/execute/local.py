@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.1
 
 class InProcessExecutor:
     can_grow = False
-    supplying = False
+    sending_suites = False
 
     def __init__(self, setup: Setup, gpus: Sequence[str]) -> None:
         self._events: queue.SimpleQueue[WorkerEvent] = queue.SimpleQueue()

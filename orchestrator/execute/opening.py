@@ -10,8 +10,8 @@ from cudasan_batch.workers.process.launcher import Processes
 
 from .executor import Executor
 from .local import InProcessExecutor
+from .placement import Placement
 from .ray_session import cluster_ray, local_ray
-from .target import Placement
 
 
 @contextmanager

@@ -24,9 +24,9 @@ from cudasan_batch.workers.node.worker import Setup, WorkerUpdate
 from cudasan_batch.workers.suites.model import Source
 
 from .executor import Joined, Left, Updated, WorkerEvent, worker_call
+from .placement import Placement
 from .ray_actor import actor_class
 from .sending import SuiteSender
-from .target import Placement
 
 #: The cluster's GPUs are counted this often.
 _COUNT_SECONDS = 1.0
@@ -127,10 +127,10 @@ class RayExecutor:
         self._request_actors()
         gpus_held = self._count(*_ACTIVE, _State.RETIRED)
         has_other_gpus = gpus_held < max(1, sum(self._gpus_by_node.values()))
-        return self.supplying or (has_other_gpus and self._count(_State.REQUESTED) > 0)
+        return self.sending_suites or (has_other_gpus and self._count(_State.REQUESTED) > 0)
 
     @property
-    def supplying(self) -> bool:
+    def sending_suites(self) -> bool:
         return self._count(_State.RECEIVING) > 0
 
     @property

@@ -134,9 +134,8 @@ class Turns:
         busy = [uuid for uuid, gpu in gpus.items() if gpu.batches]
         has_work = any(queue.next_need for queue in scheduler.queues.values())
         unavailable = self._take_turns(busy, has_work=has_work)
-        for uuid, gpu in gpus.items():
-            gpu.ours = uuid not in unavailable
-        return any(not gpu.ours for gpu in gpus.values())
+        scheduler.set_unavailable(unavailable)
+        return any(uuid in unavailable for uuid in gpus)
 
     def close(self) -> None:
         self._opened.close()

@@ -15,7 +15,7 @@ from cudasan_batch.queries.read.bisections import Bisection, Mark, Step, Suspect
 from cudasan_batch.queries.read.defects import reopened_in
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.writer import utc_now
-from cudasan_batch.workers.frameworks.arguments import is_python
+from cudasan_batch.workers.python.programs import is_python
 
 from .verify import Answer, Verification, Verifier
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.errors import Exit
-from cudasan_batch.orchestrator.execute.target import Placement
+from cudasan_batch.orchestrator.execute.placement import Placement
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.runs.stopping import Stop
 from cudasan_batch.orchestrator.runs.sweep import Sweep, begin_run
@@ -19,11 +19,11 @@ from cudasan_batch.queries.read import runs
 from cudasan_batch.queries.read.reruns import findings_of
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import FindingRow, ResultRow, RunRow, Verdict
-from cudasan_batch.workers.frameworks.arguments import is_python
 from cudasan_batch.workers.model.attempt import Condition
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.python.programs import is_python
 from cudasan_batch.workers.sanitizer.checks import SMALL_PADDING
 from cudasan_batch.workers.suites.listing import UNLISTED
 

@@ -11,11 +11,11 @@ from cudasan_batch.orchestrator.settings.schema import Suite
 from cudasan_batch.orchestrator.settings.suite_choice import Rooted
 from cudasan_batch.queries.read.reruns import DefectInSuite
 from cudasan_batch.queries.store.records import Attribution, FindingRow, Submitted
-from cudasan_batch.workers.frameworks.arguments import is_python
 from cudasan_batch.workers.frameworks.capabilities import Trait
 from cudasan_batch.workers.frameworks.registry import program_of_repeat, traits
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.invocation import Invocation
+from cudasan_batch.workers.python.programs import is_python
 from cudasan_batch.workers.suites.model import Candidate
 from cudasan_batch.workers.suites.search import find
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from cudasan_batch.orchestrator.errors import Exit
-from cudasan_batch.orchestrator.execute.target import Placement, choose_placement
+from cudasan_batch.orchestrator.execute.placement import Placement, choose_placement
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.settings.request import SweepRequest
 from cudasan_batch.queries.read.defects import Defect

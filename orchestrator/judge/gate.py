@@ -14,7 +14,6 @@ from cudasan_batch.queries.store.records import (
     SuppressionUse,
     Verdict,
 )
-from cudasan_batch.workers.model.note import Note, NoteKind
 
 from .results import EXERCISED
 
@@ -80,12 +79,6 @@ class Tally:
             if verdicts <= _IDLE and (suite, tool) not in skipped and suite not in exempt
         )
         return list(dict.fromkeys(idle))
-
-    def unexercised(
-        self, exempt: Collection[str], skipped: Collection[tuple[str, str]] = ()
-    ) -> list[Note]:
-        suites = self.idle_suites(exempt, skipped)
-        return [Note(NoteKind.UNEXERCISED_SUITE, suite) for suite in suites]
 
     def whole_suites(self) -> list[int]:
         """Return the keys of the suites that a tool checked in full."""

@@ -12,12 +12,7 @@ from cudasan_batch.orchestrator.schedule.queue import BatchResult, RunRequest
 from cudasan_batch.workers.model.attempt import Condition, Occurrence
 from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.test import Outcome
-from cudasan_batch.workers.process.batch import (
-    CAUSED_BY_THE_SWEEP,
-    Ending,
-    ProcessResult,
-    likeness,
-)
+from cudasan_batch.workers.process.batch import CAUSED_BY_THE_SWEEP, Ending, ProcessResult, likeness
 from cudasan_batch.workers.sanitizer.ownership import shows_source
 
 from .facts import TestFacts

@@ -123,7 +123,7 @@ class ChosenTests:
         for_kernels = sum(why.reason is Reason.KERNELS for why in self.choice.chosen.values())
         missed = for_kernels - self._decided_by_reason[Reason.KERNELS]
         if finished and missed:
-            yield Note(NoteKind.KERNELS_OVER_BUDGET, number=missed)
+            yield Note(NoteKind.KERNELS_OVER_BUDGET, f"{missed:,}", number=for_kernels)
 
     def with_counts(self, run: RunRow, plan: Plan, results: int) -> RunRow:
         """Return the run's row with how many tests it left out, and why it has the others."""

@@ -14,10 +14,10 @@ from itertools import takewhile
 from pathlib import PurePosixPath
 
 from cudasan_batch.queries.store.records import RunRow
-from cudasan_batch.workers.frameworks.arguments import is_python
 from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.invocation import Invocation
 from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY
+from cudasan_batch.workers.python.programs import is_python
 
 _INHERITED_PATH = '"${PYTHONPATH:+:$PYTHONPATH}"'
 

@@ -21,7 +21,8 @@ from cudasan_batch.workers.node.canary import CANARY_TIMEOUTS, canary_failure, r
 from cudasan_batch.workers.node.gpus import ExclusiveGpu, check_health, visible_gpus
 from cudasan_batch.workers.node.limits import HostMemory
 from cudasan_batch.workers.process.launcher import Processes
-from cudasan_batch.workers.sanitizer.flags import TOOLS, Sanitizer, describe, locate
+from cudasan_batch.workers.sanitizer.checks import TOOLS
+from cudasan_batch.workers.sanitizer.flags import Sanitizer, describe, locate
 from cudasan_batch.workers.sanitizer.releases import remarks, why_unsupported
 
 

@@ -20,13 +20,7 @@ from cudasan_batch.orchestrator.judge.results import most_severe, settle
 from cudasan_batch.orchestrator.settings.rules import Suppressions, expected_in, silencing_rules
 from cudasan_batch.orchestrator.settings.schema import Settings
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import (
-    Attribution,
-    FindingRow,
-    ResultRow,
-    RunRow,
-    TestId,
-)
+from cudasan_batch.queries.store.records import Attribution, FindingRow, ResultRow, RunRow, TestId
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.attempt import Attempt, Observation, ProcessInfo
 from cudasan_batch.workers.model.errors import Unreadable
@@ -35,8 +29,9 @@ from cudasan_batch.workers.model.launches import Launched, Launches
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.process.follower import Session
 from cudasan_batch.workers.process.saved_logs import read_log
-from cudasan_batch.workers.process.sessions import Log, Session
+from cudasan_batch.workers.process.sessions import Log
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.notices import Notice
 from cudasan_batch.workers.sanitizer.text import MAX_LINE_CHARS

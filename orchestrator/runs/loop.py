@@ -28,7 +28,7 @@ from cudasan_batch.workers.node.worker import WorkerUpdate
 from .planner import Planner
 from .progress import Timekeeper
 from .recorder import Recorder
-from .stopping import BUDGET_SPENT, Stop
+from .stopping import Stop
 from .trackers import Trackers
 
 _log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class EarlyEnd:
 
 def _stopped_by(stop: Stop) -> EarlyEnd | None:
     reason = stop.reason
-    return EarlyEnd(reason, budget_spent=reason is BUDGET_SPENT) if reason else None
+    return EarlyEnd(reason, budget_spent=stop.budget_spent) if reason else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,7 +218,7 @@ class Loop:
             work.suite,
             work.tool,
             self._gpu_names[order.worker],
-            1 if batch.exclusive else batch.tuner.level,
+            1 if batch.exclusive else batch.tuner.concurrency,
         )
         self._emit(BatchStarted(batch.id, work, tests, batch.gpus[0].worker))
 
@@ -247,7 +247,7 @@ class Loop:
     # How the loop ends with work left.
 
     def _is_busy(self) -> bool:
-        return self._lister.busy or bool(self._scheduler.running) or self._executor.supplying
+        return self._lister.busy or bool(self._scheduler.running) or self._executor.sending_suites
 
     def _idle_seconds(self) -> float:
         return time.monotonic() - self._last_busy

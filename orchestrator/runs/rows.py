@@ -49,7 +49,6 @@ def finding_row(
         host_stack=record.host_stack,
         raw=record.raw,
         nvidia_library=nvidia_library(record),
-        fingerprint_v1=finding.fingerprint_v1,
         after_fault=finding.after_fault,
         subtype=record.subtype,
         other_access=record.other_access or None,

@@ -7,8 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-BUDGET_SPENT = "the budget was spent"
-
 #: This share of a budget is kept for shutting down and publishing, up to a limit.
 _RESERVE_SHARE = 0.1
 _MAX_RESERVE_SECONDS = 15
@@ -33,7 +31,7 @@ class Stop:
         self._received_signal: int | None = None
 
     @property
-    def reason(self) -> str | None:
+    def _interruption(self) -> str | None:
         """Why the sweep must stop, or None while it may go on."""
         if self._received_signal:
             return f"interrupted by {signal.Signals(self._received_signal).name}"
@@ -41,7 +39,16 @@ class Stop:
             return "stopped by the caller"
         if time.monotonic() > self._deadline:
             return "stopped at --max-duration"
-        return BUDGET_SPENT if self.budget_left() <= 0 else None
+        return None
+
+    @property
+    def reason(self) -> str | None:
+        return self._interruption or ("the budget was spent" if self.budget_spent else None)
+
+    @property
+    def budget_spent(self) -> bool:
+        """Whether the budget is the only reason to stop, so that the run counts as finished."""
+        return self.budget_left() <= 0 and not self._interruption
 
     def set_budget(self, seconds: float) -> None:
         reserve = min(_RESERVE_SHARE * seconds, _MAX_RESERVE_SECONDS)

@@ -31,6 +31,6 @@ def upload(store: Path, run_id: str) -> str | None:
     return None
 
 
-def without_upload(code: Exit) -> Exit:
+def exit_after_failed_upload(code: Exit) -> Exit:
     """Return the exit code after a failed upload. History lacks the run, so it must not pass."""
     return Exit.UNCHECKED if code in (Exit.OK, Exit.TEST_FAILED) else code

@@ -14,8 +14,8 @@ from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.orchestrator.events import Event, Incident, Listener, RunStarted, TestsDecided
 from cudasan_batch.orchestrator.execute.listers import ClusterLister, Lister, listing_here
 from cudasan_batch.orchestrator.execute.opening import open_executor
+from cudasan_batch.orchestrator.execute.placement import Placement
 from cudasan_batch.orchestrator.execute.ray_session import ClusterError
-from cudasan_batch.orchestrator.execute.target import Placement
 from cudasan_batch.orchestrator.execute.turns import Turns
 from cudasan_batch.orchestrator.schedule.scheduler import Scheduler
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings

@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from cudasan_batch.workers.frameworks.registry import framework
+from cudasan_batch.workers.frameworks.capabilities import Trait
+from cudasan_batch.workers.frameworks.registry import traits
 
 from .gpus import RunningBatch
 from .queue import RunRequest, SuiteQueue
@@ -29,7 +30,7 @@ _MAX_UNMEASURED_TESTS = 500
 
 
 @dataclass(frozen=True)
-class Estimate:
+class WorkLeft:
     """The work that is left."""
 
     gpu_seconds: float
@@ -37,7 +38,7 @@ class Estimate:
     usual_test_seconds: float
 
 
-def estimate(tuners: Mapping[SuiteQueue, Tuner], running: Iterable[RunningBatch]) -> Estimate:
+def estimate(tuners: Mapping[SuiteQueue, Tuner], running: Iterable[RunningBatch]) -> WorkLeft:
     weight_left = {queue: queue.weight for queue in tuners}
     for batch in running:
         weight_left[batch.queue] += batch.weight_left
@@ -51,8 +52,8 @@ def estimate(tuners: Mapping[SuiteQueue, Tuner], running: Iterable[RunningBatch]
     gpu_seconds = 0.0
     for queue, tuner in tuners.items():
         seconds_per_weight = tuner.costs.seconds_per_weight or usual_test_seconds
-        gpu_seconds += weight_left[queue] * seconds_per_weight / tuner.level
-    return Estimate(gpu_seconds, usual_test_seconds)
+        gpu_seconds += weight_left[queue] * seconds_per_weight / tuner.concurrency
+    return WorkLeft(gpu_seconds, usual_test_seconds)
 
 
 def next_batch(
@@ -78,7 +79,7 @@ def next_batch(
 
 def can_release(batch: RunningBatch) -> bool:
     """Return whether a batch can give up tests and run on. Any other must be ended to do so."""
-    return framework(batch.queue.work.program.kind).takes_tokens
+    return Trait.TAKES_TOKENS in traits(batch.queue.work.program.kind)
 
 
 def _seconds_left(batch: RunningBatch, elapsed: float) -> float:

@@ -99,10 +99,10 @@ class GpuState:
     free: Memory
     batches: dict[int, RunningBatch] = field(default_factory=dict)
     #: False while it is another sweep's turn on this GPU.
-    ours: bool = True
+    is_our_turn: bool = True
 
     @property
-    def many(self) -> int:
+    def max_concurrency(self) -> int:
         """The concurrency that the cores allow. A waiting CUDA process spins, so it needs one."""
         cores = self.worker.cores // self.worker.gpus_on_host
         spare_cores = cores // _CORES_PER_SPARE_CORE
@@ -110,9 +110,11 @@ class GpuState:
 
     def room(self, concurrency: int) -> int:
         """Return how many more processes fit. The lowest concurrency among them holds for all."""
-        if not self.ours:
+        if not self.is_our_turn:
             return 0
-        limits = [1 if batch.exclusive else batch.tuner.level for batch in self.batches.values()]
+        limits = [
+            1 if batch.exclusive else batch.tuner.concurrency for batch in self.batches.values()
+        ]
         return min([concurrency, *limits]) - len(self.batches)
 
     def can_start(self, now: float) -> bool:

@@ -16,7 +16,7 @@ from cudasan_batch.workers.node.worker import WorkerUpdate
 from cudasan_batch.workers.process.batch import Batch, Ending, ProcessResult
 from cudasan_batch.workers.suites.files import files_of
 
-from .batching import Estimate, can_release, estimate, next_batch, parts_worth_making
+from .batching import WorkLeft, can_release, estimate, next_batch, parts_worth_making
 from .gpus import GpuState, RunningBatch
 from .queue import BatchResult, Need, SuiteQueue
 from .tuner import Tuner
@@ -115,7 +115,7 @@ class Scheduler:
     def tunings(self) -> list[TuningRow]:
         return [tuner.row() for tuner in self._tuners.values()]
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> WorkLeft:
         any_gpu = next(iter(self._gpus.values()))
         tuners = {queue: self._tuner(queue, any_gpu) for queue in self._queues.values()}
         return estimate(tuners, self._running.values())
@@ -149,7 +149,7 @@ class Scheduler:
     def set_unavailable(self, uuids: Collection[str]) -> None:
         """Start nothing on these GPUs, until a later call leaves them out."""
         for gpu in self._gpus.values():
-            gpu.ours = gpu.worker.gpu.uuid not in uuids
+            gpu.is_our_turn = gpu.worker.gpu.uuid not in uuids
 
     def remove_gpu(self, id: int, death: str | None) -> Ended:
         """Remove a GPU, and end the batches that its worker ran.
@@ -251,7 +251,7 @@ class Scheduler:
         gpu_name = gpu.worker.gpu.name
         key = (queue.work.key, gpu_name, fixed_level)
         if key not in self._tuners:
-            level = fixed_level or gpu.many
+            level = fixed_level or gpu.max_concurrency
             is_fixed = bool(fixed_level)
             self._tuners[key] = Tuner(queue.work.key, gpu_name, queue.history, level, is_fixed)
         return self._tuners[key]
@@ -267,7 +267,7 @@ class Scheduler:
 
     def _is_open(self, gpu: GpuState, now: float) -> bool:
         """Return whether some process could start on this GPU now."""
-        if gpu.room(self._fixed_level or gpu.many) <= 0:
+        if gpu.room(self._fixed_level or gpu.max_concurrency) <= 0:
             return False
         if gpu.worker.gpu.exclusive and self._share_listed < 1:
             return False  # Listing may use CUDA, and so take the GPU from a test.
@@ -300,7 +300,7 @@ class Scheduler:
     def _wants_empty_gpu(self, queue: SuiteQueue, gpu: GpuState) -> bool:
         if _needs_whole_gpus(queue.work):
             return True
-        return self._tuner(queue, gpu).level == 1 or self._probe_seconds(queue, gpu) > 0
+        return self._tuner(queue, gpu).concurrency == 1 or self._probe_seconds(queue, gpu) > 0
 
     def _is_locked_out(self, work: Work) -> bool:
         """Return whether a running batch holds a lock that this work needs."""
@@ -338,14 +338,14 @@ class Scheduler:
         return empty[:needed] if len(empty) >= needed else []
 
     def _fits(self, gpu: GpuState, tuner: Tuner) -> bool:
-        if gpu.room(tuner.level) <= 0:
+        if gpu.room(tuner.concurrency) <= 0:
             return False
         on_node = self._gpus_by_node[gpu.node]
         batches_on_node = [batch for each in on_node for batch in each.batches.values()]
         return gpu.has_memory_for(tuner.costs.footprint, batches_on_node)
 
     def _add_batch(
-        self, queue: SuiteQueue, gpus: list[GpuState], work_left: Estimate, now: float
+        self, queue: SuiteQueue, gpus: list[GpuState], work_left: WorkLeft, now: float
     ) -> RunningBatch:
         """Take the queue's next tests, and count them as running on these GPUs."""
         work = queue.work
@@ -357,7 +357,7 @@ class Scheduler:
             request = queue.take_last_half()
         else:
             horizon = work_left.gpu_seconds / self._share_listed / len(self._gpus)
-            processes = tuner.level * len(self._gpus)
+            processes = tuner.concurrency * len(self._gpus)
             request = next_batch(queue, tuner, horizon, work_left.usual_test_seconds, processes)
         batch = RunningBatch(
             id=next(self._batch_ids),
@@ -396,7 +396,7 @@ class Scheduler:
                     continue  # If it gave up all of its tests, it would seem unable to start any.
                 if batch.probe_until and now >= batch.probe_until:
                     yield self._take_back(batch, "since one process has been timed")
-                elif batch.tuner.single and position > 0:
+                elif batch.tuner.one_is_faster and position > 0:
                     yield self._take_back(batch, "since one process is faster than many")
 
     def _split_a_long_batch(self, now: float) -> Iterator[Order]:
@@ -413,7 +413,7 @@ class Scheduler:
         for batch in sorted(useful_parts, key=lambda batch: -useful_parts[batch]):
             is_worth_splitting = useful_parts[batch] > 1 and not batch.queue.requests
             if is_worth_splitting and self._gpus_for(batch.queue, open_gpus):
-                room = sum(max(0, gpu.room(batch.tuner.level)) for gpu in open_gpus)
+                room = sum(max(0, gpu.room(batch.tuner.concurrency)) for gpu in open_gpus)
                 parts = min(useful_parts[batch], room + 1)
                 yield self._take_back(batch, "to fill a GPU", parts=parts)
                 return

@@ -148,12 +148,12 @@ class Tuner:
         stored = [] if fixed else [each for each in history.tunings if each.gpu_name == gpu_name]
 
         #: Whether one process has proved faster than many.
-        self.single = False
+        self.one_is_faster = False
         #: The speed of many processes over that of one, once they have been compared.
         self._speedup: float | None = None
         comparison = last_comparison(stored)
         if comparison and self._has_timings:
-            self.single = comparison.single
+            self.one_is_faster = comparison.single
             self._speedup = comparison.speedup
         self._compared_in_this_run = False
         self.probed = False
@@ -169,9 +169,9 @@ class Tuner:
         self._restart_costs()
 
     @property
-    def level(self) -> int:
+    def concurrency(self) -> int:
         """The number of processes to run at once on one GPU."""
-        if self.single:
+        if self.one_is_faster:
             return 1
         return min(self._many, self._stored_memory_limit, *self._memory_limits.values())
 
@@ -182,12 +182,12 @@ class Tuner:
         return 1
 
     def _restart_costs(self) -> None:
-        expected = self.slowdown(crowded=not self.single) if self._has_timings else None
+        expected = self.slowdown(crowded=not self.one_is_faster) if self._has_timings else None
         self.costs.restart(expected)
 
     def probe_seconds(self, tests: int, weight: float) -> float:
         """Return how long a probe may take, or 0 if the tests that are left are not worth one."""
-        if self.fixed or self.probed or self._speedup or self.level == 1:
+        if self.fixed or self.probed or self._speedup or self.concurrency == 1:
             return 0
         if self._has_timings:
             suite_seconds = weight / self._many
@@ -215,7 +215,7 @@ class Tuner:
 
         The GPU has `present` processes, of which `under_way` have finished a test.
         """
-        if self.single and present == 1:
+        if self.one_is_faster and present == 1:
             self._sample.add(seconds, weight, tests)
             self._review_single()
             return
@@ -248,7 +248,7 @@ class Tuner:
 
     def _choose(self, speed_of_one: float, *, single: bool) -> None:
         self._speedup = (self._speed_of_many or 0) / speed_of_one
-        self.single = single
+        self.one_is_faster = single
         self._compared_in_this_run = True
         self._sample = _Sample()
         self._restart_costs()
@@ -267,16 +267,16 @@ class Tuner:
 
     def _log_concurrency(self, cause: str) -> None:
         message = "%s under %s: %s, so the concurrency is %d"
-        _log.info(message, self._suite, self._tool, cause, self.level)
+        _log.info(message, self._suite, self._tool, cause, self.concurrency)
 
     def row(self) -> TuningRow:
         """Return what later runs need to know. The chosen concurrency comes first in `procs`."""
-        procs = [self.level]
+        procs = [self.concurrency]
         speedups = []
         if self._compared_in_this_run and self._speedup:
             procs = [1, self._many]
             speedups = [1.0, self._speedup]
-            if not self.single:
+            if not self.one_is_faster:
                 procs.reverse()
                 speedups.reverse()
         return TuningRow(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, get_args
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.workers.sanitizer.flags import TOOLS
+from cudasan_batch.workers.sanitizer.checks import TOOLS
 
 from .schema import FailOn
 

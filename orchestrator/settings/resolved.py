@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.workers.frameworks.arguments import is_python
 from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.secrets import is_secret
 from cudasan_batch.workers.model.test import Group
-from cudasan_batch.workers.sanitizer.checks import Checks, Option
-from cudasan_batch.workers.sanitizer.flags import TOOLS, parse_options
+from cudasan_batch.workers.python.programs import is_python
+from cudasan_batch.workers.sanitizer.checks import TOOLS, Checks, Option
+from cudasan_batch.workers.sanitizer.flags import parse_options
 from cudasan_batch.workers.suites.model import Source
 
 from .loading import SettingsFile, find_settings

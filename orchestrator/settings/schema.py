@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Annotated, Any, Literal
 
-from cudasan_batch.workers.frameworks.arguments import inline_code
 from cudasan_batch.workers.frameworks.cases import CASES, PLACEHOLDER
 from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.test import Runner
-from cudasan_batch.workers.sanitizer.flags import TOOLS
+from cudasan_batch.workers.python.programs import inline_code
+from cudasan_batch.workers.sanitizer.checks import TOOLS
 from cudasan_batch.workers.sanitizer.rules import Pattern
 
 Tool = Literal["memcheck", "racecheck", "initcheck", "synccheck"]

@@ -38,7 +38,8 @@ def is_main(branch: str, globs: Iterable[str]) -> bool:
 
 def is_whole(run: RunRow) -> bool:
     """Tell whether a run finished, with all of its tests and no problem."""
-    return run.status == "finished" and not (run.filter or run.problems)
+    has_problem = any(note.is_problem for note in run.remarks or ())
+    return run.status == "finished" and not (run.filter or has_problem)
 
 
 def same_revision(one: RunRow, other: RunRow) -> bool:

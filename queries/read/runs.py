@@ -10,13 +10,7 @@ from cudasan_batch.queries.store.errors import StoreError
 from cudasan_batch.queries.store.files import Directory
 from cudasan_batch.queries.store.layout import LOGS, TABLES
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import (
-    ROW_TYPES,
-    FindingRow,
-    ResultRow,
-    TestId,
-    Verdict,
-)
+from cudasan_batch.queries.store.records import ROW_TYPES, FindingRow, ResultRow, TestId, Verdict
 
 
 @dataclass(frozen=True)

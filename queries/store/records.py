@@ -275,7 +275,7 @@ class FindingRow:
     test_key: int = 0
     #: The closed library of NVIDIA's that it lies wholly inside.
     nvidia_library: str | None = None
-    #: Its fingerprint of version 1, if `fingerprint` is of a later one.
+    #: In an old run, the fingerprint that the first release gave it.
     fingerprint_v1: str | None = None
     #: The fingerprint of a fault that its test was let run past, and that may be its cause.
     after_fault: str | None = None
@@ -309,7 +309,6 @@ class FindingRow:
             kernel=self.kernel,
             file=self.file,
             line=self.line,
-            fingerprint_v1=self.fingerprint_v1 or self.fingerprint,
             after_fault=self.after_fault,
         )
 

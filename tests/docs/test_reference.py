@@ -22,7 +22,7 @@ from cudasan_batch.workers.model.attempt import Pools
 from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python.switches import switches_for
-from cudasan_batch.workers.sanitizer.flags import TOOLS
+from cudasan_batch.workers.sanitizer.checks import TOOLS
 from standins.commands import rows
 from standins.manual import ROOT, page, sources
 from standins.nights import night

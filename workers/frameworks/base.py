@@ -7,7 +7,6 @@ from pathlib import Path
 
 from cudasan_batch.workers.cgroups import usable_cores
 from cudasan_batch.workers.model.errors import Unlistable
-from cudasan_batch.workers.model.finding import Stack
 from cudasan_batch.workers.model.test import Group, Outcome, Program, Test, numbered
 from cudasan_batch.workers.python.programs import files_run_by
 
@@ -117,19 +116,6 @@ class Framework:
     def files(self, program: Program, tests: Sequence[Test]) -> set[str]:
         """Return the files that must not change while these tests are swept."""
         return files_run_by(program.argv, program.cwd)
-
-    # The planner and the worker read the following from every framework. `capabilities`
-    # describes them.
-    takes_tokens = False
-    isolates = False
-    takes_node_ids = False
-    names_suites = False
-
-    def body_of(self, test: Test) -> str | None:
-        return None
-
-    def body_in(self, host_stack: Stack) -> str | None:
-        return None
 
 
 def listing_failed(status: int, output: str) -> Unlistable:

@@ -69,7 +69,6 @@ class Finding:
     kernel: str | None
     file: str | None
     line: int | None
-    fingerprint_v1: str
     #: The fingerprint of a fault that its process was let run past, and that may be its cause.
     after_fault: str | None = None
 

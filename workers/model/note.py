@@ -160,8 +160,8 @@ _REMARKS: dict[str, str] = {
     ),
     NoteKind.TOO_LONG_FOR_BUDGET: "Too long for this budget: {tests}.",
     NoteKind.KERNELS_OVER_BUDGET: (
-        "Some kernels may be unchecked: the budget did not get through {tests} chosen to launch"
-        " every kernel."
+        "Some kernels may be unchecked: the budget did not get through {subject} of {tests} chosen"
+        " to launch every kernel."
     ),
     NoteKind.GPU_INCIDENT: "{detail}",
     NoteKind.MERGED: "Merged from {names}.",

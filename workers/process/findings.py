@@ -9,11 +9,12 @@ from pathlib import Path
 
 import psutil
 
-from cudasan_batch.workers.frameworks.arguments import binary_holds
+from cudasan_batch.workers.frameworks.capabilities import FindsTestsInStacks
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Occurrence
 from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.names import bare_name
+from cudasan_batch.workers.python.programs import binary_holds
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.demangle import demangled
 from cudasan_batch.workers.sanitizer.follow_on import is_memory_fault
@@ -72,10 +73,11 @@ class Annotator:
 
     @cached_property
     def _tests_by_body(self) -> dict[str | None, list[str]]:
-        body_of = framework(self._batch.program.kind).body_of
+        adapter = framework(self._batch.program.kind)
+        assert isinstance(adapter, FindsTestsInStacks), "only such a framework names a body"
         tests = defaultdict(list)
         for test in self._batch.tests:
-            tests[body_of(test)].append(test.name)
+            tests[adapter.body_of(test)].append(test.name)
         return tests
 
     def _with_earlier_fault(self, finding: Finding) -> Finding:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 
 from cudasan_batch.workers.frameworks.base import Ended, Started, Trouble
+from cudasan_batch.workers.frameworks.capabilities import FindsTestsInStacks
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Condition, Occurrence
 from cudasan_batch.workers.model.finding import Finding
@@ -72,8 +73,9 @@ class OutputMonitor:
 
         self._batch = batch
         self._checks = batch.checks
-        self._framework = framework(batch.program.kind)
-        self._read_event = self._framework.event_reader(batch.program, batch.tests)
+        adapter = framework(batch.program.kind)
+        self._read_event = adapter.event_reader(batch.program, batch.tests)
+        self._body_in = adapter.body_in if isinstance(adapter, FindsTestsInStacks) else None
         self._session = Session(tests=self.result.tests, outside=self.result.outside)
         self._follower = Follower(self.parser, self._session)
         self._annotator = Annotator(batch)
@@ -190,7 +192,7 @@ class OutputMonitor:
         expected = checks.expects(place, finding)
         if not expected and self._interrupt_for_record(finding, place):
             return
-        body = self._framework.body_in(finding.record.host_stack)
+        body = self._body_in(finding.record.host_stack) if self._body_in else None
         occurrence, is_new = self._follower.add_finding(
             finding, place, body, counts=not self.stopped
         )

@@ -10,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from cudasan_batch.workers.frameworks.base import TOKENS
-from cudasan_batch.workers.frameworks.registry import framework
+from cudasan_batch.workers.frameworks.capabilities import Trait
+from cudasan_batch.workers.frameworks.registry import framework, traits
 from cudasan_batch.workers.model.attempt import Condition
 from cudasan_batch.workers.model.test import Outcome, Program
 from cudasan_batch.workers.sanitizer.flags import Sanitizer
@@ -99,7 +100,7 @@ def run_batch(
     with contextlib.ExitStack() as stack:
         try:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cudasan-")))
-            if adapter.takes_tokens:
+            if Trait.TAKES_TOKENS in traits(batch.program.kind):
                 stack.enter_context(monitor.tokens.offered_at(scratch / TOKENS))
             libraries = ProcessLibraries(batch.program, checks, sanitizer, inherited, scratch)
             program = adapter.select(libraries.program, batch.tests, scratch)

@@ -16,8 +16,7 @@ from cudasan_batch.workers.sanitizer.follow_on import is_fault
 from cudasan_batch.workers.sanitizer.notices import Notice
 from cudasan_batch.workers.sanitizer.text import TextParser
 
-from .follower import Follower, mark_unchecked, tests_at
-from .follower import Session as Session
+from .follower import Follower, Session, mark_unchecked, tests_at
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.python.hook.cudasan_libraries import LIBRARIES
+from cudasan_batch.workers.python.hook.cudasan_report import REPORT_VARIABLE as REPORT_VARIABLE
 
 from .hook import cudasan_report as events
-from .hook.cudasan_libraries import LIBRARIES
-from .hook.cudasan_report import REPORT_VARIABLE as REPORT_VARIABLE
 from .programs import binary_holds, files_run_by, is_python
 
 

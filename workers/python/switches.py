@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from cudasan_batch.workers.model.attempt import Pools
 from cudasan_batch.workers.model.test import Program
-
-from .hook.cudasan_libraries import (
+from cudasan_batch.workers.python.hook.cudasan_libraries import (
     AUTOTUNE_VARIABLE,
     LIBRARIES,
     POOLS_VARIABLE,
@@ -16,6 +15,7 @@ from .hook.cudasan_libraries import (
     format_ways,
     ways_set_in,
 )
+
 from .programs import binary_holds
 
 #: Only our start-up hook reads the variables whose names start with this.

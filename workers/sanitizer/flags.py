@@ -12,7 +12,6 @@ from difflib import get_close_matches
 from cudasan_batch.workers.model.errors import OptionError, SanitizerError
 
 from .checks import LAUNCH_FILTERS, Checks, Option
-from .checks import TOOLS as TOOLS
 from .releases import leaks_stream_ordered_memory
 
 #: With these changed, the stream could not be read or a defect could pass unseen.

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from cudasan_batch.workers.model.finding import Finding, Frame, Kind, Record, Stack
 from cudasan_batch.workers.model.names import is_ambiguous, library_name, stable_file, stable_name
 
-from .identity_v1 import fingerprint_v1
 from .launchers import in_launcher_library, launched_code
 from .ownership import assert_site, device_site, innermost, is_interpreter, name_of, own_host_frames
 
@@ -115,5 +114,4 @@ def identify(record: Record) -> Finding:
         kernel=name_of(stack[-1]) if shows_kernel else None,
         file=site.file,
         line=site.line,
-        fingerprint_v1=fingerprint_v1(record),
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cudasan_batch.orchestrator.errors import Exit, UsageError
 from cudasan_batch.orchestrator.events import Listener
-from cudasan_batch.orchestrator.execute.target import choose_placement
+from cudasan_batch.orchestrator.execute.placement import choose_placement
 from cudasan_batch.orchestrator.runs.stopping import Stop
 from cudasan_batch.orchestrator.runs.sweep import Sweep, begin_run, first_row
 from cudasan_batch.orchestrator.settings.loading import SettingsFile

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from cudasan_batch.workers.frameworks.arguments import files_run_by, is_python
+from cudasan_batch.workers.python.programs import files_run_by, is_python
 from cudasan_batch.workers.suites.files import (
     LIBRARY_PATH,
     Project,
