@@ -17,9 +17,10 @@ from cudasan_batch.orchestrator.errors import Exit
 
 from .failures import CommandFailed, OutputError, guard_streams, report_failure
 from .fixing import bisect, verify
+from .imports import import_logs
 from .reports import coverage, diff, report, runs, show, summary
 from .sql import query, sql
-from .store import import_logs, merge, prune, upload
+from .store import merge, prune, upload
 from .sweeps import demo, doctor, resume, submit, with_optional_values
 
 
