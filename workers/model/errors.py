@@ -13,6 +13,10 @@ class Unreadable(Exception):
     """A file cannot be imported."""
 
 
+class NotALog(Unreadable):
+    """Nothing in a file suggests that it is, or holds, the log of a test run."""
+
+
 class GpuError(Exception):
     """A GPU is missing or unusable."""
 

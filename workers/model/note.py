@@ -24,6 +24,7 @@ class NoteKind(StrEnum):
     UNFINISHED_PART = "unfinished-part"
     NOTHING_TO_MERGE = "nothing-to-merge"
     NO_PART_HAS_TESTS = "no-part-has-tests"
+    UNREADABLE_LOG = "unreadable-log"
     OLD_PROBLEM = "old-problem"
 
     # What was checked.
@@ -83,6 +84,7 @@ _PROBLEMS: dict[str, str] = {
     NoteKind.UNFINISHED_PART: "run {subject} has not finished: `resume` it, and merge again",
     NoteKind.NOTHING_TO_MERGE: "the store {subject} has no run{detail} to merge",
     NoteKind.NO_PART_HAS_TESTS: "no part has a test",
+    NoteKind.UNREADABLE_LOG: "{subject} could not be read: {detail}",
     NoteKind.OLD_PROBLEM: "{detail}",
 }
 
