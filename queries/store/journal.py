@@ -28,12 +28,21 @@ def as_json(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False, default=to_plain).encode(errors="replace")
 
 
-def encode(entry: Mapping[str, Sequence[object]]) -> bytes:
+def texts_of(entry: Mapping[str, Sequence[object]]) -> list[bytes]:
+    """Return an entry as JSON. Its launch lists, if it has any, are a second text."""
     others = {table: rows for table, rows in entry.items() if table != _LAUNCH_LISTS}
-    body = zlib.compress(as_json(others), level=1)
     if entry.get(_LAUNCH_LISTS):
-        body += zlib.compress(as_json(entry[_LAUNCH_LISTS]), level=1)
+        return [as_json(others), as_json(entry[_LAUNCH_LISTS])]
+    return [as_json(others)]
+
+
+def pack(texts: Sequence[bytes]) -> bytes:
+    body = b"".join(zlib.compress(text, level=1) for text in texts)
     return len(body).to_bytes(_LENGTH_BYTES) + body
+
+
+def encode(entry: Mapping[str, Sequence[object]]) -> bytes:
+    return pack(texts_of(entry))
 
 
 def _read_entry(file: BinaryIO, *, launches: bool) -> Entry | None:
