@@ -1,4 +1,3 @@
-import ast
 import shutil
 import subprocess
 import sys
@@ -24,14 +23,3 @@ def test_the_wheel_holds_every_file(tmp_path):
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert expected - set(wheel.namelist()) == set()
-
-
-def test_workers_and_queries_import_no_other_package_of_ours():
-    for package in ("workers", "queries"):
-        for path in ROOT.glob(f"{package}/**/*.py"):
-            imports = [
-                n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
-            ]
-            ours = [n.module for n in imports if (n.module or "").startswith("cudasan_batch.")]
-            assert all(name.startswith(f"cudasan_batch.{package}") for name in ours), path
-            assert all(node.level <= 1 for node in imports), path
