@@ -185,6 +185,7 @@ class Plan:
         key = template.key
         is_fixture = bool(group.constraints.sets_up or group.constraints.cleans_up)
         runs_again = False
+        runnable = []
         tests_by_treatment: dict[Treatment, dict[str, Test]] = defaultdict(dict)
         self.size += len(group.tests)
         treatments = self._request.treatments(suite, group, tool)
@@ -196,6 +197,7 @@ class Plan:
                     added.settled.append((template, test.name, not_run))
                 continue
             self._with_tests_to_run.add(key)
+            runnable.append(test)
             if not has_result:
                 tests_by_treatment[treatment][test.name] = test
             elif is_fixture:  # The tests that are left after a `resume` need it again.
@@ -203,7 +205,7 @@ class Plan:
                 runs_again = True
         for treatment, tests in tests_by_treatment.items():
             work = self._treated(template, suite, treatment)
-            added.work.append(replace(work, tests=tests, unrecorded=runs_again))
+            added.work.append(replace(work, tests=tests, unrecorded=runs_again, runnable=runnable))
 
     def _why_not_run(
         self, suite: Suite, group: Group, tool: str, test: Test, treatment: Treatment

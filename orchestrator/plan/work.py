@@ -38,6 +38,8 @@ class Work:
     unrecorded: bool = False
     #: The variables of `program` that come from the settings.
     stated_env: frozenset[str] = frozenset()
+    #: All of the group's tests that may run, in order, since one of `tests` may depend on them.
+    runnable: Sequence[Test] = ()
 
     @property
     def suite(self) -> str:

@@ -69,7 +69,9 @@ class Bench:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
         self.env["STANDIN_STATE"] = str(self.state)
         self.env["CUDASAN_LOCK_DIR"] = str(self.state / "locks")  # Every bench has the same GPUs.
-        self.env["PYTEST_ADDOPTS"] = "-p no:hypothesispytest"  # Ours, and slow to load.
+        # These plugins are ours, and take time to load.
+        plugins = ("hypothesispytest", "dependency", "rerunfailures", "timeout")
+        self.env["PYTEST_ADDOPTS"] = " ".join(f"-p no:{name}" for name in plugins)
         if standins:
             self.script(".state/bin/compute-sanitizer", f'exec {shlex.join(SANITIZER)} "$@"')
             self.env.pop("CUDA_VISIBLE_DEVICES", None)

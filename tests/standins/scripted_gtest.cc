@@ -2,7 +2,8 @@
 //   Suite.Case<TAB>step<TAB>step...
 // A step is fail, skip, segv, exit, hang, "sleep MS", "sh COMMAND" (fails if that does),
 // "atexit segv", or a cue for the stand-in sanitizer. A case named Suite.SetUp is not registered:
-// its steps run when that suite is set up.
+// its steps run when that suite is set up. "skip REASON" gives a reason. skip-unprepared and
+// fail-unprepared end the case unless the step prepare has run in its process.
 #include <gtest/gtest.h>
 #include <unistd.h>
 
@@ -13,11 +14,16 @@
 
 using Steps = std::vector<std::string>;
 static std::map<std::string, Steps> set_ups;
+static bool prepared;
 
 static void follow(const Steps& steps) {
   for (const std::string& step : steps) {
     if (step == "fail") ADD_FAILURE();
     else if (step == "skip") GTEST_SKIP();
+    else if (step.rfind("skip ", 0) == 0) GTEST_SKIP() << step.substr(5);
+    else if (step == "prepare") prepared = true;
+    else if (step == "skip-unprepared") { if (!prepared) GTEST_SKIP(); }
+    else if (step == "fail-unprepared") { ASSERT_TRUE(prepared); }
     else if (step == "segv") raise(SIGSEGV);
     else if (step == "exit") exit(0);
     else if (step == "hang") pause();

@@ -43,6 +43,10 @@ class Condition(StrEnum):
     NO_LAUNCHES = "no-launches"
     #: Launches are recorded although the sweep has no coverage, if the sanitizer can do that.
     LAUNCHES = "launches"
+    #: The tests that come before it in its suite run first, in the same process.
+    IN_ORDER = "in-order"
+    #: racecheck does not wait for each launch, so kernels can run side by side.
+    CONCURRENT_LAUNCHES = "concurrent-launches"
 
 
 Conditions = frozenset[Condition]
@@ -78,6 +82,10 @@ class Observation:
     logged_errors: tuple[int, ...] = ()
     launches: Launches | None = None
     doubts: tuple[Doubt, ...] = ()
+    #: It was skipped by a mark, on which no other test has any bearing.
+    skipped_by_mark: bool = False
+    #: It failed, and its framework ran it again by itself.
+    failed_at_first: bool = False
 
     def __reduce__(self) -> tuple[object, ...]:
         """A batch sends thousands, and a dataclass with slots is slow to pickle by default."""
@@ -91,6 +99,8 @@ class Observation:
             self.logged_errors,
             self.launches,
             self.doubts,
+            self.skipped_by_mark,
+            self.failed_at_first,
         )
 
     @property

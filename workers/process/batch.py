@@ -23,11 +23,13 @@ class Batch:
     more_gpus: tuple[str, ...] = ()
     #: The files that it runs, as they were when its tests were listed.
     files: Mapping[str, FileState] = field(default_factory=dict)
+    #: Those of its tests that run only because later ones may depend on them.
+    preceding: frozenset[str] = frozenset()
 
     @property
     def runs_past_faults(self) -> bool:
         """Whether it goes on after a fault. Tests must not share what a killed kernel leaves."""
-        return self.checks.runs_past_faults and len(self.tests) == 1
+        return self.checks.runs_past_faults and len(self.tests) - len(self.preceding) == 1
 
 
 class Ending(Enum):
