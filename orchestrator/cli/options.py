@@ -1,13 +1,17 @@
 """The options that several commands share."""
 
+import os
 import re
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from cudasan_batch.orchestrator.reports.formatting import printable
 from cudasan_batch.queries.store.files import store_directory
+from cudasan_batch.queries.store.location import STORE_NAME, holds_store, project_store
 
 
 class Format(StrEnum):
@@ -27,13 +31,28 @@ def seconds(text: str) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
-DEFAULT_STORE = Path(".cudasan")
+#: This very object stands for a store that was not named. `--store .cudasan` is another.
+DEFAULT_STORE = Path(STORE_NAME)
+
+
+def _store(stated: str | Path) -> Path:
+    if stated is not DEFAULT_STORE:
+        return store_directory(stated)
+    store = store_directory(None)
+    usual = project_store(Path.cwd())
+    if store != usual and holds_store(usual):
+        warning = f"warning: the store in this directory is used, and not the project's {usual}"
+        print(printable(warning), file=sys.stderr)
+    return Path(os.path.relpath(store))
+
+
 StorePath = Annotated[
     Path,
     typer.Option(
         "--store",
         envvar="CUDASAN_STORE",
-        parser=store_directory,
+        parser=_store,
+        show_default=".cudasan beside the settings",
         metavar="DIR|URL",
         help="Where runs are kept: a directory, or s3://BUCKET/PREFIX.",
     ),

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from .errors import StoreError, WriteError
 from .layout import written_aside
+from .location import default_store
 
 
 class Files(Protocol):
@@ -182,11 +183,14 @@ _URL_FILE = "bucket"
 _S3 = re.compile(r"s3:/{1,2}(?P<bucket>[^/]*)(?P<prefix>.*)", re.DOTALL)
 
 
-def store_directory(stated: str | os.PathLike[str], start: Path | None = None) -> Path:
+def store_directory(stated: str | os.PathLike[str] | None, start: Path | None = None) -> Path:
     """Return the local directory of a store.
 
-    `stated` is a directory, which may be relative to `start`, or s3://BUCKET/PREFIX.
+    `stated` is a directory, which may be relative to `start`, or s3://BUCKET/PREFIX. With None, it
+    is the default store of `start`.
     """
+    if stated is None:
+        return default_store((start or Path()).absolute())
     text = os.fspath(stated)
     if address := _S3.fullmatch(text):
         return _bucket_directory(address)

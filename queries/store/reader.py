@@ -15,6 +15,7 @@ from .conversion import columns_of, from_plain
 from .errors import StoreError
 from .files import Directory, Files, bucket_of
 from .layout import FIRST_TABLES, Row
+from .location import holds_store
 from .records import RunRow
 
 T = TypeVar("T")
@@ -64,6 +65,13 @@ class Store:
         if self.bucket and refresh:
             transfer.refresh(self.bucket, self.path)
         self.catalog = Catalog(self.path, self.bucket, warn)
+
+    def check_exists(self) -> None:
+        """Raise StoreError if the store is not there, as when its name is mistyped."""
+        # A bucket's local directory is there as soon as the bucket is named.
+        exists = holds_store(self.path) if self.bucket else self.path.is_dir()
+        if not exists:
+            raise StoreError(f"the store {self.where()} does not exist, so it has no runs")
 
     @property
     def damaged(self) -> dict[str, str]:
