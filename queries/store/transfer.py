@@ -22,6 +22,9 @@ T = TypeVar("T")
 #: This file of a local run holds the stamp of the manifest that the bucket has.
 _IN_BUCKET = "in-bucket"
 
+#: This file of a local run holds the stamp of the manifest whose upload was last begun.
+_UPLOAD_BEGUN = "upload-begun"
+
 #: A stamp starts with this if its run has finished, and so will never change again.
 _FINAL = b"final "
 
@@ -112,6 +115,12 @@ def awaits_upload(run: Path) -> bool:
     return manifest is not None and _stamp(manifest) != Directory(run).read(_IN_BUCKET)
 
 
+def upload_was_begun(run: Path) -> bool:
+    """Tell a run whose upload failed from one that was never meant to leave this machine."""
+    local = Directory(run)
+    return local.read(_UPLOAD_BEGUN) == _stamp(local.read(MANIFEST) or b"")
+
+
 def upload(bucket: Bucket, run: Path, mark: bool = True) -> bool:
     """Send a run, and return whether the bucket lacked it.
 
@@ -127,6 +136,8 @@ def upload(bucket: Bucket, run: Path, mark: bool = True) -> bool:
         bucket.write(f"{name}/{file}", data)
 
     manifest = local.read(MANIFEST) or b""
+    if mark:
+        local.write(_UPLOAD_BEGUN, _stamp(manifest))
     uploaded = bucket.read(f"{name}/{MANIFEST}")
     # A copy from before a `resume` must not replace the finished run.
     lacking = uploaded is None or (uploaded != manifest and not _is_finished(uploaded))

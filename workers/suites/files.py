@@ -113,6 +113,35 @@ class FileState:
     listed_as: Program | None = field(default=None, compare=False)
 
 
+@dataclass(frozen=True)
+class LoadedFile:
+    """A library or a Python module that a process loaded."""
+
+    path: str
+    #: Its signature when it was loaded.
+    signature: tuple[int, ...]
+    #: Its state after the process. Its content is read only then.
+    state: FileState = FileState(None, ())
+    #: Whether a node loaded the copy that it was sent.
+    is_copy: bool = False
+
+    @property
+    def written_ns(self) -> int:
+        """When the file was put there. A copy has the modification time of its original."""
+        _, modified_ns, changed_ns, _ = self.signature
+        return modified_ns if self.is_copy else changed_ns
+
+    @property
+    def was_replaced(self) -> bool:
+        """Whether `state` may be of other content than the process loaded."""
+        return _without_change_time(self.signature) != _without_change_time(self.state.signature)
+
+
+def _without_change_time(signature: tuple[int, ...]) -> tuple[int, ...]:
+    """A new link or a new mode moves the change time, and leaves the content as it is."""
+    return signature[:2] + signature[3:]
+
+
 def signature_of(path: str) -> tuple[int, ...]:
     """Return numbers that change whenever a file does, without reading it."""
     try:
