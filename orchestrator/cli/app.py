@@ -20,8 +20,9 @@ from .fixing import bisect, verify
 from .imports import import_logs
 from .reports import coverage, diff, report, runs, show, summary
 from .sql import query, sql
-from .store import merge, prune, upload
+from .store import merge
 from .sweeps import demo, doctor, resume, submit, with_optional_values
+from .upkeep import prune, upload
 
 
 class _Commands(TyperGroup):

@@ -34,10 +34,13 @@ def tell(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def open_store(path: Path, refresh: bool = True) -> "Store":
+def open_store(path: Path, refresh: bool = True, *, must_exist: bool = True) -> "Store":
     from cudasan_batch.queries.store.reader import Store
 
-    return Store(path, warn, refresh)
+    store = Store(path, warn, refresh)
+    if must_exist:
+        store.check_exists()
+    return store
 
 
 def column_names(record_type: type) -> list[str]:

@@ -225,7 +225,7 @@ def submit(
     files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown)
     request = _request_from(parameters)
     if dry_run:
-        _dry_run(request, open_store(store), format)
+        _dry_run(request, open_store(store, must_exist=False), format)
     with progress_display(verbose) as display:
         result = run_sweep(request, display)
     report_and_exit(result.exit_code, store, result.run_id, format, files)

@@ -55,8 +55,8 @@ class SweepRequest(Resources):
     #: Relative paths, and the search for settings, start here.
     cwd: str = field(default_factory=os.getcwd)
     config: Path | None = None
-    #: A directory, or s3://BUCKET/PREFIX.
-    store: Path | str = Path(".cudasan")
+    #: A directory, or s3://BUCKET/PREFIX. By default, `.cudasan` beside the settings.
+    store: Path | str | None = None
     suites: tuple[str, ...] = ()
     tools: tuple[str, ...] = _repeated_as("--tool", default=())
     kind: str | None = _repeated_as("--kind", default=None)

@@ -1,5 +1,6 @@
 """Removes old logs or whole runs."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -18,9 +19,8 @@ class PruneTarget:
         return self.name == f"runs/{self.run_id}"
 
 
-def _runs_old_enough(store: Store, older_than: timedelta, keep: int) -> list[str]:
-    run_ids = sorted([*store.catalog.runs, *store.damaged])
-    candidates = run_ids[: max(0, len(run_ids) - keep)]
+def _runs_old_enough(store: Store, older_than: timedelta) -> list[str]:
+    candidates = sorted([*store.catalog.runs, *store.damaged])
     if not older_than:  # Then even a run from a clock that was ahead is old enough.
         return candidates
     cutoff = datetime.now(UTC).replace(tzinfo=None) - older_than
@@ -35,12 +35,14 @@ def _runs_old_enough(store: Store, older_than: timedelta, keep: int) -> list[str
     return list(filter(is_old, candidates))
 
 
-def choose(store: Store, older_than: timedelta, keep: int, whole_runs: bool) -> list[PruneTarget]:
-    """Choose what to remove. Live runs and the latest `keep` runs are always left alone."""
+def choose(
+    store: Store, older_than: timedelta, spared: Container[str], *, whole_runs: bool
+) -> list[PruneTarget]:
+    """Choose what to remove. Live runs and the `spared` ones are always left alone."""
     targets = []
-    for run_id in _runs_old_enough(store, older_than, keep):
+    for run_id in _runs_old_enough(store, older_than):
         run = f"runs/{run_id}"
-        if is_live(store.path / run) is not False:
+        if run_id in spared or is_live(store.path / run) is not False:
             continue
         inside = store.files.names(run)
         name = run if whole_runs else f"{run}/{LOGS}"

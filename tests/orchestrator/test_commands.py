@@ -38,6 +38,7 @@ RECORDINGS = DATA / "recordings" / "2025.3"
 
 
 def test_sql_works_on_an_empty_store_and_explains_mistakes(bench):
+    bench.store.mkdir()
     assert bench.json("sql", "SELECT count(*) AS n FROM results") == [{"n": 0}]
     assert bench.run("sql", "FROM runs")[1] == ""
     errors = bench.run("sql", "FROM nonsense", code=2)[1]
@@ -75,6 +76,7 @@ def test_sql_takes_files_standard_input_and_parameters_and_writes_files(bench):
 
 
 def test_users_add_their_own_queries(bench):
+    bench.store.mkdir()
     bench.write(
         "cudasan-queries/mine.sql", "-- Doubles it.\n-- $n = 2\nSELECT 2 * $n::INTEGER AS twice"
     )

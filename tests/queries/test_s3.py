@@ -109,7 +109,7 @@ def test_an_upload_that_is_killed_shows_nothing_and_can_be_repeated(fleet, file)
         return cut
 
     fleet.relay.cuts = kill
-    with fleet.bench.start("upload", "--store", fleet.url) as process:
+    with fleet.bench.start("upload", run.run_id, "--store", fleet.url) as process:
         assert process.wait() == -9
     fleet.relay.cuts = lambda piece: False
     assert fleet.runs_elsewhere() == []

@@ -10,7 +10,7 @@ from cudasan_batch.workers.model.finding import Finding
 from cudasan_batch.workers.model.gpu import Memory
 from cudasan_batch.workers.model.test import Outcome, Program, Test
 from cudasan_batch.workers.sanitizer.checks import Checks
-from cudasan_batch.workers.suites.files import FileState
+from cudasan_batch.workers.suites.files import FileState, LoadedFile
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,8 @@ class ProcessResult:
     flooded: bool = False
     recorded_launches: bool = False
     changed_file: str | None = None
+    #: The project's libraries and Python modules that it loaded.
+    loaded: list[LoadedFile] = field(default_factory=list)
     flags: tuple[str, ...] = ()
     libraries: LibraryUse = field(default_factory=LibraryUse)
     #: With `Ending.WRONG_CONDITIONS`, the condition that its last tests need.

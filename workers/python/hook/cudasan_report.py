@@ -14,6 +14,7 @@ TEST_VARIABLE = "CUDASAN_TEST"
 STARTED = "started"  # The subject is "Python".
 IMPORTED = "imported"
 LOADED = "loaded"  # The subject is the path of a native library.
+READ = "read"  # The subject is a JSON list of a file of code and its signature at the time.
 POOL_PICKED = "pool-picked"
 CONFIGS_LEFT_OUT = "configs-left-out"
 UNRECOGNISED = "unrecognised"
