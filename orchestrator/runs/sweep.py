@@ -20,7 +20,7 @@ from cudasan_batch.orchestrator.execute.turns import Turns
 from cudasan_batch.orchestrator.schedule.scheduler import Scheduler
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import RunRow, Verdict
+from cudasan_batch.queries.store.records import RunRow, SilenceRule, Verdict
 from cudasan_batch.queries.store.writer import RunWriter, utc_now
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.note import Note, NoteKind
@@ -61,6 +61,10 @@ def first_row(request: ResolvedSettings) -> RunRow:
         submitted=submitted(request),
         coverage=request.coverage,
         environment=_recorded_environment(request.settings.record_env),
+        silenced=[
+            SilenceRule(call=rule.call, error=rule.pattern.error, library=rule.library)
+            for rule in request.settings.silence
+        ],
     )
 
 
@@ -203,9 +207,11 @@ class Sweep:
     def _last_row(self) -> RunRow:
         """Return the run's row with all that the sweep has measured, and no verdict yet."""
         settings = self._request.settings
+        keeping_pools = (work.suite for work in self._planner.plan.work if work.checks.keep_pools)
         run = replace(
             self._writer.run,
             fail_on_flaky=settings.fail_on_flaky,
+            pools_kept=sorted({*(self._writer.run.pools_kept or ()), *keeping_pools}),
             gate=gate_rules(settings, self._request.fail_on),
         )
         if self._planner.chosen:

@@ -44,6 +44,13 @@ class SuppressionUse:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SilenceRule:
+    call: str | None = None
+    error: str | None = None
+    library: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class TimeSpent:
     part: str
     seconds: float
@@ -122,7 +129,7 @@ class RunRow:
     #: The fingerprints that failed the gate.
     failing: Sequence[str] | None = None
     fail_on_flaky: bool | None = None
-    #: Whether tracked files differed from the commit.
+    #: Whether tracked files differed from the commit, or there were untracked source files.
     git_dirty: bool | None = None
     commit_time: datetime | None = None
     #: The number of commits up to it, unless the checkout was shallow.
@@ -159,6 +166,16 @@ class RunRow:
     submitted: Submitted | None = None
     #: Every note, problems included. `problems` and `notes` have their sentences, for users' SQL.
     remarks: Sequence[Note] | None = None
+    #: Its commit and that commit's latest ancestors, in short, if git had them.
+    ancestors: Sequence[str] | None = None
+    #: The time after which no ancestor is missing there. None if none is missing at all.
+    ancestors_since: datetime | None = None
+    #: The first few source files that git neither tracked nor ignored.
+    untracked_sources: Sequence[str] | None = None
+    #: The suites in which `keep_pools` left the pool allocators on.
+    pools_kept: Sequence[str] | None = None
+    #: The `[[silence]]` rules.
+    silenced: Sequence[SilenceRule] | None = None
 
     def with_remarks(self, remarks: Iterable[Note]) -> Self:
         """Return this row with these notes in place of its own."""
