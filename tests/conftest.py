@@ -8,6 +8,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from cudasan_batch.orchestrator.runs.ci_run import CI_RUN_VARIABLES
 from cudasan_batch.workers.model.errors import GpuError
 from cudasan_batch.workers.node.gpus import visible_gpus
 from standins.bench import Bench
@@ -15,6 +16,9 @@ from standins.bench import Bench
 # Container images often set this, and each program that a test starts would then compile afresh.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+# The runs that the tests make are of no CI run, wherever the tests themselves run.
+for variable in CI_RUN_VARIABLES:
+    os.environ.pop(variable, None)
 gc.set_threshold(20_000)  # As the command has it.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

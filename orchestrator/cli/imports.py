@@ -34,6 +34,7 @@ def import_logs(
 ) -> None:
     """Store existing text logs or XML reports as one run."""
     from cudasan_batch.orchestrator.runs import storing
+    from cudasan_batch.orchestrator.runs.ci_run import current_ci_run
     from cudasan_batch.orchestrator.runs.imports import read_logs, store_logs
     from cudasan_batch.orchestrator.runs.provenance import repository_root
     from cudasan_batch.orchestrator.settings.loading import find_settings
@@ -43,6 +44,7 @@ def import_logs(
     settings = find_settings(config).parse()
     run = RunRow(
         started_at=utc_now(),
+        ci_run=current_ci_run(),
         label=label or settings.label,
         git_commit=commit,
         git_branch=branch,

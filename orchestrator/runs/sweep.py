@@ -26,6 +26,7 @@ from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.secrets import MASK, is_secret
 
+from .ci_run import current_ci_run
 from .comparison import History
 from .conclusion import RunFacts, conclude, gate_rules
 from .loop import EarlyEnd, Loop, SweepState
@@ -56,6 +57,8 @@ def first_row(request: ResolvedSettings) -> RunRow:
         root=repository_root(request.file.root),
         tools=request.tools,
         filter=request.narrowing,
+        unsharded_filter=request.unsharded_narrowing,
+        ci_run=current_ci_run(),
         shard=str(request.shard) if request.shard else None,
         baseline=request.flags.baseline,
         submitted=submitted(request),

@@ -137,12 +137,16 @@ class ResolvedSettings:
     @property
     def narrowing(self) -> str | None:
         """Return the arguments that make this run cover only a part of a suite, if any do."""
+        words = [self.unsharded_narrowing, self.shard.flag if self.shard else None]
+        return " ".join(word for word in words if word) or None
+
+    @property
+    def unsharded_narrowing(self) -> str | None:
+        """Return those of the arguments that all shards of a sweep have in common."""
         words = [*self.flags.filters, *(f"--exclude {each}" for each in self.flags.exclude)]
         if not words:
             words = [*self._partial_suites, *self.choice.names]
         words += self.choosing
-        if self.shard:
-            words.append(self.shard.flag)
         return " ".join(words) or None
 
     @property

@@ -90,13 +90,22 @@ def _problem(sentence: str, run: Row) -> Note:
     return Note(NoteKind.OLD_PROBLEM, detail=sentence)
 
 
+def _unsharded_filter(run: Row) -> str | None:
+    """The shard's flag came last in a filter."""
+    text: str = run.get("filter") or ""
+    if run.get("shard"):
+        text = text.removesuffix(f"--shard {run['shard']}").rstrip()
+    return text or None
+
+
 def todays_run(run: Row) -> Row:
     """Return a row of `runs` with its remarks. `set_failing` adds what takes its findings."""
     if _NEW_COLUMN["runs"] in run:
         return run
     problems = [_problem(sentence, run) for sentence in run.get("problems") or ()]
     notes = [_note(sentence) for sentence in run.get("notes") or ()]
-    return run | {"remarks": [asdict(note) for note in [*problems, *notes]]}
+    remarks = [asdict(note) for note in [*problems, *notes]]
+    return run | {"remarks": remarks, "unsharded_filter": _unsharded_filter(run)}
 
 
 # Commands.

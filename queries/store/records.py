@@ -176,6 +176,10 @@ class RunRow:
     pools_kept: Sequence[str] | None = None
     #: The `[[silence]]` rules.
     silenced: Sequence[SilenceRule] | None = None
+    #: The CI run that made it. A retried job belongs to the same one.
+    ci_run: str | None = None
+    #: What `filter` would be if the run were no shard.
+    unsharded_filter: str | None = None
 
     def with_remarks(self, remarks: Iterable[Note]) -> Self:
         """Return this row with these notes in place of its own."""

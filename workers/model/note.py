@@ -23,6 +23,10 @@ class NoteKind(StrEnum):
     SHARDS_DIFFER = "shards-differ"
     UNFINISHED_PART = "unfinished-part"
     NOTHING_TO_MERGE = "nothing-to-merge"
+    PART_OF_OTHER_CI_RUN = "part-of-other-ci-run"
+    PART_OF_OTHER_BUILD = "part-of-other-build"
+    PART_USED_BEFORE = "part-used-before"
+    CHANGE_OVER_BUDGET = "change-over-budget"
     NO_PART_HAS_TESTS = "no-part-has-tests"
     UNREADABLE_LOG = "unreadable-log"
     OLD_PROBLEM = "old-problem"
@@ -59,6 +63,8 @@ class NoteKind(StrEnum):
     # How the run went.
     GPU_INCIDENT = "gpu-incident"
     MERGED = "merged"
+    EARLIER_TRIES = "earlier-tries"
+    BUILT_SEPARATELY = "built-separately"
     OLD_NOTE = "old-note"
 
 
@@ -83,6 +89,19 @@ _PROBLEMS: dict[str, str] = {
     NoteKind.SHARDS_DIFFER: "the other runs listed other tests than run {subject}",
     NoteKind.UNFINISHED_PART: "run {subject} has not finished: `resume` it, and merge again",
     NoteKind.NOTHING_TO_MERGE: "the store {subject} has no run{detail} to merge",
+    NoteKind.PART_OF_OTHER_CI_RUN: (
+        "run {subject} ({detail}) is of another CI run, and was not merged: run that job again"
+    ),
+    NoteKind.PART_OF_OTHER_BUILD: (
+        "run {subject} ({detail}) checked another build, and was not merged: run that job again"
+    ),
+    NoteKind.PART_USED_BEFORE: (
+        "run {subject} ({detail}) belongs to an earlier merge, and was not merged: run that job"
+        " again"
+    ),
+    NoteKind.CHANGE_OVER_BUDGET: (
+        "the budget did not get through {subject} of {tests} that the change can affect"
+    ),
     NoteKind.NO_PART_HAS_TESTS: "no part has a test",
     NoteKind.UNREADABLE_LOG: "{subject} could not be read: {detail}",
     NoteKind.OLD_PROBLEM: "{detail}",
@@ -167,6 +186,8 @@ _REMARKS: dict[str, str] = {
     ),
     NoteKind.GPU_INCIDENT: "{detail}",
     NoteKind.MERGED: "Merged from {names}.",
+    NoteKind.EARLIER_TRIES: "Some jobs were retried. What {names} found still counts.",
+    NoteKind.BUILT_SEPARATELY: "The jobs of this CI run each made their own build of the commit.",
     NoteKind.OLD_NOTE: "{detail}",
 }
 
