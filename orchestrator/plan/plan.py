@@ -183,6 +183,7 @@ class Plan:
         """Plan one group under one tool. The tests that are treated alike become one work."""
         template = self._work_without_tests(listing, suite, group, tool)
         key = template.key
+        accepted_skips = replace(template, skip_accepted=True)
         is_fixture = bool(group.constraints.sets_up or group.constraints.cleans_up)
         runs_again = False
         runnable = []
@@ -194,7 +195,9 @@ class Plan:
             not_run = self._why_not_run(suite, group, tool, test, treatment)
             if not_run:
                 if not has_result:
-                    added.settled.append((template, test.name, not_run))
+                    is_accepted = treatment.skip or not_run.reason == _LEFT_OUT
+                    work = accepted_skips if is_accepted else template
+                    added.settled.append((work, test.name, not_run))
                 continue
             self._with_tests_to_run.add(key)
             runnable.append(test)
@@ -257,6 +260,7 @@ class Plan:
             checks=replace(checks, timeout=treatment.timeout),
             isolate=treatment.isolate or Trait.ISOLATES in traits(program.kind),
             stated_env=frozenset(stated),
+            known_failure=treatment.known_failure,
             after=[],
             needs=[],
         )

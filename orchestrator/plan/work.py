@@ -40,6 +40,10 @@ class Work:
     stated_env: frozenset[str] = frozenset()
     #: All of the group's tests that may run, in order, since one of `tests` may depend on them.
     runnable: Sequence[Test] = ()
+    #: Whether its tests are skipped because the settings say so.
+    skip_accepted: bool = False
+    #: Why its tests may fail, if an override says so.
+    known_failure: str | None = None
 
     @property
     def suite(self) -> str:

@@ -38,6 +38,7 @@ class Treatment:
     env: tuple[tuple[str, str], ...] = ()
     #: The arguments that overrides add.
     sanitizer_args: tuple[str, ...] = ()
+    known_failure: str | None = None
 
 
 def _first_set(*values: Any) -> Any:
@@ -355,4 +356,5 @@ class ResolvedSettings:
             timeout=timeout,
             env=tuple(env.items()),
             sanitizer_args=tuple(sanitizer_args),
+            known_failure=_first_set(*(each.known_failure for each in overrides)),
         )

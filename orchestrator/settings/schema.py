@@ -140,6 +140,7 @@ class Override:
     suite: str = "*"
     tool: Tool | None = None
     skip: str | None = None
+    known_failure: str | None = None
     isolate: bool | None = None
     timeout: Seconds | None = None
     env: dict[str, str] = field(default_factory=dict)
@@ -148,6 +149,8 @@ class Override:
     def __post_init__(self) -> None:
         if self.skip == "":
             raise ValueError("needs a reason as the value of skip")
+        if self.known_failure is not None and not self.known_failure.strip():
+            raise ValueError("needs a reason as the value of known_failure")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,6 +178,7 @@ class Suppression:
     reason: str
     name: str | None = None
     expires: date | None = None
+    lines: Count | None = None
     fingerprint: str | None = None
     kind: str | None = None
     function: str | None = None
@@ -187,6 +191,8 @@ class Suppression:
     def __post_init__(self) -> None:
         if not self.reason.strip():
             raise ValueError("needs a reason")
+        if self.lines and not self.fingerprint:
+            raise ValueError("needs fingerprint, since it has lines")
         if not self.conditions:
             raise ValueError(
                 "needs fingerprint, kind, function, file, library, nvidia_library, test or suite"
@@ -194,7 +200,7 @@ class Suppression:
 
     @property
     def conditions(self) -> dict[str, str]:
-        return _stated_keys(self, ignoring=("reason", "name", "expires"))
+        return _stated_keys(self, ignoring=("reason", "name", "expires", "lines"))
 
 
 @dataclass(frozen=True, kw_only=True)

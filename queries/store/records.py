@@ -41,6 +41,18 @@ class SuppressionUse:
     expires: str | None = None
     expired: bool = False
     uses: int = 0
+    #: As in the rule.
+    fingerprint: str | None = None
+    lines: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AcceptedLines:
+    """On how many lines a defect that is suppressed by its fingerprint may show, and did show."""
+
+    fingerprint: str
+    accepted: int
+    shown: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,6 +192,9 @@ class RunRow:
     ci_run: str | None = None
     #: What `filter` would be if the run were no shard.
     unsharded_filter: str | None = None
+    accepted_lines: Sequence[AcceptedLines] | None = None
+    #: Under `--fail-on new`, the keys of the tests that failed as they did in the baseline.
+    failed_before: Sequence[int] | None = None
 
     def with_remarks(self, remarks: Iterable[Note]) -> Self:
         """Return this row with these notes in place of its own."""
@@ -264,6 +279,14 @@ class ResultRow:
     invocation: Invocation | None = None
     #: Every try, in order. None stands for the one usual try that the other columns describe.
     tries: Sequence[AttemptRow] | None = None
+    #: Whether it was skipped because the settings say so.
+    skip_accepted: bool | None = None
+    #: Whether pool allocators were left on, under a tool from which they hide defects.
+    pools_kept: bool | None = None
+    #: The reason that an `[[override]]` gives for why it may fail.
+    known_failure: str | None = None
+    #: Whether it failed, crashed or timed out, and nothing but that kept it from being checked.
+    own_failure: bool | None = None
 
     @property
     def id(self) -> TestId:

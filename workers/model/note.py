@@ -17,6 +17,7 @@ class NoteKind(StrEnum):
     UNKNOWN_SUITE = "unknown-suite"
     UNEXERCISED_SUITE = "unexercised-suite"
     MISSING_SUITES = "missing-suites"
+    MANY_SKIPPED = "many-skipped"
     BUDGET_TOO_SHORT = "budget-too-short"
     MISSING_SHARD = "missing-shard"
     MISSING_SHARDS = "missing-shards"
@@ -30,6 +31,18 @@ class NoteKind(StrEnum):
     NO_PART_HAS_TESTS = "no-part-has-tests"
     UNREADABLE_LOG = "unreadable-log"
     OLD_PROBLEM = "old-problem"
+
+    # Less checking than in the baseline.
+    SUITES_GONE = "suites-gone"
+    TOOL_DROPPED = "tool-dropped"
+    TESTS_GONE = "tests-gone"
+    NEWLY_SKIPPED = "newly-skipped"
+    NEWLY_WITHOUT_CUDA = "newly-without-cuda"
+    NEWLY_INCOMPLETE = "newly-incomplete"
+    NEWLY_POOLED = "newly-pooled"
+    NARROWER_FLAGS = "narrower-flags"
+    NEWLY_SILENCED = "newly-silenced"
+    FEWER_KERNELS = "fewer-kernels"
 
     # What was checked.
     NO_LEAK_CHECK = "no-leak-check"
@@ -83,6 +96,10 @@ _PROBLEMS: dict[str, str] = {
     NoteKind.MISSING_SUITES: (
         "{suites} of the last full run did not run (removed_suites accepts that)"
     ),
+    NoteKind.MANY_SKIPPED: (
+        "over a tenth of {subject} is newly skipped: {tests}"
+        " (an [[override]] with skip accepts that)"
+    ),
     NoteKind.BUDGET_TOO_SHORT: "the budget is too short: it ended before any test was checked",
     NoteKind.MISSING_SHARD: "shard {names} of {number} is missing for {subject}",
     NoteKind.MISSING_SHARDS: "shards {names} of {number} are missing for {subject}",
@@ -105,6 +122,20 @@ _PROBLEMS: dict[str, str] = {
     NoteKind.NO_PART_HAS_TESTS: "no part has a test",
     NoteKind.UNREADABLE_LOG: "{subject} could not be read: {detail}",
     NoteKind.OLD_PROBLEM: "{detail}",
+}
+
+#: Each of these is a clause of the verdict's line. `names` has a few of the `number` in all.
+_LESS_CHECKING: dict[str, str] = {
+    NoteKind.SUITES_GONE: "{suites} did not run ({examples})",
+    NoteKind.TOOL_DROPPED: "{subject} no longer checked {examples}",
+    NoteKind.TESTS_GONE: "the listing lost {tests} ({examples})",
+    NoteKind.NEWLY_SKIPPED: "{tests} began to skip ({examples}: {detail})",
+    NoteKind.NEWLY_WITHOUT_CUDA: "{tests} no longer made a CUDA call ({examples})",
+    NoteKind.NEWLY_INCOMPLETE: "{tests} became incomplete ({examples}: {detail})",
+    NoteKind.NEWLY_POOLED: "{tests} newly ran with pool allocators on ({examples})",
+    NoteKind.NARROWER_FLAGS: "{subject} had narrower flags ({examples})",
+    NoteKind.NEWLY_SILENCED: "more API errors were silenced ({examples})",
+    NoteKind.FEWER_KERNELS: "the tests stopped launching {kernels} ({examples})",
 }
 
 _REMARKS: dict[str, str] = {
@@ -191,8 +222,11 @@ _REMARKS: dict[str, str] = {
     NoteKind.OLD_NOTE: "{detail}",
 }
 
+_TEMPLATES = _PROBLEMS | _LESS_CHECKING | _REMARKS
+
 #: How many of a note's names its sentence shows.
 _NAMES_SHOWN = 20
+EXAMPLES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -215,13 +249,25 @@ class Note:
         return self.kind in _PROBLEMS
 
     @property
+    def is_less_checking(self) -> bool:
+        return self.kind in _LESS_CHECKING
+
+    @property
+    def _examples(self) -> str:
+        shown = self.names[:EXAMPLES_SHOWN]
+        more = (self.number or len(self.names)) - len(shown)
+        return ", ".join(shown) + (f" and {more:,} more" if more > 0 else "")
+
+    @property
     def sentence(self) -> str:
-        template = _PROBLEMS.get(self.kind) or _REMARKS.get(self.kind) or self.kind
+        template = _TEMPLATES.get(self.kind, self.kind)
         return template.format(
             subject=self.subject,
             names=listed(self.names, _NAMES_SHOWN),
             number=self.number,
             detail=self.detail or "",
             tests=count(self.number or 0, "test"),
+            kernels=count(self.number or 0, "kernel"),
+            examples=self._examples,
             suites=count(len(self.names), "suite"),
         )
