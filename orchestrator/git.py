@@ -118,8 +118,7 @@ class Git:
         if not id:
             return None
         seconds_and_id = self.ask("rev-list", "--timestamp", "-1", id, "--") or "0"
-        seconds = int(seconds_and_id.split()[0])
-        time = datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None)
+        time = _utc(int(seconds_and_id.split()[0]))
         depth = self.ask("rev-list", "--count", id, "--") if self._has_whole_history else None
         return Commit(id, time, int(depth) if depth else None)
 
@@ -128,8 +127,25 @@ class Git:
         header = (self.ask("cat-file", "commit", id) or "").partition("\n\n")[0]
         return [line.split()[1] for line in header.splitlines() if line.startswith("parent ")]
 
+    def ancestry(self, id: str, limit: int) -> tuple[list[str], datetime | None]:
+        """Return a commit and its latest ancestors, and the time after which none is missing.
+
+        The time is None if these are all of its ancestors.
+        """
+        lines = self.run("rev-list", "--timestamp", f"--max-count={limit}", id, "--").splitlines()
+        times = {commit: int(seconds) for seconds, commit in map(str.split, lines)}
+        if self._has_whole_history and len(times) < limit:
+            return list(times), None
+        oldest = next(reversed(times))
+        return list(dict.fromkeys([*times, *self.parents(oldest)])), _utc(times[oldest])
+
+    def untracked_files(self) -> list[str]:
+        """Return the files below this directory that git neither tracks nor ignores."""
+        listed = self.output("ls-files", "--others", "--exclude-standard", "-z") or ""
+        return listed.split("\0")[:-1]
+
     def is_dirty(self) -> bool:
-        """Untracked files do not count, since builds, reports and the store are untracked."""
+        """Tell whether tracked files differ from the commit."""
         tracked_only = ("--untracked-files=no", "--ignore-submodules=untracked")
         return bool(self.ask("status", "--porcelain", *tracked_only))
 
@@ -155,6 +171,10 @@ class Git:
             return self.resolve(ref) == id
         _oldest, *its_parents = later.splitlines()[-1].split()
         return its_parents[:1] == [id]
+
+
+def _utc(seconds: int) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None)
 
 
 def _branch_name(ref: str) -> str:

@@ -15,8 +15,15 @@ from typing import Any
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git
 from cudasan_batch.orchestrator.settings.request import SweepRequest
+from cudasan_batch.queries.history.ancestry import ANCESTOR_DIGITS
 from cudasan_batch.queries.history.branches import USUAL_MAIN_BRANCHES, Commit, is_main
 from cudasan_batch.queries.store.records import RunRow
+
+from .untracked import untracked_sources
+
+#: How many of its commit's ancestors a run lists. Earlier runs list the ones before those.
+_ANCESTORS_LISTED = 200
+_UNTRACKED_SOURCES_LISTED = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,6 +225,21 @@ def _main_branch_through(git: Git, commit: Commit, mains: Mapping[str, str]) -> 
     return next((name for ref, name in mains.items() if git.was_tip_of(commit.id, ref)), None)
 
 
+def _with_ancestors(run: RunRow, git: Git) -> RunRow:
+    id = git.resolve(run.git_commit) if run.git_commit else None
+    if not id:
+        return run
+    ids, since = git.ancestry(id, _ANCESTORS_LISTED)
+    return replace(run, ancestors=[each[:ANCESTOR_DIGITS] for each in ids], ancestors_since=since)
+
+
+def _with_state_of_tree(run: RunRow, git: Git) -> RunRow:
+    untracked = untracked_sources(git)[:_UNTRACKED_SOURCES_LISTED]
+    # A file's name need not be valid text.
+    names = [os.fsencode(name).decode(errors="replace") for name in untracked]
+    return replace(run, git_dirty=bool(names) or git.is_dirty(), untracked_sources=names)
+
+
 def with_provenance(
     run: RunRow, git: Git, flags: SweepRequest, main_branches: Sequence[str]
 ) -> RunRow:
@@ -232,19 +254,18 @@ def with_provenance(
     default_branch = job.default_branch or git.default_branch()
     globs = main_branches or ([default_branch] if default_branch else USUAL_MAIN_BRANCHES)
     mains = {ref: name for ref, name in git.branches().items() if is_main(name, globs)}
-    branch = (
-        flags.branch
-        or git.ask("branch", "--show-current")
-        or job.branch
-        or _main_branch_through(git, commit, mains)
-    )
+    checked_out = git.ask("branch", "--show-current") or job.branch
+    if head and commit.time and commit.id != head.id and not job.target:
+        checked_out = None  # `--commit` names another commit, which need not be of that branch.
+    branch = flags.branch or checked_out or _main_branch_through(git, commit, mains)
 
     # A build that patches its tree vouches for it by stating the commit.
-    dirty = git.is_dirty() if head and not flags.commit else None
+    if head and not flags.commit:
+        run = _with_state_of_tree(run, git)
     # A pull request from a fork is often of a branch named main.
     is_pull_request = job.target and not flags.branch
     on_main: bool | None
-    if dirty or is_pull_request:
+    if run.git_dirty or is_pull_request:
         on_main = False
     elif branch:
         on_main = is_main(branch, globs)
@@ -257,11 +278,11 @@ def with_provenance(
         run,
         git_commit=commit.id,
         git_branch=branch,
-        git_dirty=dirty,
         commit_time=commit.time,
         commit_depth=commit.depth,
         on_main=on_main,
         main_branches=list(globs),
     )
+    run = _with_ancestors(run, git)
     base_branch, base = _base(git, run, job, mains)
     return _with_base(run, base_branch, _stated_base(git, flags.base) if flags.base else base)

@@ -8,10 +8,23 @@ from fnmatch import fnmatchcase
 
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.workers.model.note import NoteKind
+
+from .ancestry import of_ancestors
 
 USUAL_MAIN_BRANCHES = ("main", "master")
 
+_LACKS_A_PART = frozenset(
+    {
+        NoteKind.UNFINISHED_PART,
+        NoteKind.MISSING_SHARD,
+        NoteKind.MISSING_SHARDS,
+        NoteKind.NOTHING_TO_MERGE,
+    }
+)
+
 #: The runs of each main branch in the order of their commits, the branch with most runs first.
+#: The branch is None in a project whose runs tell none.
 MainHistories = dict[str | None, list[RunRow]]
 
 
@@ -40,6 +53,14 @@ def is_whole(run: RunRow) -> bool:
     """Tell whether a run finished, with all of its tests and no problem."""
     has_problem = any(note.is_problem for note in run.remarks or ())
     return run.status == "finished" and not (run.filter or has_problem)
+
+
+def is_finished(run: RunRow) -> bool:
+    """Tell whether a run came to its verdict and, if it is a merge, so did all of its parts."""
+    problems = {note.kind for note in run.remarks or () if note.is_problem}
+    # An old merge has only the sentences of its problems, any of which may be of a part.
+    may_lack_a_part = run.source == "merge" and NoteKind.OLD_PROBLEM in problems
+    return run.status == "finished" and not (may_lack_a_part or problems & _LACKS_A_PART)
 
 
 def same_revision(one: RunRow, other: RunRow) -> bool:
@@ -91,7 +112,7 @@ def without_merged_parts(runs: Sequence[RunRow]) -> list[RunRow]:
 
 
 def _main_histories(runs: Sequence[RunRow]) -> MainHistories:
-    """Group runs by main branch. Those that tell no branch join the one with most runs."""
+    """Group runs by main branch. Sweeps that tell no branch join the one with most runs."""
     stated = (run.main_branches for run in reversed(runs) if run.main_branches)
     globs = next(stated, USUAL_MAIN_BRANCHES)
     by_branch: MainHistories = defaultdict(list)
@@ -101,8 +122,11 @@ def _main_histories(runs: Sequence[RunRow]) -> MainHistories:
             by_branch[run.git_branch or None].append(run)
     nameless = by_branch.pop(None, [])
     ranked = sorted(by_branch, key=lambda branch: -len(by_branch[branch]))
-    if ranked and nameless:
-        by_branch[ranked[0]] = sorted(by_branch[ranked[0]] + nameless, key=lambda run: run.run_id)
+    if not ranked:
+        return {None: _in_commit_order(nameless)} if nameless else {}
+    # Logs of which nothing is told may come from any branch.
+    joining = [run for run in nameless if run.source != "import" or run.git_commit]
+    by_branch[ranked[0]] = sorted(by_branch[ranked[0]] + joining, key=lambda run: run.run_id)
     return {branch: _in_commit_order(by_branch[branch]) for branch in ranked}
 
 
@@ -179,23 +203,26 @@ def _predecessors(run: RunRow, earlier: list[RunRow], *, retries: bool) -> list[
     own = next((each for each in mains.values() if any(r is run for r in each)), None)
     if run.against:
         base = [each for each in _against(run, earlier, mains) if each is not run]
+        base = of_ancestors(base, base[-1]) if base else []
         return without_retries(base) if own else base
     if own:
         base = own[: next(index for index, each in enumerate(own) if each is run)]
         forked = run.base_branch in mains and mains[run.base_branch] is not own
         if forked and not _comparable(without_retries(base), run):
-            return [*_main_until_fork(run, mains), *without_retries(base)]
-        return without_retries(base)
-    if mains:
-        return _main_until_fork(run, mains)
-    on_branch = without_retries(each for each in earlier if each.git_branch == run.git_branch)
-    return on_branch if _comparable(on_branch, run) else without_retries(earlier)
+            base = [*_main_until_fork(run, mains), *base]
+        return without_retries(of_ancestors(base, run))
+    if mains or not retries:
+        return of_ancestors(_main_until_fork(run, mains), run)
+    on_branch = [each for each in earlier if each.git_branch == run.git_branch]
+    return on_branch if _comparable(on_branch, run) else earlier
 
 
 def base_runs(store: Store, run: RunRow, retries: bool = False) -> list[RunRow]:
     """Return the runs that a run is measured against, oldest first.
 
-    With `retries`, they include earlier runs of its own commit.
+    These are the finished runs of a main branch at the commits that it builds on, so what they
+    showed is known. `retries` asks instead what has been checked before, which excuses nothing.
+    It adds unfinished runs, those of its own commit and, with no main branch, those of any other.
     """
     # A run whose manifest is damaged may be of any history, so nothing before it counts.
     unread = store.damaged.keys() - store.catalog.rows.keys()
@@ -203,7 +230,9 @@ def base_runs(store: Store, run: RunRow, retries: bool = False) -> list[RunRow]:
     earlier = [
         each
         for each in store.runs_and_damaged
-        if since < each.run_id < run.run_id and each.label == run.label
+        if since < each.run_id < run.run_id
+        and each.label == run.label
+        and (retries or is_finished(each))
     ]
     base = _predecessors(run, without_merged_parts([*earlier, run])[:-1], retries=retries)
     # A damaged run may be the one in which a defect was fixed, so nothing before it counts.

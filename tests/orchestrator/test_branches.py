@@ -180,14 +180,14 @@ def test_each_main_branch_has_a_history_that_starts_where_it_left_another(repo):
     assert repo.bench.latest("base_branch", "runs") == [("release/1",)]
 
 
-def test_without_a_run_of_a_main_branch_any_earlier_commit_counts_and_that_is_said(bench):
+def test_without_a_run_of_a_main_branch_every_defect_is_new_and_that_is_said(bench):
     repo = Repository(bench, "trunk")
     repo.commit(BAD)
     assert repo.gate() == NEW
     assert "every defect counts as new" in repo.summary()
     repo.commit()
-    assert (repo.gate(), repo.defects()) == (KNOWN, {KIND: "open"})
-    assert "no run of a main branch (main, master)" in repo.summary()
+    assert (repo.gate(), repo.defects()) == (NEW, {KIND: "open"})
+    assert "every defect counts as new" in repo.summary()
 
 
 @pytest.mark.parametrize(
