@@ -6,6 +6,7 @@ a traceback and exit code 120.
 """
 
 import io
+import os
 import sys
 import traceback
 from typing import Any, TextIO
@@ -13,6 +14,7 @@ from typing import Any, TextIO
 from cudasan_batch.orchestrator.errors import Exit, UsageError
 from cudasan_batch.queries.store.errors import StoreError, WriteError
 from cudasan_batch.workers.model.errors import NotFound, OptionError
+from cudasan_batch.workers.model.secrets import Secrets
 
 from .output import tell
 
@@ -77,13 +79,14 @@ class CommandFailed(Exception):
 def _describe(error: BaseException, verbose: bool) -> None:
     if isinstance(error, OutputError) and error.reader_left:
         return
+    mask = Secrets(os.environ).mask  # A message may quote an argument.
     if isinstance(error, (*_BAD_USAGE, OutputError)):
-        tell(f"error: {error}")
+        tell(mask(f"error: {error}"))
         return
     if verbose:
-        tell("".join(traceback.format_exception(error)).rstrip())
+        tell(mask("".join(traceback.format_exception(error)).rstrip()))
     hint = "" if verbose else " (`cudasan-batch --verbose ...` shows where)"
-    tell(f"internal error: {type(error).__name__}: {error}{hint}")
+    tell(mask(f"internal error: {type(error).__name__}: {error}{hint}"))
 
 
 def report_failure(error: Exception, verbose: bool) -> Exit:

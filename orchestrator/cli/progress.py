@@ -1,6 +1,7 @@
 """Shows a sweep's events on standard error: live on a terminal, and as plain lines otherwise."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from rich.text import Text
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.reports.formatting import printable
 from cudasan_batch.workers.model.names import base_name
+from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.wording import count, duration
 
 _PLAIN_SECONDS = 30
@@ -35,9 +37,11 @@ class _Display(logging.Handler):
         self.live = Live(Text("Starting"), console=self.console, transient=True, auto_refresh=False)
         self._created = self._shown = time.monotonic()
         self._announced: set[str] = set()
+        self._secrets = Secrets(os.environ)
 
     def _say(self, message: str, style: str = "") -> None:
-        self.console.print(Text(printable(message), style=style), soft_wrap=True)
+        text = printable(self._secrets.mask(message))
+        self.console.print(Text(text, style=style), soft_wrap=True)
 
     def emit(self, record: logging.LogRecord) -> None:
         self._say(f"[{time.monotonic() - self._created:7.1f} s] {record.getMessage()}", "dim")

@@ -12,6 +12,7 @@ from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.process.launcher import environment_of
 from cudasan_batch.workers.sanitizer.flags import find_cuda_program
+from cudasan_batch.workers.suites.masking import as_listed
 
 from .evidence import Sighting
 from .request import with_switches
@@ -44,7 +45,7 @@ def _command(sighting: Sighting, program: Program) -> list[str]:
         (test,) = work.tests.values()
     if not test:
         return list(program.argv)
-    return framework(program.kind).repeat(program, test)
+    return framework(program.kind).repeat(program, as_listed(test))
 
 
 def debug(debugger: str, sighting: Sighting) -> None:

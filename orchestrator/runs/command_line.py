@@ -16,6 +16,7 @@ from pathlib import PurePosixPath
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.invocation import Invocation
+from cudasan_batch.workers.model.secrets import REFERENCE
 from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY
 from cudasan_batch.workers.python.programs import is_python
 
@@ -42,6 +43,20 @@ _KIND_FOUND_BY = {
     "--leak-check=full": Kind.LEAK,
     "--track-stream-ordered-races=all": Kind.STREAM_ORDER,
 }
+
+
+def _quote(word: str) -> str:
+    """Quote a word. The shell fills in each secret, or stops and names the variable it lacks."""
+    if not REFERENCE.search(word):
+        return shlex.quote(word)
+    quoted = []
+    for index, part in enumerate(REFERENCE.split(word)):
+        is_variable = index % 2 == 1
+        if is_variable:
+            quoted.append(f'"${{{part}:?}}"')
+        elif part:
+            quoted.append(shlex.quote(part))
+    return "".join(quoted)
 
 
 def paths_under(*directories: str) -> re.Pattern[str]:
@@ -88,13 +103,13 @@ class _Shell:
             return command
         directory = _path_from(self.root, self.directory) or self.directory
         # The brackets leave the reader's shell in the root, where the next command starts.
-        return f"(cd {shlex.quote(directory)} && {command})"
+        return f"(cd {_quote(directory)} && {command})"
 
     def text(self, text: str) -> str:
         """Quote any text, with a variable of the shell in place of the root."""
         root = '"$PWD"' if self.directory == self.root else '"$OLDPWD"'
         parts = paths_under(self.root).split(text)
-        return root.join(shlex.quote(part) if part else "" for part in parts) or "''"
+        return root.join(_quote(part) if part else "" for part in parts) or "''"
 
     def _relative(self, word: str) -> str | None:
         runs_in_checkout = _path_from(self.root, self.directory) is not None
@@ -106,7 +121,7 @@ class _Shell:
             rest = word[hook.end() :]
             return f"PYTHONPATH={_ASK_FOR_HOOK}{self.text(rest) if rest else ''}"
         relative = self._relative(word)
-        return shlex.quote(relative) if relative else self.text(word)
+        return _quote(relative) if relative else self.text(word)
 
     def _is_installed_tool(self, path: str) -> bool:
         directory, name = os.path.split(path)
@@ -123,9 +138,9 @@ class _Shell:
             on_path = os.path.dirname(shutil.which(name) or "") == directory
             needs_directory = here and os.path.exists(path) and not on_path
             if not needs_directory:
-                return shlex.quote(name)
+                return _quote(name)
         if relative := self._relative(path):
-            return shlex.quote(relative if "/" in relative else f"./{relative}")
+            return _quote(relative if "/" in relative else f"./{relative}")
         return self.text(path)
 
 
@@ -135,8 +150,8 @@ def _environment(invocation: Invocation, hook: str, quote: Callable[[str], str])
     if invocation.needs_hook:
         stated = values.get("PYTHONPATH")
         values["PYTHONPATH"] = f"{hook}:{stated}" if stated else f"{hook}{_INHERITED_PATH}"
-    removals = [f"-u {shlex.quote(name)}" for name in invocation.unset]
-    assignments = [f"{shlex.quote(name)}={value}" for name, value in values.items()]
+    removals = [f"-u {_quote(name)}" for name in invocation.unset]
+    assignments = [f"{_quote(name)}={value}" for name, value in values.items()]
     return [*removals, *assignments]
 
 
@@ -159,11 +174,13 @@ def _is_needed(flag: str, kind: str | None) -> bool:
 
 def absolute_command(invocation: Invocation) -> str:
     """Return shell text that runs it from any directory of the machine that ran it."""
-    command = shlex.join([invocation.sanitizer, *invocation.flags, *invocation.arguments])
-    environment = _environment(invocation, shlex.quote(PLUGIN_DIRECTORY), shlex.quote)
+    command = " ".join(
+        map(_quote, [invocation.sanitizer, *invocation.flags, *invocation.arguments])
+    )
+    environment = _environment(invocation, _quote(PLUGIN_DIRECTORY), _quote)
     if environment:
         command = " ".join(["env", *environment, command])
-    return f"cd {shlex.quote(invocation.directory)} && {command}{_comment(invocation)}"
+    return f"cd {_quote(invocation.directory)} && {command}{_comment(invocation)}"
 
 
 def relative_command(

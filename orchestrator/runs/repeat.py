@@ -1,15 +1,19 @@
 """Makes the invocation that repeats a result or a finding."""
 
+import os
 from dataclasses import replace
+from functools import lru_cache
 
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.workers.frameworks.ctest import ctest_repeat
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import ProcessInfo
 from cudasan_batch.workers.model.invocation import Invocation, Variable
-from cudasan_batch.workers.model.secrets import Secrets, is_secret
+from cudasan_batch.workers.model.secrets import Secrets, is_secret, reference_to
 from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.node.masking import secrets_of
 from cudasan_batch.workers.python.library_kernels import EXCLUSIONS
+from cudasan_batch.workers.suites.masking import as_listed
 
 #: CTest goes back through CUB's wrapper, which this variable would have start a second sanitizer.
 _ONE_SANITIZER = ("CCCL_TEST_MODE",)
@@ -27,16 +31,22 @@ def _ctest_can_repeat(listed: Program, program: Program) -> bool:
     return program.argv == listed.argv and program.env.items() >= listed.env.items()
 
 
+@lru_cache(maxsize=1)  # The results of one piece of work come together.
+def _secrets_of(work: Work) -> Secrets:
+    return secrets_of([work.program], os.environ)
+
+
 def _ctest_command(work: Work, test: str | None) -> list[str]:
     entries = work.group.entries
     chosen = [entries[test]] if test else sorted(set(entries.values()))[:_MAX_CTEST_ENTRIES]
-    return ctest_repeat(chosen)
+    return ctest_repeat(_secrets_of(work).masked(chosen))
 
 
 def invocation_of(work: Work, test: str | None, process: ProcessInfo) -> Invocation | None:
     """Return what repeats one test, or its whole suite, as that process ran it."""
     if not (process.worker and process.flags):
         return None
+    secrets = _secrets_of(work)
     switches = process.libraries
     program = replace(
         work.program,
@@ -47,7 +57,9 @@ def invocation_of(work: Work, test: str | None, process: ProcessInfo) -> Invocat
     variables = {name: value for name, value in program.env.items() if value is not None}
     arguments = list(program.argv)
     if test:
-        arguments = framework(program.kind).repeat(program, work.tests[test])
+        # The name is masked first, since its framework may escape it beyond recognition.
+        listed = secrets.masked(as_listed(work.tests[test]))
+        arguments = framework(program.kind).repeat(program, listed)
     unset: tuple[str, ...] = ()
     left_to_ctest: list[str] = []
 
@@ -63,19 +75,23 @@ def invocation_of(work: Work, test: str | None, process: ProcessInfo) -> Invocat
         else:
             left_to_ctest = [*sorted(program.env.keys() - ours), *work.constraints.requires]
 
-    mask = Secrets(work.program.env).mask
-    return Invocation(
-        directory=mask(directory),
+    invocation = Invocation(
+        directory=directory,
         unset=unset,
         variables=[
-            Variable(name=name, value=mask(value), is_switch=name in switches.variables)
+            Variable(
+                name=name,
+                value=reference_to(name) if value and is_secret(name) else value,
+                is_switch=name in switches.variables,
+            )
             for name, value in variables.items()
-            if not is_secret(name)  # The reader's own environment has those.
         ],
         needs_hook=switches.needs_hook,
         sanitizer=process.worker.sanitizer,
-        flags=[mask(flag) for flag in process.flags if flag not in _LIBRARY_FILTERS],
-        arguments=[mask(word) for word in arguments],
+        flags=[flag for flag in process.flags if flag not in _LIBRARY_FILTERS],
+        arguments=arguments,
         test_file=(work.tests[test].file or None) if test else None,
         left_to_ctest=left_to_ctest,
     )
+    # Its shell text is stored too, and must have the shell fill in each reference.
+    return secrets.masked(invocation)

@@ -3,14 +3,16 @@
 import contextlib
 import json
 import os
-import secrets
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from secrets import token_hex
 from typing import Any, Self
+
+from cudasan_batch.workers.model.secrets import Secrets, map_texts
 
 from . import journal, old_runs
 from .conversion import from_plain
@@ -71,12 +73,22 @@ def _weight(rows: Sequence[Row]) -> int:
     return len(rows) + sum(len(row.get("kernel_keys", ())) for row in rows) // 8
 
 
+def _set_test_keys(tables: Mapping[str, Sequence[Any]]) -> None:
+    for rows in tables.values():
+        if rows and hasattr(rows[0], "test_key"):
+            for row in rows:
+                row.test_key = key_of(row.tool, row.suite, row.test)
+
+
 class RunWriter:
+    """Masks every row that it stores. By default, the secrets are those of the environment."""
+
     run: RunRow
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, secrets: Secrets | None) -> None:
         """Use `create` or `reopen`."""
         self.directory = directory
+        self._secrets = secrets or Secrets(os.environ)
         self._files = {JOURNAL: open(directory / JOURNAL, "a+b", buffering=0)}  # noqa: SIM115
         self._synced_at = 0.0
         #: The key and the library of each kernel that the run has.
@@ -84,7 +96,7 @@ class RunWriter:
         lock_journal(self._files[JOURNAL])
 
     @classmethod
-    def create(cls, store: Path, run: RunRow) -> Self:
+    def create(cls, store: Path, run: RunRow, secrets: Secrets | None = None) -> Self:
         check_format(store)
         run_id = new_run_id(store, run.started_at)
         hidden = store / "runs" / f".{run_id}"
@@ -94,7 +106,7 @@ class RunWriter:
                 if not (store / "format").exists():
                     with written_aside(store / "format") as aside:
                         aside.write_text(f"{FORMAT}\n")
-                writer = cls(hidden)
+                writer = cls(hidden, secrets)
                 writer.update(replace(run, run_id=run_id))
                 writer.directory = hidden.rename(hidden.with_name(run_id))
                 sync(hidden.parent)
@@ -103,11 +115,11 @@ class RunWriter:
         return writer
 
     @classmethod
-    def reopen(cls, directory: Path) -> Self:
+    def reopen(cls, directory: Path, secrets: Secrets | None = None) -> Self:
         if is_live(directory):
             raise StoreError(f"run {directory.name} is still running")
         with _writing(directory):
-            writer = cls(directory)
+            writer = cls(directory, secrets)
             writer._recover(directory / JOURNAL)
             if (directory / PROVISIONAL).exists():
                 writer._recover(directory / PROVISIONAL)
@@ -144,8 +156,16 @@ class RunWriter:
                 (self.directory / name).unlink(missing_ok=True)
         self.update(replace(self.run, status="running", finished_at=None, exit_code=None))
 
+    def _encoded(self, entry: Mapping[str, Sequence[object]]) -> bytes:
+        texts = journal.texts_of(entry)
+        if any(map(self._secrets.may_be_in, texts)):
+            masked = {table: map_texts(rows, self._secrets.mask) for table, rows in entry.items()}
+            _set_test_keys(masked)
+            texts = journal.texts_of(masked)
+        return journal.pack(texts)
+
     def _append(self, name: str, entry: Mapping[str, Sequence[object]]) -> None:
-        data = memoryview(journal.encode(entry))
+        data = memoryview(self._encoded(entry))
         with _writing(self.directory):
             if name not in self._files:
                 self._files[name] = open(self.directory / name, "a+b", buffering=0)  # noqa: SIM115
@@ -166,8 +186,8 @@ class RunWriter:
         self._synced_at = time.monotonic()
 
     def update(self, run: RunRow) -> None:
-        self.run = run
-        self._append(JOURNAL, {"runs": [run]})
+        self.run = self._secrets.masked(run)
+        self._append(JOURNAL, {"runs": [self.run]})
 
     def add(
         self, results: Sequence[ResultRow], findings: Sequence[FindingRow], final: bool = True
@@ -185,14 +205,13 @@ class RunWriter:
             tables = {**tables, "kernels": new}
         for row in (row for rows in tables.values() for row in rows):
             row.run_id = self.run.run_id
-            if hasattr(row, "test_key"):
-                row.test_key = key_of(row.tool, row.suite, row.test)
+        _set_test_keys(tables)
         self._append(JOURNAL if final else PROVISIONAL, tables)
         self._kernels.update(kernels)
 
     def add_log(self, gzipped: bytes) -> str:
         """Store a log, and return its path within the store."""
-        name = f"{LOGS}/{secrets.token_hex(6)}.log.gz"
+        name = f"{LOGS}/{token_hex(6)}.log.gz"
         with _writing(self.directory):
             (self.directory / LOGS).mkdir(exist_ok=True)
             (self.directory / name).write_bytes(gzipped)
@@ -200,7 +219,7 @@ class RunWriter:
 
     def save_plan(self, plan: object) -> None:
         with _writing(self.directory), written_aside(self.directory / PLAN) as aside:
-            aside.write_text(json.dumps(plan))
+            aside.write_text(json.dumps(self._secrets.masked(plan)))
 
     def publish(self, run: RunRow) -> None:
         """Write the Parquet files. An unfinished run also keeps what `resume` needs."""

@@ -41,7 +41,9 @@ def test_stated_and_inherited_secrets_are_masked(bench):
     bench.write("test_a.py", "import os\nraise ValueError(os.environ['HF_TOKEN'])")
     bench.script("absent", f"{PRINTS}; exit 127")
     swept = sweep(bench, "suite", "test_a.py", "./absent", settings=SETTINGS)
-    assert all("***" in swept.results[test].reason for test in ("B.T", "test_a.py", "absent"))
+    assert all(
+        "%secret_HF_TOKEN%" in swept.results[test].reason for test in ("B.T", "test_a.py", "absent")
+    )
     text = everything(bench)
     assert "hunter2" not in text and "COLOUR=visible" in text
 
@@ -50,7 +52,7 @@ def test_a_secret_of_one_suite_is_masked_in_the_stored_flags(bench):
     bench.gtest({"A.T": CLEAN})
     settings = '[[suite]]\npath = "suite"\nenv = {DB_PASSWORD = "hunter2"}'
     swept = sweep(bench, settings=settings, exclude=("hunter2",))
-    assert swept.run.submitted.options == ["--exclude=***"]
+    assert swept.run.submitted.options == ["--exclude=%secret_DB_PASSWORD%"]
 
 
 def test_an_imported_log_is_stored_without_them(bench):
@@ -88,4 +90,5 @@ def test_a_secret_that_comes_in_two_reads_is_masked():
 def test_which_names_look_like_secrets():
     secret = "GITHUB_TOKEN AWS_SECRET_ACCESS_KEY PGPASSWORD api_key NPM_AUTH MYSQL_PWD"
     plain = "PWD OLDPWD TOKENIZERS_PARALLELISM RAY_AUTH_MODE SSH_AUTH_SOCK KEYBOARD PATH AUTHOR"
+    plain += " CACHE_KEY GIT_CONFIG_KEY_0 SSH_PUBLIC_KEY"
     assert [name for name in f"{secret} {plain}".split() if is_secret(name)] == secret.split()

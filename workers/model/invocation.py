@@ -14,7 +14,10 @@ class Variable:
 
 @dataclass(frozen=True, kw_only=True)
 class Invocation:
-    """Runs one test, or a whole suite, under the sanitizer. Its paths are absolute."""
+    """Runs one test, or a whole suite, under the sanitizer. Its paths are absolute.
+
+    It holds no secret, but a reference to the variable of each one that it needs.
+    """
 
     directory: str
     #: The variables to remove from the reader's environment.

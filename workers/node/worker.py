@@ -6,13 +6,11 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from cudasan_batch.workers.cgroups import usable_cores
 from cudasan_batch.workers.model.errors import GpuError, NotFound
 from cudasan_batch.workers.model.gpu import Gpu, Memory, WorkerInfo
-from cudasan_batch.workers.model.secrets import Secrets
-from cudasan_batch.workers.model.test import Group
 from cudasan_batch.workers.node.shipping.model import ShippingError
 from cudasan_batch.workers.node.shipping.site import Site
 from cudasan_batch.workers.process.batch import Batch, BatchProgress, Ending, ProcessResult
@@ -28,6 +26,7 @@ from cudasan_batch.workers.suites.model import Source
 from .canary import CanaryCheck
 from .gpus import ExclusiveGpu, check_health, visible_gpus
 from .limits import Meter
+from .masking import BatchMask, masked_listing
 
 _METER_SECONDS = 0.5
 
@@ -66,21 +65,9 @@ class WorkerUpdate:
 def masked_listings(
     sources: Sequence[Source], processes: Processes, site: Site | None = None
 ) -> Iterator[Listing]:
-    """List suites. A program that cannot be listed may have printed a secret in saying why."""
     lister = site.list_suites if site else list_suites
     for listing in lister(sources, processes.environment, processes.capture):
-        groups = tuple(_masked(group, processes.environment) for group in listing.groups)
-        yield replace(listing, groups=groups)
-
-
-def _masked(group: Group, environment: Mapping[str, str]) -> Group:
-    if not any(test.broken for test in group.tests):
-        return group
-    mask = Secrets(environment, group.program.env).mask
-    tests = [
-        replace(test, broken=mask(test.broken)) if test.broken else test for test in group.tests
-    ]
-    return replace(group, tests=tuple(tests))
+        yield masked_listing(listing, processes.environment)
 
 
 class Worker:
@@ -105,6 +92,7 @@ class Worker:
         self._metered = 0.0
         self._processes = Processes(environment, setup.heartbeat_timeout)
         self._monitors: dict[int, OutputMonitor] = {}
+        self._masks: dict[int, BatchMask] = {}
         self._site = Site(environment)
         self._outbox: queue.SimpleQueue[ProcessResult | Listing | NotFound | None]
         self._outbox = queue.SimpleQueue()
@@ -144,14 +132,15 @@ class Worker:
         self._in_background(self._list, sources)
 
     def start(self, batch: Batch) -> None:
-        secrets = Secrets(self._processes.environment, batch.program.env)
-        monitor = OutputMonitor(batch, secrets)
+        mask = BatchMask(batch, self._processes.environment)
+        monitor = OutputMonitor(mask.batch, mask.secrets)
+        self._masks[batch.id] = mask
         self._monitors[batch.id] = monitor
         running = list(self._monitors.values())
         if len(running) > 1:
             for each in running:
                 each.result.crowded = True
-        self._in_background(self._run, batch, monitor)
+        self._in_background(self._run, mask, monitor)
 
     def release(self, batch_id: int, count: int) -> None:
         """Have a batch give up its last tests, if its framework can."""
@@ -175,9 +164,11 @@ class Worker:
                 else:
                     update.listings.append(item)
         monitors = dict(self._monitors)
-        update.progress = {id: monitor.progress() for id, monitor in monitors.items()}
+        for id, monitor in monitors.items():
+            update.progress[id] = self._masks[id].progress(monitor.progress())
         for result in update.results:
             del self._monitors[result.batch_id]
+            del self._masks[result.batch_id]
         if update.results or time.monotonic() - self._metered > _METER_SECONDS:
             self._measure(update, monitors)
         update.unfit = self._unfit
@@ -222,7 +213,9 @@ class Worker:
         except NotFound as error:
             self._outbox.put(error)
 
-    def _run(self, batch: Batch, monitor: OutputMonitor) -> None:
+    def _run(self, mask: BatchMask, monitor: OutputMonitor) -> None:
+        batch = mask.batch
+
         def run(here: Batch, restore: Restore) -> ProcessResult:
             gpus = [self._gpu.uuid, *batch.more_gpus]
             return run_batch(here, monitor, self._sanitizer, gpus, self._processes, restore)
@@ -243,4 +236,4 @@ class Worker:
         self._check_health()
         canary.after(result, began)
         if not self._unfit:
-            self._outbox.put(result)
+            self._outbox.put(mask.result(result))

@@ -1,17 +1,18 @@
 """A raw log, compressed as it grows. A long one keeps its start and its end."""
 
-import os
 import re
 import zlib
 from collections.abc import Sequence
 
-from cudasan_batch.workers.model.secrets import MASK
+from cudasan_batch.workers.model.secrets import Secrets
 
 HEAD_BYTES = 8 * 2**20
 TAIL_BYTES = 2**20
 #: A launch's header, its details, and the empty line that ends it.
 _LAUNCH = re.compile(rb"={9} Launch #\d.*\n(?:={9}  .*\n)*(?P<empty_line>={9} ?\n)?")
 _MAX_HELD_BYTES = 2**20
+#: Of a line that is too long to hold, this much is held, since it may be the start of a secret.
+_MAX_SECRET_BYTES = 2**16
 #: The value of zlib's `wbits` that asks for a gzip file.
 _GZIP_FORMAT = 31
 
@@ -40,18 +41,27 @@ class _SecretMasker:
     """Masks secrets in a stream, wherever its reads happen to end."""
 
     def __init__(self, secrets: Sequence[str]) -> None:
-        self._secrets = [os.fsencode(each) for each in secrets]
-        self._longest = max(map(len, self._secrets), default=0)
-        #: The end of the last read, which may be the start of a secret.
-        self.held = b""
+        self._secrets = Secrets(unnamed=secrets)
+        #: The start of a line whose rest is still to come.
+        self._held = b""
+
+    def _masked(self, data: bytes) -> bytes:
+        if not self._secrets.may_be_in(data):
+            return data
+        text = data.decode(errors="surrogateescape")
+        return self._secrets.mask(text).encode(errors="surrogateescape")
 
     def __call__(self, data: bytes) -> bytes:
-        data = self.held + data
-        for secret in self._secrets:
-            data = data.replace(secret, MASK.encode())
-        end = max(0, len(data) - self._longest)
-        self.held = data[end:]
-        return data[:end]
+        data = self._held + data
+        end = data.rfind(b"\n") + 1
+        if len(data) - end >= _MAX_HELD_BYTES:
+            data = self._masked(data)
+            end = max(0, len(data) - _MAX_SECRET_BYTES)
+        self._held = data[end:]
+        return self._masked(data[:end])
+
+    def rest(self) -> bytes:
+        return self._masked(self._held)
 
 
 class CappedLog:
@@ -80,7 +90,7 @@ class CappedLog:
         """End the log, and return it."""
         if self._remove_launches:
             self._keep(self._mask(self._remove_launches.held))
-        self._keep(self._mask.held)
+        self._keep(self._mask.rest())
         cut = self._size - HEAD_BYTES - len(self._tail)
         note = f"\n[cudasan-batch left out {cut} bytes here]\n".encode() if cut > 0 else b""
         end = self._compressor.compress(note + self._tail) + self._compressor.flush()

@@ -9,7 +9,6 @@ from cudasan_batch.workers.frameworks.capabilities import Trait
 from cudasan_batch.workers.frameworks.registry import framework, is_recognised, traits
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.note import Note, NoteKind
-from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Group, Program, Variant
 
 
@@ -60,6 +59,6 @@ def _list_variant(request: ListRequest, program: Program, args: tuple[str, ...])
     try:
         groups = framework(program.kind).list_groups(request)
     except Unlistable as error:
-        return Variant(args, broken=Secrets(request.environment, program.env).mask(str(error)))
+        return Variant(args, broken=str(error))
     names = frozenset(test.own_name for group in groups for test in group.tests)
     return Variant(args, names)
