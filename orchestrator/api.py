@@ -142,6 +142,6 @@ def resume_sweep(
     resolved = ResolvedSettings.from_json(plan.request)
     placement = _placement(resolved, resources)
     until = Stop(resources.max_duration, stop)
-    with closing(RunWriter.reopen(directory)) as writer:
+    with closing(RunWriter.reopen(directory, resolved.secrets)) as writer:
         code = Sweep(writer, resolved, placement, on_event, until, plan).run()
     return _upload_and_return(store, stored.run_id, code, resources, on_event)

@@ -10,6 +10,7 @@ from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group, Test, with_fixtures
 from cudasan_batch.workers.suites.listing import UNLISTED, Listing
+from cudasan_batch.workers.suites.masking import masked_groups
 
 #: A group of tests, and the listing that it came from.
 ListedGroup = tuple[Listing, Group]
@@ -36,8 +37,8 @@ def _with_their_fixtures(
 class Selection:
     def __init__(self, request: ResolvedSettings) -> None:
         self._request = request
-        self._filters = request.flags.filters
-        self._excluded = request.flags.exclude
+        self._filters = request.secrets.masked(request.flags.filters)
+        self._excluded = request.secrets.masked(request.flags.exclude)
         self._unused_filters = list(self._filters)
         self._unused_overrides = {
             number: override
@@ -52,12 +53,17 @@ class Selection:
 
     def select(self, listings: Sequence[Listing]) -> list[ListedGroup]:
         """Return the wanted tests of one suite's listings, with the fixtures that they need."""
-        listed = [(listing, group) for listing in listings for group in listing.groups]
+        # The worker that listed them may not know all of the driver's secrets.
+        listed = [
+            (listing, group)
+            for listing in listings
+            for group in masked_groups(listing.groups, self._request.secrets)
+        ]
         picked = [self._pick(listing, group) for listing, group in listed]
         return _with_their_fixtures(listed, picked)
 
     def _pick(self, listing: Listing, group: Group) -> tuple[Test, ...]:
-        named_suites = self._request.choice.only(listing.source)
+        named_suites = self._request.secrets.masked(self._request.choice.only(listing.source))
         # Once such a directory has been listed, its groups have the kinds of its programs.
         is_unlisted_directory = Trait.NAMES_SUITES in traits(group.program.kind)
         if is_unlisted_directory:
@@ -108,7 +114,7 @@ class Selection:
     def unknown_names(self) -> list[Note]:
         if self._has_unlisted_suites:
             return []
-        names = self._request.choice.names
+        names = self._request.secrets.masked(self._request.choice.names)
         return [
             Note(NoteKind.UNKNOWN_SUITE, name) for name in names if name not in self._suites_seen
         ]

@@ -72,7 +72,7 @@ def first_row(request: ResolvedSettings) -> RunRow:
 
 
 def begin_run(store: Path, request: ResolvedSettings, run: RunRow | None = None) -> RunWriter:
-    writer = RunWriter.create(store, run or first_row(request))
+    writer = RunWriter.create(store, run or first_row(request), request.secrets)
     writer.save_plan(vars(StoredPlan(request.to_json())))
     return writer
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.workers.model.names import matches
-from cudasan_batch.workers.model.secrets import is_secret
+from cudasan_batch.workers.model.secrets import Secrets, is_secret
 from cudasan_batch.workers.model.test import Group
 from cudasan_batch.workers.python.programs import is_python
 from cudasan_batch.workers.sanitizer.checks import TOOLS, Checks, Option
@@ -62,6 +62,20 @@ def _stated_keys(suite: Suite) -> dict[str, Any]:
     }
 
 
+def _with_masked_globs(settings: Settings, secrets: Secrets) -> Settings:
+    """The names and findings that reach the driver are masked, so what matches them must be."""
+    overrides = [
+        replace(each, test=secrets.mask(each.test), suite=secrets.mask(each.suite))
+        for each in settings.override
+    ]
+    return replace(
+        settings,
+        override=tuple(overrides),
+        suppress=secrets.masked(settings.suppress),
+        expect=secrets.masked(settings.expect),
+    )
+
+
 class ResolvedSettings:
     """These are the settings of one sweep, resolved against its flags.
 
@@ -72,7 +86,10 @@ class ResolvedSettings:
     def __init__(self, flags: SweepRequest, file: SettingsFile) -> None:
         self.flags = flags
         self.file = file
-        self.settings: Settings = file.parse()
+        settings = file.parse()
+        stated = [file.text, *flags.suites, *flags.sanitizer_args]
+        self.secrets = Secrets(os.environ, *settings.environments, texts=stated)
+        self.settings = _with_masked_globs(settings, self.secrets)
         self.tools = self._tools()
         self.shard = None if flags.shard is None else Shard.parse(flags.shard)
         self.suppressions = Suppressions(self.settings.suppress, date.today())
@@ -85,18 +102,21 @@ class ResolvedSettings:
     def to_json(self) -> dict[str, Any]:
         """Settings that hold a secret are not stored, so `resume` reads their file again."""
         flags = self.flags.to_json()
-        if any(is_secret(name) for env in self.settings.environments for name in env):
+        states_one = any(is_secret(name) for env in self.settings.environments for name in env)
+        if states_one or self.secrets.mask(self.file.text) != self.file.text:
             return {"flags": flags, "file": {"path": self.file.path}, "digest": self.file.digest}
         return {"flags": flags, "file": asdict(self.file)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         file = SettingsFile(**stored["file"])
+        file = replace(file, path=Secrets(os.environ).unmasked(file.path))
         if "digest" in stored:
             file = find_settings(Path(file.path))
             if file.digest != stored["digest"]:
                 raise UsageError(f"{file.path} has changed since this run began")
-        return cls(SweepRequest.from_values(stored["flags"]), file)
+        secrets = Secrets(os.environ, *file.parse().environments)
+        return cls(SweepRequest.from_values(secrets.unmasked(stored["flags"])), file)
 
     # The settings of the whole sweep.
 

@@ -41,10 +41,6 @@ def pack(texts: Sequence[bytes]) -> bytes:
     return len(body).to_bytes(_LENGTH_BYTES) + body
 
 
-def encode(entry: Mapping[str, Sequence[object]]) -> bytes:
-    return pack(texts_of(entry))
-
-
 def _read_entry(file: BinaryIO, *, launches: bool) -> Entry | None:
     """Read the next entry. Returns None if it is torn, or if the file has ended."""
     size = int.from_bytes(file.read(_LENGTH_BYTES))
