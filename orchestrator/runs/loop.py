@@ -24,6 +24,9 @@ from cudasan_batch.orchestrator.execute.turns import Turns
 from cudasan_batch.orchestrator.schedule.demand import RecentDemand, demand_of, spare_gpus
 from cudasan_batch.orchestrator.schedule.scheduler import Scheduler, Start
 from cudasan_batch.workers.node.worker import WorkerUpdate
+from cudasan_batch.workers.process.batch import Ending
+from cudasan_batch.workers.python.hook.cudasan_installed import package_directory_of
+from cudasan_batch.workers.suites.files import with_libraries
 
 from .planner import Planner
 from .progress import Timekeeper
@@ -147,6 +150,7 @@ class Loop:
             case Left():
                 self._on_left(event)
             case Updated(id, update) if id in self._scheduler.gpus:
+                self._notice_rebuilds(update)
                 unfit_because = unfit_because or self._wrong_file_in(update)
                 if unfit_because:
                     self._leave_out(id, unfit_because)
@@ -166,13 +170,29 @@ class Loop:
         self._executor.retire(id)
         self._handle(Left(id, self._gpu_names[id], cause, died=False))
 
+    def _notice_rebuilds(self, update: WorkerUpdate) -> None:
+        """Mark each process that loaded another build than the rest of the run."""
+        for result in update.results:
+            if result.changed_file:
+                continue
+            loaded = result.loaded
+            if self._on_cluster:  # Each node installs its own packages, and may build them too.
+                loaded = [file for file in loaded if not package_directory_of(file.path)]
+            rebuilt = self._planner.add_loaded(loaded)
+            if rebuilt:
+                result.ending = Ending.CHANGED
+                result.changed_file = rebuilt
+
     def _wrong_file_in(self, update: WorkerUpdate) -> str | None:
         """Describe a file that differs on the worker's node, unless it was rebuilt here too."""
         if not self._on_cluster:
             return None
         for result in update.results:
             path = result.changed_file
-            if path and not was_rebuilt(path, self._scheduler.work_of(result.batch_id).files):
+            if not path:
+                continue
+            listed = with_libraries(self._scheduler.work_of(result.batch_id).files)
+            if not was_rebuilt(path, self._planner.build.files | listed):
                 return f"{path} has other content there, or is missing"
         return None
 

@@ -1,8 +1,8 @@
 """Turns listings into queues as they arrive, and keeps the plan that `resume` needs."""
 
 import json
-from collections.abc import Callable, Container
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,11 @@ from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import KernelRow, RunRow, TestId
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.attempt import Attempt
+from cudasan_batch.workers.suites.files import LoadedFile
 from cudasan_batch.workers.suites.listing import Listing
+
+from .builds import LoadedBuild
+from .open_defects import find_open_defects, record_launches
 
 if TYPE_CHECKING:
     from .chosen import ChosenTests
@@ -36,6 +40,8 @@ class StoredPlan:
     #: The digests of what had been listed, or None if nothing had been.
     contents: dict[str, str | None] | None = None
     all_listed: bool = True
+    #: The digests of the project's libraries and modules that its processes have loaded.
+    loaded: dict[str, str | None] = field(default_factory=dict)
 
 
 def read_plan(run: Path) -> StoredPlan:
@@ -72,6 +78,8 @@ class Planner:
         self.share_listed = 1.0
         #: With `--changed` or `--budget`, this is set once every suite has been listed.
         self.chosen: ChosenTests | None = None
+        self.build = LoadedBuild(resumed.loaded if resumed else {})
+        self._open_defects = find_open_defects(writer.directory.parents[1], writer.run)
         self._contents = Contents()
         self._compiled = CompiledKernels()
         self._unplanned: list[Listing] = []
@@ -79,6 +87,12 @@ class Planner:
 
     def take(self, lister: Lister, wait: float = 0) -> list[SuiteQueue]:
         """Return a queue for each piece of work that has become ready since the last call."""
+        queues = self._take(lister, wait)
+        for queue in queues:
+            record_launches(queue, self._open_defects.result())
+        return queues
+
+    def _take(self, lister: Lister, wait: float) -> list[SuiteQueue]:
         if self.all_listed:
             return self._take_chosen()
         for listing in lister.take(wait):
@@ -91,10 +105,22 @@ class Planner:
         listings = self._unplanned
         self._unplanned = []
         self.all_listed = lister.done
-        stored = StoredPlan(self._request.to_json(), self._contents.digests, self.all_listed)
-        self._writer.save_plan(vars(stored))
+        self._save_plan()
         new_work = self._add_to_plan(listings)
         return self._take_chosen() if self.chosen else self._queues_for(new_work)
+
+    def add_loaded(self, loaded: Sequence[LoadedFile]) -> str | None:
+        """Keep what a process loaded for `resume`. Returns a file that has been rebuilt, if any."""
+        known_before = len(self.build.files)
+        rebuilt = self.build.add(loaded)
+        if len(self.build.files) > known_before:
+            self._save_plan()
+        return rebuilt
+
+    def _save_plan(self) -> None:
+        request = self._request.to_json()
+        stored = StoredPlan(request, self._contents.digests, self.all_listed, self.build.digests)
+        self._writer.save_plan(vars(stored))
 
     def _receive(self, listing: Listing) -> None:
         self._contents.add(listing)
@@ -113,6 +139,7 @@ class Planner:
     def _check_unchanged(self, before: StoredPlan) -> None:
         all_listed = before.all_listed and before.contents is not None
         changed = self._contents.changes_since(before.contents or {}, all_listed)
+        changed = sorted({*changed, *self.build.rebuilt_here()})
         if changed:
             named = ", ".join(changed[:5])
             raise UsageError(f"the suites have changed since this run began: {named}")

@@ -13,6 +13,7 @@ from cudasan_batch.workers.python.report import REPORT_VARIABLE, HookReport, rea
 from cudasan_batch.workers.python.switches import switches_for
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.flags import Sanitizer
+from cudasan_batch.workers.suites.files import LoadedFile
 
 from .batch import ProcessResult
 
@@ -74,6 +75,7 @@ class ProcessLibraries:
         """Complete the result of the process, which has ended."""
         report = self._report(each.finding for each in result.occurrences)
         result.libraries = self._use(report)
+        result.loaded = [LoadedFile(*each) for each in report.code_files.items()]
         result.skipped_own_kernels = bool(self.kernel_exclusions) and self._hides_own(report)
         for doubt, tests in [
             (Doubt.POOL_PICKED, report.pool_picked),

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from cudasan_batch.workers.model.test import Program
@@ -29,6 +29,8 @@ class HookReport:
     unrecognised: frozenset[str] = frozenset()
     #: The paths of the native libraries that Python code loaded.
     native_files: frozenset[str] = frozenset()
+    #: The modules and libraries that may be the project's, each with its signature when first read.
+    code_files: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,15 @@ def _read_notes(path: Path) -> list[_Note]:
         except ValueError:  # The line is still being written, or its writer was killed.
             continue
     return notes
+
+
+def _code_files(notes: Iterable[_Note]) -> dict[str, tuple[int, ...]]:
+    signatures: dict[str, tuple[int, ...]] = {}
+    for note in notes:
+        if note.event == events.READ:
+            path, signature = json.loads(note.subject)
+            signatures.setdefault(path, tuple(signature))
+    return signatures
 
 
 def _marked_libraries(program: Program, modules: Collection[str]) -> set[str]:
@@ -86,4 +97,5 @@ def read_report(path: Path, program: Program, modules: Collection[str]) -> HookR
         configs_left_out=tests(events.CONFIGS_LEFT_OUT),
         unrecognised=subjects(events.UNRECOGNISED),
         native_files=subjects(events.LOADED),
+        code_files=_code_files(notes),
     )

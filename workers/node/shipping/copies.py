@@ -220,6 +220,13 @@ class Copies:
         copy = with_paths_changed(replace(batch, files={}), self.paths.to_copies)
         return replace(copy, program=self.with_library_path(copy.program))
 
+    def original_of(self, path: str) -> str | None:
+        """Return the submitter's path of a copy, or None for a file that was not sent."""
+        # /proc names a file by its real path, and a link may lead to the cache.
+        real_path = os.path.realpath(path)
+        original = real_path.removeprefix(os.path.realpath(self.paths.prefix))
+        return original if original != real_path and original in self._files else None
+
     def state(self, path: str) -> FileState:
         """Return the state of the copy of a file.
 

@@ -7,10 +7,12 @@ from cudasan_batch.workers.frameworks.base import Capture
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.process.batch import Batch, ProcessResult
+from cudasan_batch.workers.process.mapped_files import watching_mapped_files
 from cudasan_batch.workers.process.runner import Restore
-from cudasan_batch.workers.suites.files import KnownFiles, Loader, signature_of
+from cudasan_batch.workers.suites.files import KnownFiles, LoadedFile, Loader, signature_of
 from cudasan_batch.workers.suites.listing import Listing, list_suites
 from cudasan_batch.workers.suites.model import Source
+from cudasan_batch.workers.suites.own_code import is_own_code, jit_caches, project_of
 
 from .copies import Copies
 from .model import FileChunk, Manifest, Shipment, libraries_of
@@ -36,6 +38,16 @@ def _difference(
         if library := loader.wrong_library(path, manifest.cwd, variables, wanted):
             return f"{path} would not load the submitter's {library}"
     return None
+
+
+def _run_copies(
+    copies: Copies, batch: Batch, run: Callable[[Batch, Restore], ProcessResult]
+) -> ProcessResult:
+    result = run(copies.batch(batch), OutputRestorer(copies.paths.prefix))
+    result.flags = tuple(copies.paths.to_originals(flag) for flag in result.flags)
+    if result.outside.reason:
+        result.outside.reason = copies.paths.to_originals(result.outside.reason)
+    return result
 
 
 class Site:
@@ -126,10 +138,29 @@ class Site:
     def run(self, batch: Batch, run: Callable[[Batch, Restore], ProcessResult]) -> ProcessResult:
         """Have `run` run a batch, from copies if its suite has them."""
         copies = self._copies_of(batch.program.source)
-        if not copies:
-            return run(batch, bytes)  # `bytes` leaves the output as it is.
-        result = run(copies.batch(batch), OutputRestorer(copies.paths.prefix))
-        result.flags = tuple(copies.paths.to_originals(flag) for flag in result.flags)
-        if result.outside.reason:
-            result.outside.reason = copies.paths.to_originals(result.outside.reason)
+        with watching_mapped_files() as mapped:
+            # `bytes` leaves the output as it is.
+            result = _run_copies(copies, batch, run) if copies else run(batch, bytes)
+        # Python's hook saw a file as it was loaded, which is sooner than /proc showed it.
+        signatures = mapped | {file.path: file.signature for file in result.loaded}
+        result.loaded = list(self._own_loaded(batch, signatures))
         return result
+
+    def _own_loaded(
+        self, batch: Batch, signatures: Mapping[str, tuple[int, ...]]
+    ) -> Iterator[LoadedFile]:
+        """Yield those of the loaded files that are the project's, with their present states."""
+        copies = self._copies_of(batch.program.source)
+        project = project_of(batch.program, batch.files)
+        program = copies.program(batch.program) if copies else batch.program
+        caches = jit_caches(program.cwd, program.environment(self._environment))
+        if copies:
+            project = project.including(copies.paths.prefix)
+        for path, signature in signatures.items():
+            if not signature or not is_own_code(path, project, caches):
+                continue
+            original = copies.original_of(path) if copies else None
+            if copies and original:
+                yield LoadedFile(original, signature, copies.state(original), is_copy=True)
+            else:
+                yield LoadedFile(path, signature, self._known.state(path, batch.files.get(path)))

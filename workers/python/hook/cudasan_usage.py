@@ -1,20 +1,41 @@
-"""Notes which GPU libraries a Python process imports, and which native files it loads."""
+"""Notes which GPU libraries a Python process imports, and which files of code it loads."""
 
 from __future__ import annotations
 
 import functools
+import json
 import os
-from importlib.machinery import ExtensionFileLoader
+from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from . import cudasan_imports, cudasan_libraries, cudasan_report
+    from . import cudasan_imports, cudasan_installed, cudasan_libraries, cudasan_report
 else:
     import cudasan_imports
+    import cudasan_installed
     import cudasan_libraries
     import cudasan_report
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
+
+
+def _note_read(path: str) -> None:
+    """Note a file as it is now, so that the worker can tell whether it is rebuilt later."""
+    # PyTorch alone imports a thousand modules, none of which can be the project's.
+    if cudasan_installed.package_directory_of(path):
+        if not cudasan_installed.local_origin_of(path):
+            return
+    elif path.startswith(_STANDARD_LIBRARY):
+        return
+    try:
+        path = os.path.abspath(path)
+        status = os.stat(path)
+    except OSError:
+        return
+    signature = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    cudasan_report.note(cudasan_report.READ, json.dumps([path, signature]))
 
 
 def _note_import(module: Any) -> None:
@@ -38,6 +59,28 @@ def _note_loaded(name: str) -> None:
     paths = {os.path.abspath(name)} if "/" in name else _mapped_files(name)
     for path in paths:
         cudasan_report.note(cudasan_report.LOADED, path)
+        _note_read(path)
+
+
+def _watch_source_modules() -> None:
+    get_code = SourceFileLoader.get_code
+
+    def note_and_get(self: SourceFileLoader, fullname: str) -> Any:
+        _note_read(os.fsdecode(self.path))
+        return get_code(self, fullname)
+
+    SourceFileLoader.get_code = note_and_get  # type: ignore[method-assign, assignment]
+
+
+def _watch_rewritten_modules(rewrite: Any) -> None:
+    """pytest has a loader of its own for conftest.py, test files and plugins."""
+    create_module = rewrite.AssertionRewritingHook.create_module
+
+    def note_and_create(self: Any, spec: Any) -> Any:
+        _note_read(os.fsdecode(spec.origin))
+        return create_module(self, spec)
+
+    rewrite.AssertionRewritingHook.create_module = note_and_create
 
 
 def _watch_extension_modules() -> None:
@@ -70,4 +113,6 @@ def install() -> None:
         if library.package:
             cudasan_imports.before_import(library.package, _note_import)
     _watch_extension_modules()
+    _watch_source_modules()
+    cudasan_imports.after_import("_pytest.assertion.rewrite", _watch_rewritten_modules)
     cudasan_imports.after_import("ctypes", _watch_ctypes)
