@@ -45,6 +45,7 @@ jobs:
   merge:
     needs: shard
     if: ${{ !cancelled() }}
+    # It takes only the shards of this workflow run, including those that "Re-run failed jobs" repeats.
     # It needs no GPU. The checkout is for the source lines in the page.
     runs-on: [self-hosted, linux]
     timeout-minutes: 30

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git
 from cudasan_batch.orchestrator.judge.gate import Tally
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
@@ -16,9 +15,10 @@ from cudasan_batch.queries.store.records import GateRules, RunRow
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.note import Note, NoteKind
 
+from .ci_run import current_ci_run
 from .comparison import History
 from .conclusion import RunFacts, conclude, gate_rules
-from .merge_parts import JobRun, check_together, parts_in
+from .merge_parts import Wanted, find_parts
 from .merge_rows import copy_rows, merged_row
 from .provenance import against
 
@@ -36,54 +36,35 @@ class MergeRequest:
 
 def merge(request: MergeRequest, warn: Callable[[str], None]) -> RunRow:
     """Store and return the merged run. If the store has the same merge already, return that."""
-    parts, source_problems = _find_parts(request, warn)
-    check_together(parts, label_stated=bool(request.label))
-    runs = [part.run for part in parts]
-    rows = [RunRows(part.store, part.run.run_id) for part in parts]
-
+    sources = [Store(path, warn) for path in dict.fromkeys(request.sources)]
     open_store = partial(Store, request.store, warn, refresh=False)
     store = open_store()
+    wanted = Wanted(commit=request.commit, label=request.label, ci_run=current_ci_run())
+    parts = find_parts(sources, store, wanted)
+    runs = [job.run for job in parts.jobs]
+    rows = [RunRows(job.store, job.run.run_id) for job in parts.jobs]
+    earlier_rows = (RunRows(each.store, each.run.run_id) for each in parts.earlier_tries)
+
     _discard_killed_merges(store)
     history = History(earlier_runs=lambda: store, with_this_run=open_store)
     first_row = _first_row(request, runs, store)
-    replaced, earlier_merge = _replaced_runs(runs, store)
+    tries = [each.run for each in parts.earlier_tries]
+    replaced, earlier_merge = _replaced_runs([*runs, *tries], store)
 
     with closing(RunWriter.create(request.store, first_row)) as writer:
         try:
-            tally = copy_rows(rows, writer)
+            tally = copy_rows(rows, earlier_rows, writer)
             writer.update(replace(writer.run, merged_from=replaced, planned=tally.verdicts.total()))
-            run = conclude(writer.run, _facts(writer.run, runs, tally, source_problems), history)
+            run = conclude(writer.run, _facts(writer.run, runs, tally, parts.notes), history)
         except BaseException:
             writer.discard()
             raise
         if earlier_merge and _outcome(earlier_merge) == _outcome(run):
             writer.discard()
+            warn(f"no job has run since merge {earlier_merge.run_id}, so this is its result again")
             return earlier_merge
         writer.publish(run)
     return run
-
-
-def _find_parts(
-    request: MergeRequest, warn: Callable[[str], None]
-) -> tuple[list[JobRun], list[Note]]:
-    """Return the runs to merge, and a problem for each source that has none.
-
-    The job of such a source may have died before it began its run.
-    """
-    parts: dict[str, JobRun] = {}
-    problems = []
-    of_commit = f" of commit {request.commit}" if request.commit else ""
-    for path in dict.fromkeys(request.sources):
-        source = Store(path, warn)
-        is_destination = source.path.resolve() == request.store.resolve()
-        found = parts_in(source, request.commit, request.label, is_destination=is_destination)
-        for part in found:
-            parts[part.run.run_id] = part
-        if not found:
-            problems.append(Note(NoteKind.NOTHING_TO_MERGE, source.where(), detail=of_commit))
-    if not parts:
-        raise UsageError(problems[0].sentence)
-    return [parts[id] for id in sorted(parts)], problems
 
 
 def _discard_killed_merges(store: Store) -> None:
@@ -102,15 +83,9 @@ def _first_row(request: MergeRequest, runs: Sequence[RunRow], store: Store) -> R
         fail_on = fail_on or "new"
     if fail_on:
         run = replace(run, gate=replace(run.gate or GateRules(), fail_on=fail_on))
-    run = run.with_remarks([*(run.remarks or ()), _note_on_parts(runs, store)])
+    merged_from = Note(NoteKind.MERGED, names=[part.run_id for part in runs])
+    run = run.with_remarks([*(run.remarks or ()), merged_from])
     return replace(run, label=request.label or run.label)
-
-
-def _note_on_parts(runs: Sequence[RunRow], store: Store) -> Note:
-    merged_before = {id for earlier in store.runs for id in earlier.merged_from or ()}
-    ids = [run.run_id for run in runs]
-    names = [f"{id} (merged before)" if id in merged_before else id for id in ids]
-    return Note(NoteKind.MERGED, names=names)
 
 
 def _replaced_runs(runs: Sequence[RunRow], store: Store) -> tuple[list[str], RunRow | None]:
@@ -130,9 +105,9 @@ def _replaced_runs(runs: Sequence[RunRow], store: Store) -> tuple[list[str], Run
 
 
 def _facts(
-    merged: RunRow, runs: Sequence[RunRow], tally: Tally, source_problems: Sequence[Note]
+    merged: RunRow, runs: Sequence[RunRow], tally: Tally, notes_on_parts: Sequence[Note]
 ) -> RunFacts:
-    notes = [*source_problems, *(merged.remarks or ())]
+    notes = [*notes_on_parts, *(merged.remarks or ())]
     if not (tally.suites or any(run.left_out for run in runs)):
         notes.append(Note(NoteKind.NO_PART_HAS_TESTS))
     # Every part has judged its own suites, except that a shard leaves its idle ones to the merge.

@@ -2,13 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeVar, get_args
 
 from cudasan_batch.orchestrator.judge.gate import Tally
 from cudasan_batch.orchestrator.judge.results import most_severe
-from cudasan_batch.orchestrator.plan.contents import digest_of
 from cudasan_batch.orchestrator.settings.schema import FailOn
 from cudasan_batch.queries.read.runs import RunRows
 from cudasan_batch.queries.store.layout import FIRST_TABLES, TABLES
@@ -18,11 +17,12 @@ from cudasan_batch.queries.store.records import (
     GateRules,
     ResultRow,
     RunRow,
+    Verdict,
 )
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.note import Note, NoteKind
 
-from .merge_parts import missing_shards, unsharded_filter
+from .merge_jobs import joined_digest, missing_shards
 from .submitted import submitted_together
 
 T = TypeVar("T")
@@ -35,8 +35,52 @@ def _severity(row: FindingRow) -> tuple[bool, bool]:
     return not row.suppressed_by, not row.is_process_leak
 
 
-def copy_rows(parts: Sequence[RunRows], writer: RunWriter) -> Tally:
-    """Store the parts' rows and logs. Of the rows that several have, the most severe is kept."""
+@dataclass
+class _EarlierEvidence:
+    """What went wrong in the earlier tries of the merged jobs. A quiet retry does not undo it."""
+
+    findings: dict[object, FindingRow] = field(default_factory=dict)
+    #: The results that had findings, by their tests' keys.
+    with_findings: dict[int, ResultRow] = field(default_factory=dict)
+    #: The keys of the tests that failed or crashed, with no device fault to explain that.
+    failed: set[int] = field(default_factory=set)
+
+    def add(self, run: RunRows, writer: RunWriter) -> None:
+        """Take the evidence of a run that is older than those taken so far, and store its logs."""
+        rows: list[ResultRow | FindingRow] = []
+        for result in chain.from_iterable(run.batches("results")):
+            if result.outcome in ("failed", "crashed") and not result.faulted:
+                self.failed.add(result.test_key)
+            if result.verdict == Verdict.FINDINGS and result.test_key not in self.with_findings:
+                self.with_findings[result.test_key] = result
+                rows.append(result)
+        for finding in chain.from_iterable(run.batches("findings")):
+            if finding.site not in self.findings:
+                self.findings[finding.site] = finding
+                rows.append(finding)
+        needed = {row.log for row in rows}
+        logs = run.logs() if needed else ()
+        new_log_paths = {path: writer.add_log(data) for path, data in logs if path in needed}
+        for row in rows:
+            row.log = new_log_paths.get(row.log or "")
+
+    def apply_to(self, result: ResultRow) -> None:
+        if result.test_key in self.with_findings:
+            result.verdict = Verdict.FINDINGS
+        if result.test_key in self.failed and result.outcome == "passed":
+            result.flaky = True
+
+
+def copy_rows(
+    parts: Sequence[RunRows], earlier_tries: Iterable[RunRows], writer: RunWriter
+) -> Tally:
+    """Store the parts' rows and logs. Of the rows that several have, the most severe is kept.
+
+    `earlier_tries` are newest first.
+    """
+    earlier = _EarlierEvidence()
+    for run in earlier_tries:
+        earlier.add(run, writer)
     parts_by_test = Counter(key for part in parts for key in part.test_keys())
     tally = Tally()
     repeated: dict[int, list[ResultRow]] = defaultdict(list)
@@ -47,6 +91,7 @@ def copy_rows(parts: Sequence[RunRows], writer: RunWriter) -> Tally:
             unique = []
             for result in batch:
                 result.log = new_log_paths.get(result.log)
+                earlier.apply_to(result)
                 if parts_by_test[result.test_key] > 1:
                     repeated[result.test_key].append(result)
                 else:
@@ -60,7 +105,9 @@ def copy_rows(parts: Sequence[RunRows], writer: RunWriter) -> Tally:
                 findings[finding.site] = finding
 
     kept_results = [most_severe(rows) for rows in repeated.values()]
-    kept_findings = list(findings.values())
+    kept_results += [row for key, row in earlier.with_findings.items() if key not in parts_by_test]
+    # Where the last try has the same finding, its rules say whether that is suppressed.
+    kept_findings = list((earlier.findings | findings).values())
     writer.add(kept_results, kept_findings)
     tally.add(kept_results, kept_findings)
     for table in TABLES:
@@ -88,11 +135,6 @@ def _union(lists: Iterable[Iterable[T] | None]) -> list[T]:
     return list(dict.fromkeys(each for items in lists for each in items or ()))
 
 
-def _one_digest(digests: Iterable[str | None]) -> str | None:
-    distinct = set(digests)
-    return digest_of(map(str, distinct)) if len(distinct) > 1 else distinct.pop()
-
-
 def _strictest(rules: Sequence[GateRules]) -> GateRules:
     strictest_first = get_args(FailOn)
     return GateRules(
@@ -114,8 +156,7 @@ def _notes_that_still_hold(runs: Sequence[RunRow]) -> Iterator[Note]:
                 yield note
 
 
-def _joined_filter(runs: Sequence[RunRow], *, has_every_shard: bool) -> str | None:
-    filters = [unsharded_filter(run) if has_every_shard else run.filter for run in runs]
+def _joined_filter(filters: Iterable[str | None]) -> str | None:
     return " ".join(each for each in dict.fromkeys(filters) if each) or None
 
 
@@ -143,6 +184,7 @@ def merged_row(runs: Sequence[RunRow], usual_rules: GateRules) -> RunRow:
     suppressions = {rule.name: rule for run in runs for rule in run.suppressions or ()}
     tunings = {(row.suite, row.tool, row.gpu_name): row for run in runs for row in run.tuning or ()}
     left_out = [run.left_out for run in runs if run.left_out is not None]
+    unsharded_filter = _joined_filter(run.unsharded_filter for run in runs)
     return replace(
         template.with_remarks([*shard_problems, *_notes_that_still_hold(runs)]),
         started_at=min(run.started_at for run in runs),
@@ -150,15 +192,16 @@ def merged_row(runs: Sequence[RunRow], usual_rules: GateRules) -> RunRow:
         status="running",
         exit_code=None,
         source="merge",
-        filter=_joined_filter(runs, has_every_shard=not shard_problems),
+        filter=_joined_filter(run.filter for run in runs) if shard_problems else unsharded_filter,
+        unsharded_filter=unsharded_filter,
         tools=_union(run.tools for run in runs),
         environment=_union(run.environment for run in runs),
         suppressions=list(suppressions.values()),
         timing=None,
         tuning=list(tunings.values()),
         fail_on_flaky=any(run.fail_on_flaky for run in runs),
-        content=_one_digest(run.content for run in runs),
-        listing=_one_digest(run.listing for run in runs),
+        content=joined_digest(run.content for run in runs),
+        listing=joined_digest(run.listing for run in runs),
         gate=_strictest([run.gate or usual_rules for run in runs]),
         missing_suites=None,
         submitted=submitted_together(template, runs),
