@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from cudasan_batch.orchestrator.errors import Exit
+from cudasan_batch.queries.read.baseline import Checking
 from cudasan_batch.queries.store.layout import key_of
 from cudasan_batch.queries.store.records import (
     FindingRow,
@@ -18,6 +19,22 @@ from cudasan_batch.queries.store.records import (
 from .results import EXERCISED
 
 _IDLE = frozenset({Verdict.SKIPPED, Verdict.NO_CUDA})
+
+
+def _checking(row: ResultRow) -> Checking:
+    # A failure, a fault and an unchecked test are each reported as what they are.
+    is_reported = row.fails_run or row.faulted or not row.checked
+    in_doubt = not is_reported and (not row.complete or bool(row.ended_early))
+    return Checking(
+        tool=row.tool,
+        suite=row.suite,
+        verdict=row.verdict,
+        flags=row.sanitizer_args if row.verdict in EXERCISED else None,
+        pools_kept=bool(row.pools_kept),
+        skip_accepted=bool(row.skip_accepted),
+        in_doubt=in_doubt,
+        reason=row.reason if in_doubt or row.verdict == Verdict.SKIPPED else None,
+    )
 
 
 class Tally:
@@ -36,6 +53,8 @@ class Tally:
         self.unchecked = 0
         self.failed = 0
         self.flaky = 0
+        #: The names of the tests, by how they were checked.
+        self.tests: dict[Checking, list[str]] = defaultdict(list)
         #: The verdicts that each tool gave in each suite.
         self._by_suite: dict[tuple[str, str], set[Verdict]] = defaultdict(set)
         self._incomplete: set[tuple[str, str]] = set()
@@ -50,6 +69,7 @@ class Tally:
                 self.defects.add(finding.fingerprint)
         for row in results:
             self.verdicts[row.verdict] += 1
+            self.tests[_checking(row)].append(row.test)
             self._by_suite[row.tool, row.suite].add(row.verdict)
             self.unchecked += not row.checked
             self.failed += bool(row.fails_run)

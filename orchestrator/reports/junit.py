@@ -86,11 +86,13 @@ def _add_tests(document: Element, report: Report) -> None:
 
 def _add_warnings(document: Element, report: Report) -> None:
     """Each warning becomes a skipped case, which CI systems list without failing the job."""
-    if not report.warnings:
+    verdict = [report.headline] if report.checked_less else []
+    warnings = [*verdict, *report.warnings]
+    if not warnings:
         return
     name = "cudasan-batch.warnings"
     suite = _add(document, "testsuite", name=name)
-    for warning in report.warnings:
+    for warning in warnings:
         case = _add(suite, "testcase", classname=name, name=warning)
         _add(case, "skipped", message=warning)
 

@@ -124,22 +124,33 @@ class Report:
 
     @property
     def outcome(self) -> str:
-        if self.is_running:
-            return "Running"
-        return _OUTCOMES.get(self.run.exit_code, "Interrupted")
+        """How the run ended, and under which tools."""
+        ending = "Running" if self.is_running else _OUTCOMES.get(self.run.exit_code, "Interrupted")
+        return f"{ending} under {', '.join(self.run.tools)}" if self.run.tools else ending
 
     @cached_property
+    def _conditions_of_a_pass(self) -> list[str]:
+        if not self.passed:
+            return sentences.conditions_of_a_pass(self.run, [], [])
+        flaky = self.to_look_at["flaky"]
+        return sentences.conditions_of_a_pass(self.run, self.unsuppressed_defects, flaky)
+
+    @property
+    def checked_less(self) -> list[str]:
+        """The ways in which the run checked less than its baseline."""
+        return sentences.less_checking(self.run)
+
+    @property
     def conditions(self) -> list[str]:
         """What the outcome does not cover. Each phrase can follow "Passed, but"."""
-        passed_over = self.unsuppressed_defects if self.passed else []
-        return sentences.conditions(self.run, passed_over)
+        return [*self.checked_less, *self._conditions_of_a_pass]
 
     @property
     def headline(self) -> str:
-        """The outcome, which for a pass includes its conditions."""
+        """The outcome. A pass comes with all of its conditions, and any run with less checking."""
         if self.passed and self.conditions:
             return f"{self.outcome}, but {', and '.join(self.conditions)}"
-        return self.outcome
+        return ", and ".join([self.outcome, *self.checked_less])
 
     @cached_property
     def warnings(self) -> list[str]:

@@ -9,9 +9,9 @@ from cudasan_batch.queries.history.changes import Status
 from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.read.runs import BriefResult, ResultCount
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import RunRow, TimeSpent, TuningRow, Verdict
+from cudasan_batch.queries.store.records import ResultRow, RunRow, TimeSpent, TuningRow, Verdict
 from cudasan_batch.queries.store.transfer import awaits_upload
-from cudasan_batch.workers.model.note import NoteKind
+from cudasan_batch.workers.model.note import EXAMPLES_SHOWN, NoteKind
 from cudasan_batch.workers.model.wording import count, duration, listed, shortened
 
 from .formatting import short_commit
@@ -23,12 +23,28 @@ _WALL_CLOCK_PARTS = ("start-up", "sweep", "shutdown")
 _VERDICTS = (Verdict.CLEAN, Verdict.FINDINGS, Verdict.UNCHECKED, Verdict.NO_CUDA, Verdict.SKIPPED)
 
 
-# The conditions of a pass.
+# The conditions of a verdict.
 
 
-def conditions(run: RunRow, passed_over: Sequence[Defect]) -> list[str]:
+def less_checking(run: RunRow) -> list[str]:
+    return [note.sentence for note in run.remarks or () if note.is_less_checking]
+
+
+def conditions_of_a_pass(
+    run: RunRow, passed_over: Sequence[Defect], flaky: Sequence[ResultRow]
+) -> list[str]:
     """`passed_over` are the unsuppressed defects, if the run passed in spite of them."""
-    return [*_left_out(run), *_passed_over(passed_over)]
+    return [*_left_out(run), *_passed_over(passed_over), *_flaky(flaky)]
+
+
+def _were(number: int, noun: str) -> str:
+    return f"{count(number, noun)} {'was' if number == 1 else 'were'}"
+
+
+def _flaky(results: Sequence[ResultRow]) -> Iterator[str]:
+    tests = [test for _, test in dict.fromkeys((row.suite, row.test) for row in results)]
+    if tests:
+        yield f"{_were(len(tests), 'test')} flaky ({listed(tests, EXAMPLES_SHOWN)})"
 
 
 def _left_out(run: RunRow) -> Iterator[str]:
@@ -55,7 +71,7 @@ def _passed_over(defects: Sequence[Defect]) -> Iterator[str]:
     }
     for noun, number in numbers.items():
         if number:
-            yield f"{count(number, noun)} {'was' if number == 1 else 'were'} passed over"
+            yield f"{_were(number, noun)} passed over"
 
 
 # Warnings and problems.
@@ -235,7 +251,8 @@ def notes(run: RunRow) -> list[str]:
     lines = []
     if run.source == "replay":
         lines.append("This run replayed recordings. No GPU was used.")
-    lines += [note.sentence for note in run.remarks or () if not note.is_problem]
+    said_above = [note for note in run.remarks or () if note.is_problem or note.is_less_checking]
+    lines += [note.sentence for note in run.remarks or () if note not in said_above]
     for rule in run.suppressions or ():
         if rule.expired:
             lines.append(f"Expired suppression (on {rule.expires}): {rule.name}")

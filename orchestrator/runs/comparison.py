@@ -1,12 +1,15 @@
 """Every question that the end of a run asks about the runs before it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from cudasan_batch.queries.history import branches, changes
+from cudasan_batch.orchestrator.judge.gate import Tally
+from cudasan_batch.queries.history import changes
+from cudasan_batch.queries.read.baseline import Baseline
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
-from cudasan_batch.workers.model.names import matches
+
+from .less_checking import LessChecking, less_checking
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +31,11 @@ class History:
             each.fingerprint for each in differences if each.status is changes.Status.PERSISTING
         }
 
-    def missing_suites(
-        self, run: RunRow, present: Collection[str], *, removed: Sequence[str]
-    ) -> list[str]:
-        """Return the last full run's suites that are neither present nor match a removed glob."""
-        return [
-            suite
-            for suite in branches.missing_suites(self.earlier_runs(), run, present)
-            if not any(matches(suite, glob) for glob in removed)
-        ]
+    def less_checking(
+        self, run: RunRow, tally: Tally, *, expects_every_suite: bool
+    ) -> LessChecking | None:
+        """Return where the run checked less than its baseline, or None if it has no baseline."""
+        baseline = Baseline(self.earlier_runs(), run)
+        if not baseline.exists:
+            return None
+        return less_checking(run, tally, baseline, expects_every_suite=expects_every_suite)

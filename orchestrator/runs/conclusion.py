@@ -9,9 +9,13 @@ from cudasan_batch.orchestrator.settings.rules import unused_notes
 from cudasan_batch.orchestrator.settings.schema import Expect, Settings
 from cudasan_batch.queries.store.errors import WriteError
 from cudasan_batch.queries.store.records import GateRules, RunRow, SuppressionUse
+from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.note import Note, NoteKind
 
 from .comparison import History
+from .less_checking import LessChecking
+
+_MADE_UP_FOR_BY_OTHER_PARTS = (NoteKind.SUITES_GONE, NoteKind.TOOL_DROPPED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +59,7 @@ def conclude(run: RunRow, facts: RunFacts, history: History) -> RunRow:
     failing = gating_defects(run, facts.tally)
     only_new_defects_fail = _rules_of(run).fail_on == "new"
     try:
-        run = _with_missing_suites(run, facts, history)
+        run = _with_less_checking(run, facts, history)
         if failing and only_new_defects_fail:
             failing = failing - history.known_defects(run)
     except WriteError as error:  # The store's server is away.
@@ -95,12 +99,36 @@ def _with_idle_suites(run: RunRow, facts: RunFacts) -> RunRow:
     return _noting(run, *(Note(NoteKind.UNEXERCISED_SUITE, suite) for suite in idle))
 
 
-def _with_missing_suites(run: RunRow, facts: RunFacts, history: History) -> RunRow:
-    """Record the suites that the last full run had, and this one lacks."""
-    if run.filter or facts.obstacles or not facts.expects_every_suite:
+def _with_less_checking(run: RunRow, facts: RunFacts, history: History) -> RunRow:
+    """Record where the run checked less than its baseline."""
+    if facts.obstacles:  # The tests that are left may yet make up for it.
         return run
+    expects_every_suite = facts.expects_every_suite and not run.filter
+    less = history.less_checking(run, facts.tally, expects_every_suite=expects_every_suite)
+    kept = [note for note in run.remarks or () if not _is_superseded(note, less)]
+    run = run.with_remarks([*kept, *(less.notes if less else ())])
+    if not expects_every_suite:
+        return run
+    return _with_missing_suites(run, less.missing_suites if less else ())
+
+
+def _is_superseded(note: Note, less: LessChecking | None) -> bool:
+    """Tell whether a merge drops a note of one of its parts, which had a baseline of its own."""
+    if note.kind in _MADE_UP_FOR_BY_OTHER_PARTS:
+        return True
+    if less is None:
+        return False
+    is_restated = any((each.kind, each.subject) == (note.kind, note.subject) for each in less.notes)
+    return note.is_less_checking or is_restated
+
+
+def _with_missing_suites(run: RunRow, lacking: Collection[str]) -> RunRow:
     rules = _rules_of(run)
-    missing = history.missing_suites(run, facts.tally.suites, removed=rules.removed_suites)
+    missing = [
+        suite
+        for suite in sorted(lacking)
+        if not any(matches(suite, glob) for glob in rules.removed_suites)
+    ]
     if missing and rules.fail_on_missing_suites:
         run = _noting(run, Note(NoteKind.MISSING_SUITES, names=missing))
     return replace(run, missing_suites=missing)

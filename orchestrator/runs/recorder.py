@@ -15,6 +15,7 @@ from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.attempt import Attempt, Condition, Doubt, Observation, ProcessInfo
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.flags import filters_dropped
 
 from .command_line import absolute_command
@@ -251,9 +252,17 @@ class Recorder:
         self._notes.add(work, result)
         row = result_row(work.tool, work.suite, test, result)
         row.tries = tries_of(attempts)
+        row.skip_accepted = work.skip_accepted
+        row.pools_kept = _pools_kept(work, result.attempt.process)
         if not row.complete or row.flaky or row.outcome == Outcome.FAILED:
             _add_invocation(row, work, result.attempt.process)
         return result, row
+
+
+def _pools_kept(work: Work, process: ProcessInfo) -> bool:
+    """Tell whether the settings, or a library of an unknown version, left a pool in the way."""
+    left_on = work.checks.keep_pools or bool(process.libraries.unrecognised)
+    return left_on and Checks(work.tool).turns_pools_off
 
 
 def _unfinished(facts: TestFacts, why: str) -> TestFacts:

@@ -6,6 +6,7 @@ import pytest
 
 from cudasan_batch.orchestrator.judge.gate import Tally
 from cudasan_batch.orchestrator.runs.conclusion import RunFacts, conclude
+from cudasan_batch.orchestrator.runs.less_checking import LessChecking
 from cudasan_batch.queries.store.errors import WriteError
 from cudasan_batch.queries.store.records import (
     GateRules,
@@ -23,11 +24,11 @@ class StatedHistory:
     def known_defects(self, run):
         return {"old"}
 
-    def missing_suites(self, run, present, *, removed):
-        return ["gone"]
+    def less_checking(self, run, tally, *, expects_every_suite):
+        return LessChecking(missing_suites=["gone"])
 
 
-class UnreachableHistory:
+class UnreachableHistory(StatedHistory):
     def known_defects(self, run):
         raise WriteError("the server is away")
 

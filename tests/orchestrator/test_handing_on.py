@@ -157,14 +157,16 @@ def test_the_verdict_leads_and_then_what_is_most_severe(store):
         run_with(store, *findings, failing=list(failing), missing_suites=["lost"])
         for text in command(store, "summary")[0], markdown_summary(store):
             first, second = [line for line in text.splitlines() if line][:2]
-            assert first.endswith("Failed: findings") and second.endswith("run had: lost")
+            assert first.endswith("Failed: findings under memcheck") and second.endswith(
+                "run had: lost"
+            )
             assert "".join(re.findall(r"kernel_(\w)", text)) == order
 
 
 def test_a_pass_stands_with_its_condition(store):
     night(store, {"t": "clean"}, filter="t*")
     for text in command(store, "summary")[0], markdown_summary(store):
-        assert "Passed, but only a part of the tests ran" in text.splitlines()[0]
+        assert "Passed under memcheck, but only a part of the tests ran" in text.splitlines()[0]
 
 
 def test_the_markdown_summary_gives_the_commits_since_the_run_before(store):

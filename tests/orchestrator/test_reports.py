@@ -68,7 +68,7 @@ def test_markdown(written):
     from markdown_it import MarkdownIt
 
     page = MarkdownIt("commonmark").enable("table").render(written("markdown").read_text())
-    assert page.startswith("<h2>cudasan-batch: Failed: findings</h2>")
+    assert page.startswith("<h2>cudasan-batch: Failed: findings under memcheck</h2>")
     assert f"{SHOWN} (unit)" in map(html.unescape, re.findall(r"<td>([^<]*)</td>", page))
     assert "<td>fixed</td>" in page
 
@@ -135,17 +135,29 @@ def test_junit_marks_nvidias_libraries_and_has_commands_for_any_checkout(tmp_pat
 @pytest.mark.parametrize(
     ("findings", "run", "headline"),
     [
-        ([], {}, "Passed"),
-        ([finding("t", "-a")], {}, "Passed"),
-        ([], {"filter": "A*"}, "Passed, but only a part of the tests ran (A*)"),
-        ([], {"shard": "2/3"}, "Passed, but only a part of the tests ran (shard 2/3)"),
-        ([], {"left_out": 7}, "Passed, but only a part of the tests ran (7 results left out)"),
-        ([finding("t", "old")], {}, "Passed, but 1 known defect was passed over"),
-        ([finding("t", "a"), finding("t", "old")], {}, "Passed, but 2 defects were passed over"),
+        ([], {}, "Passed under memcheck"),
+        ([finding("t", "-a")], {}, "Passed under memcheck"),
+        ([], {"filter": "A*"}, "Passed under memcheck, but only a part of the tests ran (A*)"),
+        (
+            [],
+            {"shard": "2/3"},
+            "Passed under memcheck, but only a part of the tests ran (shard 2/3)",
+        ),
+        (
+            [],
+            {"left_out": 7},
+            "Passed under memcheck, but only a part of the tests ran (7 results left out)",
+        ),
+        ([finding("t", "old")], {}, "Passed under memcheck, but 1 known defect was passed over"),
+        (
+            [finding("t", "a"), finding("t", "old")],
+            {},
+            "Passed under memcheck, but 2 defects were passed over",
+        ),
         (
             [finding(None, "a", kind="leak", severity="warning")],
             {},
-            "Passed, but 1 per-process leak was passed over",
+            "Passed under memcheck, but 1 per-process leak was passed over",
         ),
     ],
 )
@@ -164,7 +176,7 @@ def test_a_pass_says_that_autotune_configurations_were_left_out(tmp_path):
     note = Note(NoteKind.CONFIGS_LEFT_OUT, names=["python"])
     finish(writer, exit_code=0, failing=[], remarks=[note])
     lines = command(tmp_path, "summary")[0].splitlines()
-    assert lines[0] == "Passed, but only some autotune configurations were launched"
+    assert lines[0] == "Passed under memcheck, but only some autotune configurations were launched"
     assert note.sentence in lines
 
 

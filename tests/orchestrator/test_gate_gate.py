@@ -1,0 +1,202 @@
+"""Less checking is never silent, and what is red and old can be accepted with a reason."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from cudasan_batch.orchestrator.judge.gate import Tally
+from cudasan_batch.orchestrator.reports.report import Report
+from cudasan_batch.orchestrator.runs.comparison import History
+from cudasan_batch.orchestrator.runs.conclusion import RunFacts, conclude
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import GateRules, KernelRow, LaunchListRow
+from standins.bench import CLEAN
+from standins.commands import command, command_on
+from standins.nights import begin, result
+
+PASSED = "Passed under memcheck"
+_commits = itertools.count()
+
+
+def submit(bench, *arguments, code=0):
+    """Sweep a new commit of the main branch, and return the summary's lines."""
+    commit = ["--branch=main", f"--commit={next(_commits):07x}"]
+    return command_on(bench, "submit", *commit, *arguments, code=code)[0].splitlines()
+
+
+def reports(bench):
+    files = {each: bench.path / each for each in ("html", "junit", "sarif", "markdown")}
+    command(bench.store, "report", *(f"--{kind}={path}" for kind, path in files.items()))
+    return {kind: path.read_text().replace("\\", "") for kind, path in files.items()}
+
+
+def concluded(store, results, findings=(), launches=None, suppressions=(), **run):
+    """Conclude a run of these rows at a new commit, and return its report."""
+    usual = {"git_branch": "main", "on_main": True, "git_commit": f"{next(_commits):07x}"}
+    gate = run.pop("gate", GateRules(fail_on_missing_suites=True))
+    tools = sorted({row.tool for row in results})
+    writer = begin(store, **{**usual, "tools": tools, **run})
+    writer.add_rows({"results": results, "findings": findings, **(launches or {})})
+    tally = Tally()
+    tally.add(results, findings)
+
+    def opened():
+        return Store(store, pytest.fail)
+
+    facts = RunFacts(tally=tally, expects_every_suite=True, suppressions=suppressions)
+    history = History(earlier_runs=opened, with_this_run=opened)
+    writer.publish(conclude(replace(writer.run, gate=gate), facts, history))
+    return Report(opened(), writer.run)
+
+
+def twenty(*changed, **columns):
+    """Return the results of the tests t0 to t19, which are clean but for these."""
+    rows = {f"t{number}": result(f"t{number}", **columns) for number in range(20)}
+    return list((rows | {row.test: row for row in changed}).values())
+
+
+def skipped(test, reason="no NCCL", **columns):
+    return result(test, "skipped", reason=reason, **columns)
+
+
+# Less checking.
+
+
+def test_a_suite_that_is_not_built_fails_every_night_until_it_is_removed(bench):
+    suites = "[[suite]]\npath = '*_test'\n"
+    bench.write("cudasan.toml", suites)
+    for name in ("a_test", "b_test"):
+        bench.gtest({"A.One": CLEAN}, name)
+    assert submit(bench)[0] == PASSED
+    (bench.path / "b_test").unlink()
+    for _ in range(2):
+        assert submit(bench, code=3)[0].endswith(", and 1 suite did not run (b_test)")
+    assert all("1 suite did not run (b_test)" in text for text in reports(bench).values())
+    bench.write("cudasan.toml", f"removed_suites = ['b_*']\n{suites}")
+    assert submit(bench)[0] == f"{PASSED}, but 1 suite did not run (b_test)"
+    assert submit(bench)[0] == PASSED
+
+
+def test_tests_that_begin_to_skip_fail_every_night_until_an_override_accepts_that(bench):
+    names = [f"A.T{number:02}" for number in range(50)]
+    suite = bench.gtest(dict.fromkeys(names, CLEAN))
+    submit(bench, suite)
+    bench.gtest(dict.fromkeys(names, "skip") | {"B.Runs": CLEAN})
+    for _ in range(2):
+        line = submit(bench, suite, code=3)[0]
+        assert "50 tests began to skip (A.T00, A.T01, A.T02 and 47 more: " in line
+    settings = "leak_check = false\nkeep_pools = true\n[[override]]\ntest = 'A.*'\nskip = 'no NCCL'"
+    bench.write("cudasan.toml", settings)
+    assert submit(bench, suite)[0] == (
+        f"{PASSED}, but 50 tests began to skip (A.T00, A.T01, A.T02 and 47 more: no NCCL),"
+        " and 1 test newly ran with pool allocators on (B.Runs),"
+        " and memcheck had narrower flags (no leak checks)"
+    )
+    assert submit(bench, suite)[0] == PASSED
+
+
+@pytest.mark.parametrize(
+    ("results", "code", "said"),
+    [
+        (twenty(result("new")), 0, None),
+        (twenty(skipped("t1"), skipped("t2")), 0, "2 tests began to skip (t1, t2: no NCCL)"),
+        (
+            twenty(*map(skipped, ["t1", "t2", "t3"])),
+            3,
+            "3 tests began to skip (t1, t2, t3: no NCCL)",
+        ),
+        (twenty()[1:], 0, "the listing lost 1 test (t0)"),
+        (twenty(result("t1", verdict="no-cuda")), 0, "1 test no longer made a CUDA call (t1)"),
+        (
+            twenty(result("t1", complete=False, reason="a pool")),
+            0,
+            "1 test became incomplete (t1: a pool)",
+        ),
+        (twenty(result("t1", "xfail")), 0, "1 test became incomplete (t1: no reason given)"),
+        (twenty(tool="racecheck"), 0, "memcheck no longer checked unit"),
+        (twenty(result("t1", "flaky")), 0, "1 test was flaky (t1)"),
+    ],
+)
+def test_each_loss_is_in_the_verdicts_line(tmp_path, results, code, said):
+    concluded(tmp_path, twenty())
+    report = concluded(tmp_path, results)
+    assert (report.run.exit_code, report.conditions) == (code, [said] if said else [])
+    assert report.headline.endswith(said or PASSED)
+
+
+def test_a_file_that_skips_as_it_is_imported_skips_its_tests(tmp_path):
+    concluded(tmp_path, [result("a.py::one"), result("a.py::two"), result("b.py::one")])
+    report = concluded(tmp_path, [skipped("a.py", "no triton"), result("b.py::one")])
+    assert report.run.exit_code == 3
+    assert report.conditions == ["2 tests began to skip (a.py::one, a.py::two: no triton)"]
+
+
+def test_what_was_lost_on_a_red_night_is_said_by_the_next_pass(tmp_path):
+    concluded(tmp_path, twenty())
+    for _ in range(2):
+        assert not concluded(tmp_path, twenty(skipped("t1"), result("t2", "failed"))).passed
+    for said in (["1 test began to skip (t1: no NCCL)"], []):
+        report = concluded(tmp_path, twenty(skipped("t1")))
+        assert (report.passed, report.conditions) == (True, said)
+
+
+def test_a_suite_that_came_on_a_red_night_is_held_to_that_night(tmp_path):
+    concluded(tmp_path, twenty())
+    concluded(tmp_path, [*twenty(result("t2", "failed")), *twenty(suite="late")])
+    skips = [skipped(f"t{number}", suite="late") for number in range(19)]
+    for results in (twenty(), *[[*twenty(), *twenty(*skips, suite="late")]] * 2):
+        assert concluded(tmp_path, results).run.exit_code == 3
+
+
+def test_a_missing_suite_that_may_not_fail_is_named_for_the_first_commit_that_lacks_it(tmp_path):
+    concluded(tmp_path, [result("t"), result("t", suite="other")])
+    for commit, missing in (("aaaaaaa", ["other"]), ("aaaaaaa", ["other"]), ("bbbbbbb", [])):
+        lenient = GateRules(fail_on_missing_suites=False)
+        report = concluded(tmp_path, [result("t")], gate=lenient, git_commit=commit)
+        assert (report.passed, report.run.missing_suites) == (True, missing)
+        assert ("other" in report.headline) == bool(missing)
+
+
+def test_a_part_is_compared_only_in_the_tests_that_it_has(tmp_path):
+    concluded(tmp_path, twenty())
+    report = concluded(tmp_path, [result("t0"), skipped("t1")], filter="t?")
+    assert report.headline == (
+        f"{PASSED}, but 1 test began to skip (t1: no NCCL), and only a part of the tests ran (t?)"
+    )
+
+
+def test_a_new_silencing_rule_is_said_once(tmp_path):
+    concluded(tmp_path, twenty(), silenced=[])
+    for said in (["more API errors were silenced (cuda*)"], []):
+        assert concluded(tmp_path, twenty(), silenced=[{"call": "cuda*"}]).conditions == said
+
+
+def launching(kernels_by_test):
+    place = {"tool": "memcheck", "suite": "unit", "checked": True, "complete": True}
+    lists = []
+    for test, keys in kernels_by_test.items():
+        ones = [1] * len(keys)
+        lists.append(LaunchListRow(**place, test=test, kernel_keys=keys, counts=ones, shapes=ones))
+    kernels = [
+        KernelRow(kernel_key=key, kernel="", function=f"k{key}", symbol="") for key in (1, 2)
+    ]
+    return {"launch_lists": lists, "kernels": kernels}
+
+
+@pytest.mark.parametrize(
+    ("launched", "said"),
+    [
+        ({"t0": [1], "t1": []}, ["the tests stopped launching 1 kernel (k2)"]),
+        ({"t0": [1, 2], "t1": []}, []),
+        ({"t0": [1]}, []),
+    ],
+)
+def test_a_kernel_is_lost_if_its_tests_are_known_not_to_launch_it(tmp_path, launched, said):
+    concluded(tmp_path, twenty(), launches=launching({"t0": [1], "t1": [2]}))
+    assert concluded(tmp_path, twenty(), launches=launching(launched)).conditions == said
+
+
+def test_a_first_run_reads_no_table(tmp_path, monkeypatch):
+    monkeypatch.setattr(Store, "only", lambda *_: pytest.fail("a table was opened"))
+    assert concluded(tmp_path, twenty()).passed
