@@ -14,6 +14,8 @@ from cudasan_batch.queries.history.checkpoints import states_after
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 
+from .baseline import Baseline
+
 
 def _outside_histories(store: Store) -> list[list[RunRow]]:
     """Return each label's runs that are in no history, such as those of pull requests."""
@@ -36,17 +38,26 @@ def latest_runs(store: Store, keep: int) -> set[str]:
     return latest | (store.damaged.keys() & newest)
 
 
-def _last_of_each_kind(runs: Sequence[RunRow]) -> set[str]:
-    """Return each tool's last finished run, its last whole ones, and its last with coverage."""
+def _last_with_each_tool(runs: Sequence[RunRow]) -> list[RunRow]:
+    return list({tool: run for run in runs for tool in run.tools or ()}.values())
+
+
+def _measures(store: Store, runs: Sequence[RunRow]) -> list[RunRow]:
+    """Return the runs that show how much the run after these ought to check."""
     finished = [run for run in runs if run.status == "finished"]
-    whole = [run for run in finished if is_whole(run)]
+    unfiltered = [run for run in finished if not run.filter]
     # A run that was meant to have every suite has such a list, even if it is empty.
-    with_every_suite = [run for run in whole if run.missing_suites is not None]
-    with_coverage = [run for run in whole if run.coverage]
-    last: set[str] = set()
-    for kind in (finished, whole, with_every_suite, with_coverage):
-        last.update({tool: run.run_id for run in kind for tool in run.tools or ()}.values())
-    return last
+    full = [run for run in unfiltered if run.missing_suites is not None] or unfiltered
+    passed = [run for run in full if run.exit_code == 0]
+    whole = [run for run in full if is_whole(run)]
+    with_coverage = [run for run in unfiltered if run.coverage and is_whole(run)]
+    measures = []
+    for kind in (finished, full, passed, whole, with_coverage):
+        measures += _last_with_each_tool(kind)
+    for run in _last_with_each_tool(full):
+        if not is_whole(run):  # What it fell short of still holds for the next run.
+            measures += Baseline(store, run).runs
+    return measures
 
 
 def _last_sightings(store: Store, runs: Sequence[RunRow]) -> set[str]:
@@ -73,7 +84,7 @@ def needed_by_gate(store: Store, latest: set[str]) -> set[str]:
     needed: set[str] = set()
     distinct = {tuple(run.run_id for run in runs): runs for runs in _baselines(store, latest)}
     for runs in filter(None, distinct.values()):
-        needed |= _last_of_each_kind(runs)
+        needed |= {run.run_id for run in _measures(store, runs)}
         needed |= _last_sightings(store, runs)
         needed |= {job.run_id for job in other_jobs(store, runs[-1])}
     return needed

@@ -166,7 +166,8 @@ def test_many_jobs_write_at_once_and_a_store_of_the_first_release_moves_in(fleet
     stores = [tmp_path / str(n) for n in range(2)]
     ids = {night(store, {"t": "a"}) for store in stores for _ in range(3)}
     old = shutil.copytree(DATA / "store-format-1", tmp_path / "old")
-    ids |= {path.parent.name for path in old.glob("runs/*/manifest.json")}
+    of_other_label = {path.parent.name for path in old.glob("runs/*/manifest.json")}
+    ids |= of_other_label
     jobs = [
         fleet.new_runner().bench.start("upload", store, "--store", fleet.url)
         for store in (*stores, old, stores[0])
@@ -182,7 +183,7 @@ def test_many_jobs_write_at_once_and_a_store_of_the_first_release_moves_in(fleet
     cached = dict(fleet.bench.env)
     fleet.new_runner().command("prune", "--keep", 2, "--runs", "--yes")
     fleet.bench.env = cached
-    assert {run["run_id"] for run in fleet.rows("runs")} == set(sorted(ids)[-2:])
+    assert {run["run_id"] for run in fleet.rows("runs")} == {*sorted(ids)[-2:], *of_other_label}
 
 
 @pytest.mark.parametrize(
