@@ -94,10 +94,11 @@ def verify(
         result = Verification(doubts=[str(error)])
     except KeyboardInterrupt:
         raise typer.Exit(Exit.INTERRUPTED) from None
+    secrets = verifier.secrets()
     if format is Format.TABLE:
-        print_lines(verification_lines(verifier, result))
+        print_lines(secrets.masked(list(verification_lines(verifier, result))))
     else:
-        row = verification_row(verifier, result)
+        row = secrets.masked(verification_row(verifier, result))
         print_rows(list(row), [row], format)
     if debugger and result.sighting:
         debug(debugger, result.sighting)
@@ -185,6 +186,6 @@ def bisect(
     else:
         row = asdict(found)
         print_rows(list(row), [row], format)
-    bisections.save(opened, found, "\n".join(bisector.log))
+    bisections.save(opened, found, bisector.log)
     tell(f"Log: {opened.where(bisections.log_name(found.fingerprint))}")
     raise typer.Exit(Exit.OK if len(found.suspects) == 1 else Exit.UNCHECKED)

@@ -15,6 +15,7 @@ from cudasan_batch.queries.read.bisections import Bisection, Mark, Step, Suspect
 from cudasan_batch.queries.read.defects import reopened_in
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.writer import utc_now
+from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.python.programs import is_python
 
 from .verify import Answer, Verification, Verifier
@@ -23,8 +24,13 @@ _MARKS = {Answer.GONE: Mark.GOOD, Answer.STILL_THERE: Mark.BAD, Answer.CANNOT_TE
 
 _MAX_DOUBTS_NAMED = 3
 
+_ADDS_THE_TEST = "This commit adds the test that shows it, so its cause may be older."
+_ADDS_THE_LAUNCH = (
+    "The tests launch its kernel from this commit on. If the kernel is older, so may its cause be."
+)
+
 #: The log keeps this much of the end of each build's output.
-_BUILD_LOG_BYTES = 16 * 2**10
+_BUILD_LOG_CHARS = 16 * 2**10
 
 
 @contextlib.contextmanager
@@ -65,10 +71,11 @@ def _run_build(
     return f"the build exited with status {status}" if status else None
 
 
-def _end_of(output: IO[bytes]) -> str:
+def _end_of(output: IO[bytes], secrets: Secrets) -> str:
+    """The text is masked before its last cut, which could leave a part of a secret."""
     size = output.seek(0, os.SEEK_END)
-    output.seek(max(0, size - _BUILD_LOG_BYTES))
-    return output.read().decode(errors="replace")
+    output.seek(max(0, size - 2 * _BUILD_LOG_CHARS))
+    return secrets.mask(output.read().decode(errors="replace"))[-_BUILD_LOG_CHARS:]
 
 
 def _resolve(repository: Git, name: str, flag: str) -> str:
@@ -120,22 +127,29 @@ class Bisector:
         build_timeout: float | None,
         say: Callable[[str], None],
     ) -> None:
-        self.log: list[str] = []
+        self._log: list[str] = []
+        self._secrets = verifier.secrets(build_command)
         self._verifier = verifier
         self._build_command = build_command
         self._build_timeout = build_timeout
         self._say = say
         self._repository = Git(verifier.home)
         self._steps: list[Step] = []
-        self._commits_without_the_tests: set[str] = set()
+        #: For each commit that is good only because it cannot show the defect, the remark to make
+        #: if its child is the answer.
+        self._remarks_after: dict[str, str] = {}
         self._built_programs: set[str] = set()
+
+    @property
+    def log(self) -> str:
+        return self._secrets.mask("\n".join(self._log))
 
     def run(self, good: str, bad: str) -> Bisection:
         with _worktree(self._repository, bad) as tree:
             suspects, remark = self._search(tree, good, bad)
         later = self._repository.run("rev-list", "--topo-order", "--reverse", f"{good}..{bad}")
         oldest_first = [good, *later.split()]
-        return Bisection(
+        found = Bisection(
             fingerprint=self._verifier.defect.fingerprint,
             finished_at=utc_now(),
             good=good,
@@ -144,6 +158,7 @@ class Bisector:
             remark=remark,
             steps=self._steps,
         )
+        return self._secrets.masked(found)
 
     def _search(self, tree: Git, good: str, bad: str) -> tuple[list[str], str | None]:
         """Return the commits that may have brought the defect, and what must be said of them."""
@@ -165,8 +180,9 @@ class Bisector:
                 return [*suspects, good], remark
         if len(suspects) > 1:
             return suspects, "All but the last of them were skipped."
-        if self._commits_without_the_tests.intersection(self._repository.parents(suspects[0])):
-            return suspects, "This commit adds the test that shows it, so its cause may be older."
+        for parent in self._repository.parents(suspects[0]):
+            if parent in self._remarks_after:
+                return suspects, self._remarks_after[parent]
         return suspects, None
 
     def _narrow(self, tree: Git, good: str, bad: str) -> list[str]:
@@ -201,16 +217,16 @@ class Bisector:
 
     def _test(self, tree: Git, commit: str) -> Step:
         title = f"{commit[:12]} {self._describe(commit).subject}"
-        self._say(f"Building {title}")
-        self.log.append(f"\n== {title}")
+        self._say(self._secrets.mask(f"Building {title}"))
+        self._log.append(f"\n== {title}")
         if failure := self._build(tree, commit):
             step = Step(commit=commit, mark=Mark.SKIPPED, reason=failure)
         else:
             step = self._verify(tree, commit)
         self._steps.append(step)
         outcome = f"{step.mark}: {step.reason}" if step.reason else str(step.mark)
-        self._say(f"  {outcome}")
-        self.log.append(outcome)
+        self._say(self._secrets.mask(f"  {outcome}"))
+        self._log.append(outcome)
         return step
 
     def _build(self, tree: Git, commit: str) -> str | None:
@@ -221,17 +237,21 @@ class Bisector:
             tree.run("--literal-pathspecs", "clean", "--quiet", "-fx", "--", *self._built_programs)
         with tempfile.TemporaryFile() as output:
             failure = _run_build(self._build_command, tree.directory, output, self._build_timeout)
-            self.log.append(f"$ {self._build_command}\n{_end_of(output)}".rstrip())
+            self._log.append(f"$ {self._build_command}\n{_end_of(output, self._secrets)}".rstrip())
         return failure
 
     def _verify(self, tree: Git, commit: str) -> Step:
         result = self._verifier.verify(tree.directory)
         self._built_programs.update(_programs_built_in(tree.directory, result))
         if result.sighting:
-            self.log.append(result.sighting.finding.record.raw)
+            self._log.append(result.sighting.finding.record.raw)
         if result.lacks_the_tests:
-            self._commits_without_the_tests.add(commit)
+            self._remarks_after[commit] = _ADDS_THE_TEST
             reason = "it has none of the defect's tests"
+            return Step(commit=commit, mark=Mark.GOOD, reason=reason, tries=result.tries)
+        if result.lacks_the_launches:  # So it is with every commit from before the kernel.
+            self._remarks_after[commit] = _ADDS_THE_LAUNCH
+            reason = "its tests do not launch the defect's kernel"
             return Step(commit=commit, mark=Mark.GOOD, reason=reason, tries=result.tries)
         doubts = "; ".join(result.doubts[:_MAX_DOUBTS_NAMED])
         mark = _MARKS[result.answer]

@@ -5,7 +5,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cudasan_batch.orchestrator import events
@@ -21,7 +21,8 @@ from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import FindingRow, ResultRow, RunRow, Verdict
 from cudasan_batch.workers.model.attempt import Condition
 from cudasan_batch.workers.model.errors import NotFound
-from cudasan_batch.workers.model.finding import Finding, Kind
+from cudasan_batch.workers.model.finding import Finding
+from cudasan_batch.workers.model.secrets import URL_PASSWORD, MissingSecret
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.python.programs import is_python
 from cudasan_batch.workers.sanitizer.checks import SMALL_PADDING
@@ -29,6 +30,7 @@ from cudasan_batch.workers.suites.listing import UNLISTED
 
 from .request import (
     DefectSettings,
+    kernel_of,
     libraries_without_pool,
     recorded_options,
     recorded_without_pool,
@@ -58,8 +60,10 @@ class Evidence:
     findings: list[FindingRow] = field(default_factory=list)
     #: Why the sweep did not start, or did not finish.
     problems: list[str] = field(default_factory=list)
-    #: With coverage, a sentence for each test that no longer launches the defect's kernel.
+    #: A sentence for each test that did not launch the defect's kernel, if the sanitizer tells.
     missing_launches: list[str] = field(default_factory=list)
+    #: Whether the defect has a kernel, and the sanitizer cannot tell if that was launched.
+    launches_unknown: bool = False
 
     def results_of(self, test: str | None) -> list[ResultRow]:
         """A suite that the user named may have another name than the defect's, and still counts."""
@@ -79,9 +83,16 @@ class Evidence:
         return None
 
     @property
+    def missing_secrets(self) -> list[str]:
+        """The variables that are not set, and that are in the name of a test which is missing."""
+        missing_tests = [test for test in self.request.tests if not self.results_of(test)]
+        names = self.request.secrets.missing_from(missing_tests)
+        return [name for name in names if name != URL_PASSWORD]  # A listing brings that itself.
+
+    @property
     def lacks_the_tests(self) -> bool:
         """Whether the suite was listed in full, and has none of the defect's tests."""
-        if self.sighting or self.problems or self.results_of(UNLISTED):
+        if self.sighting or self.problems or self.missing_secrets or self.results_of(UNLISTED):
             return False
         if any(row.outcome == Outcome.NOT_RUN for row in self.results):
             return False
@@ -111,6 +122,8 @@ def gather_evidence(request: DefectSettings, placement: Placement) -> Evidence:
     The sweep has a store of its own, so the user's history never learns of it.
     """
     evidence = Evidence(request)
+    if kernel_of(request.defect.first) and placement.sanitizer:
+        evidence.launches_unknown = not placement.sanitizer.dumps_launches
     fingerprint = request.defect.first.fingerprint
     stop = threading.Event()
 
@@ -155,10 +168,10 @@ def _add_stored_rows(evidence: Evidence, store: Store, run: RunRow) -> None:
 
 def _missing_launches(evidence: Evidence, store: Store, run: RunRow) -> Iterator[str]:
     first = evidence.request.defect.first
-    # Some reports of a race name only a function, which may be the kernel.
-    name = first.kernel or (first.function if first.kind == Kind.RACE else None)
+    name = kernel_of(first)
     if not name:
         return
+    run = replace(run, coverage=True)  # It has no coverage, but its tries record their launches.
     checks = KernelChecks(store, [row.test_key for row in evidence.results])
     for test in evidence.request.tests:
         rows = evidence.results_of(test)
@@ -187,6 +200,7 @@ def doubts_about(evidence: Evidence) -> list[str]:
         or evidence.missing_launches
     )
     return [
+        *(str(MissingSecret(name)) for name in evidence.missing_secrets),
         *gaps,
         *_pools_back_on(evidence),
         *_lost_padding(evidence),

@@ -18,7 +18,7 @@ from cudasan_batch.orchestrator.settings.schema import Suite
 from cudasan_batch.orchestrator.settings.suite_choice import Rooted, SuiteChoice
 from cudasan_batch.queries.read.reruns import DefectInSuite
 from cudasan_batch.queries.store.records import FindingRow
-from cudasan_batch.workers.model.attempt import Pools
+from cudasan_batch.workers.model.attempt import Condition, Pools
 from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.note import NoteKind
 from cudasan_batch.workers.model.test import Group, Program
@@ -100,11 +100,21 @@ def _default_checks_as_much(today: Checks, option: Option) -> bool:
     return name in today.default_options and today.default_options[name] == value
 
 
+def _options_for_import(today: Checks, needed: Option | None) -> list[Option]:
+    """An imported log does not tell its flags."""
+    wide = [(name, value) for name, value in today.options if not name.startswith(_NARROWING)]
+    if not needed:
+        return wide
+    needed_name, _ = needed
+    others = [(name, value) for name, value in wide if name != needed_name]
+    # Stating it would keep the sweep from telling a defect from the doing of its own allocator.
+    return others if needed_name in _LEFT_TO_TODAY else [*others, needed]
+
+
 def _options(today: Checks, row: FindingRow) -> list[Option]:
     needed = _NEEDED_FOR.get(row.kind)
-    if not row.invocation:  # An imported log does not tell its flags.
-        wide = [(name, value) for name, value in today.options if not name.startswith(_NARROWING)]
-        return [*wide, needed] if needed else wide
+    if not row.invocation:
+        return _options_for_import(today, needed)
     may_be_stated = set(_LEFT_TO_TODAY)
     if needed:  # Today's settings must not turn off the very check that found the defect.
         needed_name, _ = needed
@@ -123,12 +133,21 @@ def _needs_library_kernels(defect: DefectInSuite) -> bool:
     return not left_them_out or is_in_library_kernel(defect.first.finding.record)
 
 
+def kernel_of(row: FindingRow) -> str | None:
+    """Some reports of a race name only a function, which may be the kernel."""
+    return row.kernel or (row.function if row.kind == Kind.RACE else None)
+
+
 def checks_for_defect(today: Checks, defect: DefectInSuite) -> Checks:
     """Widen today's checks, so that they cannot miss the defect."""
     finding = defect.first.finding
     had_pools_off = any(recorded_without_pool(row) for row in defect.findings)
+    conditions = today.conditions
+    if kernel_of(defect.first):
+        conditions |= {Condition.LAUNCHES}
     return replace(
         today,
+        conditions=conditions,
         options=tuple(_options(today, defect.first)),
         keep_pools=today.keep_pools and not had_pools_off,
         autotune="all",
@@ -169,4 +188,5 @@ class DefectSettings(ResolvedSettings):
         self, suite: Suite, group: Group, tool: str, overriding: Sequence[str] = ()
     ) -> Checks:
         today = super().checks_of(suite, group, tool, overriding)
-        return checks_for_defect(today, self.defect)
+        checks = checks_for_defect(today, self.defect)
+        return replace(checks, options=self.secrets.unmasked_where_set(checks.options))

@@ -15,6 +15,7 @@ from cudasan_batch.workers.frameworks.capabilities import Trait
 from cudasan_batch.workers.frameworks.registry import program_of_repeat, traits
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.invocation import Invocation
+from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.python.programs import is_python
 from cudasan_batch.workers.suites.model import Candidate
 from cudasan_batch.workers.suites.search import find
@@ -37,13 +38,17 @@ def requests_for(
     """Return the sweeps that together run the defect's tests of one suite.
 
     `stated` is what the user gave now, and wins over what the run was given.
-    Raises NotFound if the suite is not here, and UsageError for bad settings.
+    Raises NotFound if the suite or a secret that it needs is not here, and UsageError for bad
+    settings.
     """
     file = checkout.settings(defect.run, stated.cwd, stated.config)
-    has_tables = bool(file.parse().suite)
+    settings = file.parse()
+    secrets = Secrets(os.environ, *settings.environments)
+    has_tables = bool(settings.suite)
     submitted = defect.run.submitted or Submitted(cwd=stated.cwd, config=file.path)
 
     def request_as(submitted: Submitted) -> DefectSettings:
+        submitted = secrets.unmasked(replace(submitted, options=()))
         flags = _flags(defect, checkout, submitted, stated, file)
         moved_file = SettingsFile(checkout.moved(file.path), checkout.moved(file.text))
         return DefectSettings(flags, moved_file, defect, checkout)
@@ -116,15 +121,19 @@ def _built_tables(request: DefectSettings) -> tuple[list[Rooted], list[str]]:
     return tables, missing
 
 
+def _listed_name(request: DefectSettings) -> str:
+    return request.secrets.unmasked_where_set(request.defect.first.suite)
+
+
 def _candidates(request: DefectSettings, tables: list[Rooted]) -> list[Candidate]:
     """Return what the tables lead to that is the defect's suite, or may hold it."""
-    name = request.defect.first.suite
+    name = _listed_name(request)
     found = find(request.with_tables(tables, only=name).sources(), os.environ)
     return [c for c in found if c.name == name or Trait.NAMES_SUITES in traits(c.program.kind)]
 
 
 def _narrowed_to_suite(request: DefectSettings) -> DefectSettings:
-    name = request.defect.first.suite
+    name = _listed_name(request)
     tables, missing = _built_tables(request)
     candidates = _candidates(request, tables)
     if not candidates:
@@ -160,16 +169,17 @@ def _narrowed_to_files(request: DefectSettings, found: Candidate) -> DefectSetti
 
 def _from_invocations(request: DefectSettings) -> list[DefectSettings]:
     """Make up the tables of a run that did not record what it was asked for."""
-    # An invocation does not tell its suite's time-out, GPUs or secrets.
+    # An invocation does not tell its suite's time-out or GPUs.
     configured = _table_in_settings(request) or Suite(path=".")
     tables: list[Suite] = []
     tests_of_table: list[list[str | None]] = []
     for row in request.defect.findings:
         if not row.invocation:
             raise NotFound(f"nothing tells how {row.suite} is run")
+        invocation = request.secrets.unmasked(row.invocation)
         table = replace(
-            _table_of(row, row.invocation, request),
-            env={**configured.env, **_stated_variables(row.invocation, request.checkout)},
+            _table_of(row, invocation, request),
+            env={**configured.env, **_stated_variables(invocation, request.checkout)},
             gpus=configured.gpus,
             timeout=configured.timeout,
         )

@@ -11,11 +11,12 @@ from cudasan_batch.orchestrator.execute.placement import Placement, choose_place
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.settings.request import SweepRequest
 from cudasan_batch.queries.read.defects import Defect
-from cudasan_batch.queries.read.reruns import DefectTests, tests_of_defect
+from cudasan_batch.queries.read.reruns import DefectInSuite, DefectTests, tests_of_defect
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import Attribution, FindingRow
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.finding import Kind
+from cudasan_batch.workers.model.secrets import MissingSecret, Secrets
 from cudasan_batch.workers.node.gpus import visible_gpus
 from cudasan_batch.workers.sanitizer.checks import Checks
 
@@ -58,6 +59,9 @@ class Verification:
     doubts: list[str] = field(default_factory=list)
     #: Whether the suites are there, and have none of the defect's tests.
     lacks_the_tests: bool = False
+    #: The doubts which say that a test ran, and did not launch the defect's kernel.
+    missing_launches: set[str] = field(default_factory=set)
+    launches_unknown: bool = False
     work: list[Work] = field(default_factory=list)
     #: The models of GPU that ran a test.
     gpus: set[str] = field(default_factory=set)
@@ -69,6 +73,11 @@ class Verification:
             return Answer.STILL_THERE
         return Answer.GONE if self.gpus and not self.doubts else Answer.CANNOT_TELL
 
+    @property
+    def lacks_the_launches(self) -> bool:
+        """Whether the only doubt is that tests did not launch the defect's kernel."""
+        return bool(self.doubts) and self.missing_launches.issuperset(self.doubts)
+
     def add(self, evidence: Evidence, placement_doubts: Sequence[str]) -> None:
         self.work += evidence.work
         self.lacks_the_tests &= evidence.lacks_the_tests
@@ -79,6 +88,8 @@ class Verification:
             return
         doubts = [*self.doubts, *doubts_about(evidence), *placement_doubts]
         self.doubts = list(dict.fromkeys(doubts))
+        self.missing_launches.update(evidence.missing_launches)
+        self.launches_unknown |= evidence.launches_unknown
         self.other_defects |= {row.fingerprint: row for row in evidence.findings}
 
 
@@ -123,6 +134,20 @@ class Verifier:
     def chance_of_a_miss(self) -> float:
         return (1 - self.rate) ** self.tries
 
+    def secrets(self, *commands: str) -> Secrets:
+        """Return the secrets that the tries, or these shell commands, may give away."""
+        flags = self._flags
+        files = [
+            self._checkout(self.home, suite).settings(suite.run, flags.cwd, flags.config)
+            for suite in self._suites
+        ]
+        stated = [env for file in files for env in file.parse().environments]
+        texts = [*commands, *flags.suites, *(file.text for file in files)]
+        return Secrets(os.environ, *stated, texts=texts)
+
+    def _checkout(self, root: str, suite: DefectInSuite) -> Checkout:
+        return Checkout(root=root, home=self.home, swept=suite.run.root or self.home)
+
     def verify(self, root: str, on_try: Callable[[int], None] = lambda _: None) -> Verification:
         """Try the build in the checkout at `root`. Raises CannotCheck."""
         requests, missing = self._requests(root)
@@ -144,9 +169,10 @@ class Verifier:
         requests = []
         missing = []
         for suite in self._suites:
-            checkout = Checkout(root=root, home=self.home, swept=suite.run.root or self.home)
             try:
-                requests += requests_for(suite, checkout, self._flags)
+                requests += requests_for(suite, self._checkout(root, suite), self._flags)
+            except MissingSecret as error:
+                raise CannotCheck(str(error)) from None
             except NotFound as error:
                 missing.append(f"{error} (build it, or name it after the fingerprint)")
         return requests, missing

@@ -94,6 +94,7 @@ def verification_row(verifier: Verifier, result: Verification) -> Row:
         "line": sighting.finding.line if sighting else None,
         "chance_of_a_miss": verifier.chance_of_a_miss if result.answer is Answer.GONE else None,
         "also_seen": list(result.other_defects),
+        "launches_unknown": result.launches_unknown,
     }
 
 

@@ -1,25 +1,22 @@
 """What a run records of its request, so that its tests can be run again."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.records import RunRow, Submitted
-from cudasan_batch.workers.model.secrets import Secrets
 
 
 def submitted(request: ResolvedSettings) -> Submitted:
     flags = request.flags
-    mask = Secrets(os.environ, *request.settings.environments).mask
     return Submitted(
         cwd=flags.cwd,
         config=request.file.path,
-        suites=[mask(each) for each in flags.suites],
+        suites=list(flags.suites),
         kind=flags.kind,
         python=flags.python,
         timeout=flags.timeout,
-        options=[mask(word) for word in flags.options_to_repeat()],
+        options=flags.options_to_repeat(),
     )
 
 

@@ -5,6 +5,7 @@ framework's filter gives a meaning. So it is still whole in a command that selec
 """
 
 import dataclasses
+import json
 import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -104,9 +105,19 @@ def _spellings(value: str) -> set[str]:
     if len(value) < _MIN_LENGTH:
         return set()
     in_python = value.encode("unicode_escape").decode()
+    in_json = (json.dumps(each)[1:-1] for each in (value, in_python))
     in_single_quotes = value.replace("'", "'\"'\"'")
     in_gtest_filter = re.sub(r"[-:*]", "?", value)
-    return {value, in_python, in_single_quotes, in_gtest_filter, re.escape(value)}
+    return {value, in_python, *in_json, in_single_quotes, in_gtest_filter, re.escape(value)}
+
+
+def _needle_for(spelling: str) -> bytes:
+    """Return a part that any text with this spelling has, even as JSON or a pickle."""
+    # A long word is the same in every spelling of a value, so one search serves them all.
+    word = max(re.split(r"\W", spelling), key=len)
+    if len(word) >= 2 * _MIN_LENGTH:
+        return word.encode()
+    return max(_ESCAPED.split(spelling), key=len).encode()
 
 
 def _pattern_of(spelling: str) -> str:
@@ -172,9 +183,7 @@ class Secrets:
             for value, replacement in replacements.items()
             for spelling in _spellings(value)
         }
-        self._needles = {
-            max(_ESCAPED.split(spelling), key=len).encode() for spelling in self._replacements
-        }
+        self._needles = set(map(_needle_for, self._replacements))
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:

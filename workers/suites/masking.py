@@ -47,8 +47,7 @@ def _masked_test(test: Test, name: str, secrets: Secrets) -> Test:
         test = replace(test, skip=secrets.masked(test.skip), broken=secrets.masked(test.broken))
     if name == test.name:
         return test
-    values = _values_of(test) | {"name": name, "listed_name": as_listed(test).name}
-    return _RenamedTest(**values)
+    return _RenamedTest(**_values_of(replace(test, name=name)), listed_name=as_listed(test).name)
 
 
 def _masked_group(group: Group, names: Mapping[str, str], secrets: Secrets) -> Group:
