@@ -1,31 +1,24 @@
 """The tests that `--changed` runs. Where it cannot tell what a change touches, it runs more."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
 
-from cudasan_batch.orchestrator.git import Git
 from cudasan_batch.queries.read.past_tests import Cause
 from cudasan_batch.queries.store.records import KernelRow
-from cudasan_batch.workers.frameworks.capabilities import FindsTestsInSource
-from cudasan_batch.workers.frameworks.registry import framework
-from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group
 from cudasan_batch.workers.model.wording import listed
 
 from .candidates import Candidates, Reason, Why
-from .cuda_source import read_source
+from .file_changes import FileChange, Reach, TestName, WorkingTree, reach_since
 
-_UNRELATED = ("*.md", "*.rst", "doc/*", "docs/*", "LICENSE*", "*.gitignore", "*CODEOWNERS")
-_COMPILED = (".cu", ".cc", ".cpp", ".cxx", ".c")
-_INCLUDED = (".cuh", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc")
-_SOURCES = (*_COMPILED, *_INCLUDED, ".py")
+#: The checkout is compared with this many of the records' commits. Older records are not used.
+_RECORD_COMMITS = 10
 
 #: A note names at most this many files.
 _FILES_NAMED = 3
+
+_OUTDATED = "{} has changed since its launches were recorded"
 
 #: Why a test runs if it launched a kernel that may have changed. `{}` is the kernel.
 _KERNEL_DETAILS = {
@@ -34,150 +27,6 @@ _KERNEL_DETAILS = {
     Cause.UNKNOWN_CODE: (Reason.CANNOT_TELL, "device code changed, and that of {} is not known"),
     Cause.ANY: (Reason.CANNOT_TELL, "device code changed, and it launches {}"),
 }
-
-#: The name of a suite, and the name of one of its tests.
-_TestName = tuple[str, str]
-
-
-@dataclass(frozen=True)
-class FileChange:
-    #: The path starts at the root of the repository.
-    path: str
-    #: The kernels whose bodies have changed.
-    kernels: frozenset[str] = frozenset()
-    #: Whether any other function that only the device can run has changed.
-    device_code: bool = False
-    #: All the tests that the file defines, if any of them or any of its host code has changed.
-    tests: frozenset[str] = frozenset()
-    #: Whether anything has changed outside the bodies of device functions and tests.
-    rest: bool = True
-
-
-class WorkingTree:
-    def __init__(self, root: str) -> None:
-        self.root = root
-        self.git = Git(root)
-
-    def changed_paths(self, commit: str) -> list[str] | None:
-        """List what differs from a commit, untracked sources included, or None if git fails."""
-        options = ("--name-only", "-z", "--no-renames", "--ignore-submodules=untracked")
-        tracked = self.git.output("diff", *options, commit, "--")
-        if tracked is None:
-            return None
-        untracked = self.git.ask("ls-files", "-z", "--others", "--exclude-standard", "--directory")
-        paths = {path for path in tracked.split("\0") if path}
-        paths |= {path for path in (untracked or "").split("\0") if path.endswith(_SOURCES)}
-        return sorted(paths)
-
-    def is_used_elsewhere(self, path: str) -> bool:
-        """Tell whether another source file may import or include this one."""
-        file = PurePosixPath(path)
-        if file.suffix in _INCLUDED:
-            return True
-        if file.suffix == ".py":
-            users = self._files_that_mention(file.stem, [".py"])
-        else:
-            users = self._files_that_mention(file.name, _SOURCES)
-        return any(user != path for user in users)
-
-    def _files_that_mention(self, word: str, suffixes: Sequence[str]) -> list[str]:
-        globs = [f"*{suffix}" for suffix in suffixes]
-        found = self.git.ask("grep", "-lzwF", "-e", word, "--", *globs) or ""
-        return [path for path in found.split("\0") if path]
-
-    def change_in(self, path: str, commit: str) -> FileChange:
-        if not path.endswith(_COMPILED + _INCLUDED):
-            return FileChange(path)
-        try:
-            new = read_source(os.fsdecode(Path(self.root, path).read_bytes()))
-        except OSError:
-            return FileChange(path)
-        old = read_source(self.git.ask("cat-file", "blob", f"{commit}:{path}") or "")
-        kernels = [name for name, body in new.kernels.items() if old.kernels.get(name) != body]
-        rest_changed = old.rest != new.rest
-        tests_affected = rest_changed or old.tests != new.tests
-        return FileChange(
-            path,
-            kernels=frozenset(kernels),
-            device_code=old.device_code != new.device_code,
-            tests=frozenset(new.tests if tests_affected else ()),
-            rest=rest_changed,
-        )
-
-
-def _is_unrelated(path: str, globs: Sequence[str]) -> bool:
-    return any(matches(path, glob) for glob in (*_UNRELATED, *globs))
-
-
-def _tests_by_path(
-    groups: Sequence[Group], root: str, paths: Sequence[str]
-) -> dict[str, list[_TestName]]:
-    """Return the tests in each of these files, for the frameworks that tell a test's file."""
-    by_file: dict[str, list[_TestName]] = defaultdict(list)
-    for group in groups:
-        for test in group.tests:
-            if test.file:
-                by_file[test.file].append((group.suite, test.name))
-    # Links are followed in a second pass, so once for each file and not once for each test.
-    by_real_path: dict[str, list[_TestName]] = defaultdict(list)
-    for file, tests in by_file.items():
-        by_real_path[os.path.realpath(file)] += tests
-    return {path: by_real_path[os.path.realpath(f"{root}/{path}")] for path in paths}
-
-
-def _tests_by_source_name(groups: Sequence[Group], wanted: set[str]) -> dict[str, list[_TestName]]:
-    """Return the listed tests for each of these names, which C++ files define."""
-    found: dict[str, list[_TestName]] = {name: [] for name in wanted}
-    if not wanted:
-        return found
-    for group in groups:
-        adapter = framework(group.program.kind)
-        if not isinstance(adapter, FindsTestsInSource):
-            continue
-        for test in group.tests:
-            for name in wanted.intersection(adapter.names_in_source(test)):
-                found[name].append((group.suite, test.name))
-    return found
-
-
-@dataclass(frozen=True)
-class _Reach:
-    """The tests that a set of changes can touch, apart from those that launch changed kernels."""
-
-    #: The changed file that defines each test.
-    tests: dict[_TestName, str]
-    #: For each suite that must run whole, the file that has changed outside its tests.
-    suites: dict[str, str]
-    #: The changed files that may touch any test.
-    unbounded: list[str]
-
-
-def _reach_of(
-    changes: Sequence[FileChange],
-    groups: Sequence[Group],
-    by_path: Mapping[str, Sequence[_TestName]],
-    checkout: WorkingTree,
-) -> _Reach:
-    source_names = {name for change in changes for name in change.tests}
-    by_source_name = _tests_by_source_name(groups, source_names)
-    reach = _Reach(tests={}, suites={}, unbounded=[])
-    for change in changes:
-        path = change.path
-        tests = list(by_path[path])
-        for name in change.tests:
-            tests += by_source_name[name]
-        reach.tests.update(dict.fromkeys(tests, path))
-
-        if not tests:
-            if change.rest or change.tests:
-                reach.unbounded.append(path)
-        elif change.rest:
-            if checkout.is_used_elsewhere(path):
-                reach.unbounded.append(path)
-            elif not by_path[path]:
-                # Other files of the same program may call what a file of C++ tests defines.
-                reach.suites.update({suite: path for suite, _ in tests})
-    return reach
 
 
 def _unqualified(function: str) -> str:
@@ -195,8 +44,16 @@ def _files_with_untraced_device_code(changes: Sequence[FileChange], known: set[s
 
 
 class ChangedTests:
-    def __init__(self, tests: Candidates, groups: Sequence[Group]) -> None:
+    def __init__(
+        self,
+        tests: Candidates,
+        groups: Sequence[Group],
+        checkout: WorkingTree,
+        unrelated: Sequence[str],
+    ) -> None:
         """`groups` holds every listed test, including those of other shards."""
+        self._checkout = checkout
+        self._unrelated = unrelated
         self._tests = tests
         self._groups = groups
         #: Why each test runs, by the test's number.
@@ -208,53 +65,60 @@ class ChangedTests:
         self.notes.append(Note(NoteKind.EVERY_TEST_RUNS, detail=cause))
         self._choose(range(len(self._tests)), Why(Reason.CANNOT_TELL, cause))
 
-    def since(
-        self,
-        commit: str,
-        checkout: WorkingTree,
-        today: Sequence[KernelRow],
-        unrelated: Sequence[str],
-    ) -> None:
+    def since(self, commit: str, today: Sequence[KernelRow]) -> None:
         """Choose the tests that the changes since a commit can touch.
 
-        `today` holds the kernels of this build, and `unrelated` globs for files that touch no test.
+        `today` holds the kernels of this build.
         """
-        paths = checkout.changed_paths(commit)
-        if paths is None:
+        reach = self._reach_since(commit)
+        if reach is None:
             self.everything(f"git cannot compare the checkout with {commit[:10]}")
             return
-        by_path = _tests_by_path(self._groups, checkout.root, paths)
-        related = [path for path in paths if by_path[path] or not _is_unrelated(path, unrelated)]
-        changes = [checkout.change_in(path, commit) for path in related]
-        reach = _reach_of(changes, self._groups, by_path, checkout)
+        changed_kernels = {name for change in reach.changes for name in change.kernels}
+        by_cause = self._tests.past.compare(today, changed_kernels)
+        has_new_device_code = any(change.device_code for change in reach.changes)
 
         self._choose_in_changed_files(reach.tests)
-        self._choose_launching(changes, today)
+        self._choose_launching(reach.changes, today, by_cause)
         self._choose_unrecorded()
+        if has_new_device_code:
+            self._choose_with_records_of_other_tools(commit)
+        if changed_kernels or has_new_device_code or Cause.MACHINE_CODE in by_cause:
+            self._choose_with_outdated_records(commit)
         if reach.unbounded:
             files = listed(reach.unbounded, _FILES_NAMED)
             self.everything(f"nothing tells which tests {files} can touch")
         else:
             self._choose_whole_suites(reach.suites)
+        self._choose_users_of_fixtures()
+
+    def _reach_since(self, commit: str) -> Reach | None:
+        return reach_since(commit, self._checkout, self._groups, self._unrelated)
+
+    def _name_of(self, number: int) -> TestName:
+        return self._tests.work[number].suite, self._tests.names[number]
 
     def _choose(self, numbers: Iterable[int], why: Why) -> None:
         """Add these tests. One that is chosen already keeps its reason."""
         for number in numbers:
             self.chosen.setdefault(number, why)
 
-    def _choose_in_changed_files(self, files: Mapping[_TestName, str]) -> None:
+    def _choose_in_changed_files(self, files: Mapping[TestName, str]) -> None:
         if not files:
             return
         whys = {file: Why(Reason.FILE_CHANGED, file) for file in files.values()}
         for number in range(len(self._tests)):
-            name = (self._tests.work[number].suite, self._tests.names[number])
+            name = self._name_of(number)
             if name in files:
                 self.chosen.setdefault(number, whys[files[name]])
 
-    def _choose_launching(self, changes: Sequence[FileChange], today: Sequence[KernelRow]) -> None:
+    def _choose_launching(
+        self,
+        changes: Sequence[FileChange],
+        today: Sequence[KernelRow],
+        by_cause: Mapping[Cause, set[str]],
+    ) -> None:
         """Choose the tests that have launched a kernel which may have changed."""
-        changed_kernels = {name for change in changes for name in change.kernels}
-        by_cause = self._tests.past.compare(today, changed_kernels)
         known = {_unqualified(name) for name in by_cause.get(Cause.SOURCE, ())}
         known |= {_unqualified(row.function) for row in today}
         untraced = _files_with_untraced_device_code(changes, known)
@@ -274,10 +138,74 @@ class ChangedTests:
             if reason is Reason.KERNEL_CHANGED or number not in self.chosen:
                 self.chosen[number] = why
 
+    def _has_record(self, number: int) -> bool:
+        last = self._tests.last
+        # With arguments for one tool, a test may launch other kernels under it.
+        differs_by_tool = bool(self._tests.work[number].group.variants)
+        if differs_by_tool and not last.recorded_under_own_tool[number]:
+            return False
+        return bool(last.recorded[number])
+
     def _choose_unrecorded(self) -> None:
-        recorded = self._tests.last.recorded
-        numbers = (number for number, has_record in enumerate(recorded) if not has_record)
+        numbers = (number for number in range(len(self._tests)) if not self._has_record(number))
         self._choose(numbers, Why(Reason.NO_RECORD))
+
+    def _unchosen_by_commit_of_record(self) -> dict[str | None, list[int]]:
+        """The newest commit comes first. A record of no commit's own files is under None."""
+        by_position: dict[int, list[int]] = defaultdict(list)
+        for number, position in enumerate(self._tests.last.record_position):
+            if position is not None and number not in self.chosen:
+                by_position[position].append(number)
+        by_commit: dict[str | None, list[int]] = defaultdict(list)
+        for position in sorted(by_position, reverse=True):
+            run = self._tests.past.runs[position]
+            by_commit[None if run.git_dirty else run.git_commit] += by_position[position]
+        return by_commit
+
+    def _choose_with_records_of_other_tools(self, base: str) -> None:
+        """Another tool's record may have the changed machine code, which then shows no change."""
+        own_tool = self._tests.last.recorded_under_own_tool
+        why = Why(Reason.CANNOT_TELL, "device code changed, and its record is of another tool")
+        for commit, numbers in self._unchosen_by_commit_of_record().items():
+            if commit != base:
+                self._choose((number for number in numbers if not own_tool[number]), why)
+
+    def _choose_with_outdated_records(self, base: str) -> None:
+        """Choose the tests that may have begun to launch a kernel since their record was made."""
+        by_commit = self._unchosen_by_commit_of_record()
+        by_commit.pop(base, None)
+        for index, (commit, numbers) in enumerate(by_commit.items()):
+            known = commit and index < _RECORD_COMMITS and self._checkout.git.resolve(commit)
+            reach = self._reach_since(known) if known else None
+            if reach is None:
+                cause = "nothing tells what has changed since its launches were recorded"
+                self._choose(numbers, Why(Reason.CANNOT_TELL, cause))
+                continue
+            paths = {*reach.tests.values(), *reach.suites.values(), *reach.unbounded}
+            whys = {path: Why(Reason.CANNOT_TELL, _OUTDATED.format(path)) for path in paths}
+            for number in numbers:
+                path = reach.file_that_touches(self._name_of(number))
+                if path:
+                    self.chosen[number] = whys[path]
+
+    def _choose_users_of_fixtures(self) -> None:
+        """Choose the tests that require a CTest fixture whose setup the change can touch."""
+        all_work = self._tests.numbers
+        waiting = [
+            work
+            for work, numbers in all_work.items()
+            if work.constraints.sets_up and any(number in self.chosen for number in numbers)
+        ]
+        followed = set(waiting)
+        while waiting:
+            setup = waiting.pop()
+            for work, numbers in all_work.items():
+                if setup not in work.needs:
+                    continue
+                self._choose(numbers, Why(Reason.CANNOT_TELL, "the setup of its fixture"))
+                if work.constraints.sets_up and work not in followed:
+                    followed.add(work)
+                    waiting.append(work)
 
     def _choose_whole_suites(self, files: Mapping[str, str]) -> None:
         for work, numbers in self._tests.numbers.items():

@@ -13,7 +13,8 @@ from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group
 
 from .candidates import Candidates, Reason, Why
-from .changed import ChangedTests, WorkingTree
+from .changed import ChangedTests
+from .file_changes import WorkingTree
 from .priorities import by_priority
 from .work import Work
 
@@ -37,6 +38,8 @@ class Choice:
     notes: list[Note] = field(default_factory=list)
     #: The commit from which `--changed` measured.
     since: str | None = None
+    #: Whether the run can pass only once all of them have run, as with `--changed`.
+    needs_all: bool = False
 
 
 def choose(
@@ -45,7 +48,7 @@ def choose(
     gpu_seconds = (request.flags.budget or 0) * gpus
     if not request.flags.changed:
         return _choose_for_budget(listed, store, run, gpu_seconds)
-    choice = _choose_changed(request, listed, store, run)
+    choice = replace(_choose_changed(request, listed, store, run), needs_all=True)
     return _ordered_for_budget(choice, gpu_seconds) if gpu_seconds else choice
 
 
@@ -86,9 +89,11 @@ def _choose_changed(request: ResolvedSettings, listed: Listed, store: Store, run
         everything = dict.fromkeys(range(len(tests)), Why(Reason.NO_RECORD))
         notes = [Note(NoteKind.NO_LAUNCHES_FOR_CHANGE)]
         return Choice(tests, everything, essential=len(everything), notes=notes, since=commit)
-    changed = ChangedTests(tests, listed.groups)
+    changed = ChangedTests(tests, listed.groups, tree, request.settings.unrelated_files)
     if commit:
-        changed.since(commit, tree, listed.kernels, request.settings.unrelated_files)
+        changed.since(commit, listed.kernels)
+    elif not ref and _follows_own_history(run):
+        changed.everything("git has no commit at which each tool checked all tests")
     else:
         base = ref or run.against or run.base_commit or "a commit to compare with"
         changed.everything(f"git does not have {base}")
@@ -140,7 +145,7 @@ def _changed_since(
         run = replace(run, against=ref, base_branch=branch, base_commit=commit)
     elif _follows_own_history(run):
         runs = base_runs(store, run, retries=True)
-        last_commit = _last_whole_commit(runs)
+        last_commit = _last_whole_commit(runs, run.tools or ())
         return (git.resolve(last_commit) if last_commit else None), runs
     fork = _fork_point(git, run.base_commit) if run.base_commit else None
     if not fork:
@@ -159,11 +164,16 @@ def _follows_own_history(run: RunRow) -> bool:
     return on_main or not run.base_commit
 
 
-def _last_whole_commit(runs: Sequence[RunRow]) -> str | None:
-    """Return the last commit at which the launches of all tests were recorded."""
+def _last_whole_commit(runs: Sequence[RunRow], tools: Sequence[str]) -> str | None:
+    """Return the last commit since which each tool, and coverage, has had a whole run."""
+    tools_left = set(tools)
+    has_coverage = False
     for run in reversed(runs):
-        if is_whole(run) and run.coverage and run.git_commit and not run.git_dirty:
-            return run.git_commit
+        if is_whole(run) and run.git_commit and not run.git_dirty:
+            tools_left.difference_update(run.tools or ())
+            has_coverage = has_coverage or bool(run.coverage)
+            if has_coverage and not tools_left:
+                return run.git_commit
     return None
 
 

@@ -45,14 +45,20 @@ class KernelCount:
     kernels_folded: int
     #: How many more kernels were checked than in the base.
     change: int | None = None
+    #: Whether the tests that did not run may launch kernels that no run has told of.
+    may_be_more: bool = False
+
+    def _out_of(self, checked: int, kernels: int) -> str:
+        at_least = "at least " if self.may_be_more else ""
+        return f"{checked:,} of {at_least}{kernels:,}"
 
     @property
     def ratio(self) -> str:
-        return f"{self.checked:,} of {self.kernels:,}"
+        return self._out_of(self.checked, self.kernels)
 
     @property
     def folded_ratio(self) -> str:
-        return f"{self.checked_folded:,} of {self.kernels_folded:,}"
+        return self._out_of(self.checked_folded, self.kernels_folded)
 
     @property
     def signed_change(self) -> str:
@@ -133,7 +139,26 @@ class Coverage:
 
     @cached_property
     def kernels(self) -> list[KernelCoverage]:
-        return self._kernels_of(self.run)
+        own = self._kernels_of(self.run)
+        return [*own, *self._kernels_left_out(own)] if self.run.filter else own
+
+    def _kernels_left_out(self, own: Sequence[KernelCoverage]) -> Iterator[KernelCoverage]:
+        """Yield the kernels of the whole suite of which a run of a part has no row.
+
+        A run lists every compiled kernel, but only under the tools that it got to.
+        """
+        for tool in self.run.tools or ():
+            names = {each.kernel for each in own if each.tool == tool}
+            in_base = [each for each in self._base_kernels if each.tool == tool]
+            compiled = [each for each in own if each.libraries]
+            launched = [each for each in in_base or self._base_kernels if not each.libraries]
+            missing = {
+                (each.kernel, each.file, each.line): each
+                for each in [*compiled, *launched]
+                if each.kernel not in names
+            }
+            for each in missing.values():
+                yield replace(each, tool=tool, state=KernelState.NOT_LAUNCHED, tests=0)
 
     @cached_property
     def idle_tests(self) -> list[IdleTest]:
@@ -174,6 +199,8 @@ class Coverage:
             if is_whole(self.run) and self._base_ran(counted.tool):
                 before = checked_in_base.get((counted.tool, counted.name), 0)
                 counted = replace(counted, change=counted.checked - before)
+            if self.run.filter and not self.base and counted.name == _KNOWN_BY_LAUNCH:
+                counted = replace(counted, may_be_more=True)
             counts.append(counted)
         return counts
 

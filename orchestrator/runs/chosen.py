@@ -120,10 +120,15 @@ class ChosenTests:
         yield from self.choice.notes
         if self._pacing.too_long:
             yield Note(NoteKind.TOO_LONG_FOR_BUDGET, number=self._pacing.too_long)
-        for_kernels = sum(why.reason is Reason.KERNELS for why in self.choice.chosen.values())
-        missed = for_kernels - self._decided_by_reason[Reason.KERNELS]
-        if finished and missed:
-            yield Note(NoteKind.KERNELS_OVER_BUDGET, f"{missed:,}", number=for_kernels)
+        if not (finished and self._budget):
+            return
+        chosen = Counter(why.reason for why in self.choice.chosen.values())
+        missed = chosen - self._decided_by_reason
+        if self.choice.needs_all and missed:
+            yield Note(NoteKind.CHANGE_OVER_BUDGET, f"{missed.total():,}", number=chosen.total())
+        elif missed[Reason.KERNELS]:
+            how_many = f"{missed[Reason.KERNELS]:,}"
+            yield Note(NoteKind.KERNELS_OVER_BUDGET, how_many, number=chosen[Reason.KERNELS])
 
     def with_counts(self, run: RunRow, plan: Plan, results: int) -> RunRow:
         """Return the run's row with how many tests it left out, and why it has the others."""

@@ -41,13 +41,22 @@ class Cause(IntEnum):
 
 
 _CREATE_LAUNCHES = """
+-- A run without coverage has lists for a few tests only, and no digests of their kernels.
+CREATE TABLE recording_runs AS FROM positions SEMI JOIN runs_with_coverage USING (run_id);
+
 -- The launch list that counts for each test is its latest under its own tool. If it has none
 -- there, another tool's will do.
 CREATE TABLE latest_lists AS
-SELECT id, tool_number, unnest(arg_max({position: position, test_key: test_key, complete: complete},
+SELECT id, tool_number, unnest(arg_max({position: position, test_key: test_key, complete: complete,
+                                        of_own_tool: lists.tool = listed.tool},
                                        position + if(lists.tool = listed.tool, 1000000, 0)))
-FROM launch_lists AS lists JOIN listed USING (suite, test) JOIN positions USING (run_id)
+FROM launch_lists AS lists JOIN listed USING (suite, test) JOIN recording_runs USING (run_id)
 GROUP BY id, tool_number;
+
+-- A test that skipped has not shown what it launches.
+UPDATE latest_lists SET complete = false
+FROM (FROM results JOIN recording_runs USING (run_id) WHERE outcome = 'skipped') AS skipped
+WHERE skipped.position = latest_lists.position AND skipped.test_key = latest_lists.test_key;
 
 CREATE VIEW latest_launches AS
 SELECT id, tool_number, position, kernel_keys, counts, shapes
@@ -56,7 +65,8 @@ FROM launch_lists JOIN positions USING (run_id) JOIN latest_lists USING (positio
 _LAST_RESULTS = """
 SELECT coalesce(last_results.position, -1) AS position, seconds, checked, used_cuda, had_findings,
        ended_process, last_results.test_key IN (FROM open_keys) AS has_open_defect,
-       complete AS recorded
+       complete AS recorded, latest_lists.position AS record_position,
+       of_own_tool AS recorded_under_own_tool
 FROM listed LEFT JOIN last_results USING (tool, suite, test) LEFT JOIN latest_lists USING (id)
 ORDER BY id"""
 
@@ -104,7 +114,7 @@ WITH compiled AS (
     SELECT run_id, kernel_key, function, {Cause.ANY} FROM kernels WHERE library IS NULL
 )
 SELECT position, kernel_key, min(cause) AS cause, min(function) AS function
-FROM causes JOIN positions USING (run_id) GROUP BY ALL"""
+FROM causes JOIN recording_runs USING (run_id) GROUP BY ALL"""
 
 # A kernel's key has at most 48 bits. `rank` puts the cause above them, so that the lowest rank is
 # the kernel with the surest cause, and fifty million launches need only a minimum of integers.
@@ -153,6 +163,9 @@ class LastResults:
     has_open_defect: list[bool | None]
     #: Whether its launches were recorded to its end.
     recorded: list[bool | None]
+    #: The position of the run that recorded them.
+    record_position: list[int | None]
+    recorded_under_own_tool: list[bool | None]
 
 
 class KernelShapes(NamedTuple):
@@ -181,7 +194,9 @@ def _back_to_whole_runs(
             return
 
 
-def _runs_to_read(store: Store, runs: Sequence[RunRow], listed: Sequence[ListedTests]) -> list[str]:
+def _runs_to_read(
+    store: Store, runs: Sequence[RunRow], listed: Sequence[ListedTests]
+) -> list[RunRow]:
     wanted = {(each.tool, each.suite) for each in listed}
     tools = {each.tool for each in listed}
     with_results = [run for run in runs if tools.intersection(run.tools or ())]
@@ -190,7 +205,7 @@ def _runs_to_read(store: Store, runs: Sequence[RunRow], listed: Sequence[ListedT
         *_back_to_whole_runs(store, with_results, wanted),
         *_back_to_whole_runs(store, with_launches, wanted),
     }
-    return [run.run_id for run in runs if run.run_id in needed]
+    return [run for run in runs if run.run_id in needed]
 
 
 class PastTests:
@@ -203,7 +218,11 @@ class PastTests:
     ) -> None:
         """`runs` are oldest first. `open_keys` are the keys of the tests with an open defect."""
         self._suites = sorted({each.suite for each in listed})
-        self._reader = open_last_results(store, _runs_to_read(store, runs, listed), LAUNCH_TABLES)
+        #: The runs that were read, by position.
+        self.runs = _runs_to_read(store, runs, listed)
+        self._reader = open_last_results(store, [run.run_id for run in self.runs], LAUNCH_TABLES)
+        with_coverage = [run.run_id for run in self.runs if run.coverage]
+        self._add_table("runs_with_coverage", run_id=pa.array(with_coverage, pa.string()))
         self._add_table("open_keys", key=pa.array(list(open_keys), pa.int64()))
         self._add_listed(listed)
         self._reader.connection.execute(_CREATE_LAUNCHES)

@@ -141,7 +141,8 @@ def test_what_the_end_of_a_budget_cuts_off_is_left_out_and_the_exit_code_is_ordi
     assert (len(swept.results), swept.run.planned, swept.run.left_out) == (8, 8, 2)
     assert {each.work.checks.timeout for each in swept.of(events.BatchStarted)} == {300}
     summary = command(bench.store, "summary")[0]
-    assert "Passed, but only a part of the tests ran (--budget 10m, 2 results left out)" in summary
+    part = "only a part of the tests ran (--budget 10m, 2 results left out)"
+    assert f"Passed under memcheck, but {part}" in summary
     assert (
         "8 of 10 tests: 8 not checked before" in summary and "cannot aim at every kernel" in summary
     )

@@ -89,7 +89,7 @@ def test_a_part_says_so_and_closes_no_defect_of_the_tests_left_out(bench):
     reports = [(bench.path / each.partition("=")[2]).read_text() for each in files]
     for report in (repository.summary(), *reports):
         assert f"This run has 1 of 2 tests, going by the changes since {since[:10]}" in report
-    assert "Passed, but only a part of the tests ran (" in repository.summary()
+    assert "Passed under memcheck, but only a part of the tests ran (" in repository.summary()
 
 
 def test_shards_of_a_change_are_disjoint_and_complete_whatever_history_each_has(repository, bench):

@@ -1,14 +1,21 @@
 """A part proves only itself: shards, `merge`, `--changed` and `--budget`."""
 
+import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 
+from cudasan_batch.orchestrator.plan.pacing import Pacing
+from cudasan_batch.orchestrator.runs.stopping import Stop
 from cudasan_batch.orchestrator.settings.suite_choice import Shard
 from cudasan_batch.queries import connect
-from standins.bench import CLEAN, RACE
+from standins.bench import CLEAN, OVERRUN, RACE
 from standins.commands import command, command_on
+from standins.launches import launch
 from standins.nights import night
+from standins.repository import Repository
+from standins.suites import ctest_directory
 
 RACING_SHARD = 1 if Shard(1, 2).holds("suite", "A.Races") else 2
 
@@ -141,3 +148,124 @@ def test_a_finding_of_an_earlier_try_ends_with_a_new_build_or_a_suppression(tmp_
         shard(tmp_path / store, 1, **retry)
         shard(tmp_path / store, 2, build=retry.get("build", "A"))
         merge(tmp_path / store, code=0)
+
+
+KERNELS = "__global__ void scan(int* p) { *p = 1; }\n__global__ void sort(int* p) { *p = 2; }\n"
+CASES = {"A.Scans": launch("scan"), "A.Sorts": launch("sort"), "B.Host": CLEAN}
+
+
+class Project(Repository):
+    """Its suite's script is no file of the repository, as if it were built from them."""
+
+    def __init__(self, bench):
+        super().__init__(bench)
+        (bench.state / "2026.4").touch()
+        self.change("kernels.cu", KERNELS)
+        self.change("b_test.cc", "TEST(B, Host) { go(1); }")
+
+    def change(self, name, text):
+        self.git("add", self.bench.write(name, text))
+        self.commit()
+
+    def change_scan(self):
+        self.change("kernels.cu", KERNELS.replace("= 1", "= 5"))
+
+    def submit(self, *flags, code=0):
+        return command_on(self.bench, "submit", *flags, code=code)[0]
+
+    def chosen(self, *flags):
+        output = self.submit(*flags, "--changed", "--dry-run", "--format=json")
+        return {row["test"]: row["reason"] for row in json.loads(output)}
+
+
+def test_changed_runs_a_test_whose_record_is_outdated_or_is_of_a_skip(bench):
+    project = Project(bench)
+    project.submit(bench.gtest(CASES | {"A.Skips": "skip"}), "--coverage")
+    project.change("b_test.cc", "TEST(B, Host) { scan(); }")
+    project.switch("-b", "topic")
+    assert project.chosen("suite") == {"A.Skips": "with no record of launches"}
+    project.change_scan()
+    chosen = project.chosen("suite")
+    assert set(chosen) == {"A.Scans", "A.Skips", "B.Host"}
+    assert "b_test.cc has changed since its launches were recorded" in chosen["B.Host"]
+
+    project.switch("main")
+    project.change("host.cc", "int size() { return 1; }")
+    project.switch("-b", "later")
+    project.change_scan()
+    assert "host.cc has changed since" in project.chosen("suite")["A.Sorts"]
+
+
+def test_changed_measures_from_the_last_whole_run_of_its_own_tool(bench):
+    project = Project(bench)
+    project.submit(bench.gtest(CASES), "--coverage", "--tool=racecheck")
+    project.change_scan()
+    project.submit("suite", "--coverage")
+    assert project.chosen("suite") == {}
+    assert list(project.chosen("suite", "--tool=racecheck")) == ["A.Scans"]
+    assert set(project.chosen("suite", "--tool=synccheck")) == set(CASES)
+
+
+def test_a_later_record_of_another_tool_does_not_vouch_for_changed_device_code(bench):
+    project = Project(bench)
+    project.change("index.cuh", "__device__ int index() { return 1; }")
+    project.submit(bench.gtest(CASES), "--tool=racecheck")
+    project.change("index.cuh", "__device__ int index() { return 2; }")
+    project.submit("suite", "--coverage")
+    assert "record is of another tool" in project.chosen("suite", "--tool=racecheck")["B.Host"]
+
+
+def test_changed_takes_no_record_from_a_run_without_coverage(bench):
+    project = Project(bench)
+    project.submit(bench.gtest(CASES | {"A.Scans": [launch("scan"), OVERRUN]}), code=1)
+    project.submit(bench.gtest(CASES))
+    assert "A.Scans" in {test for (test,) in bench.latest("test", "launch_lists")}
+    project.switch("-b", "topic")
+    assert set(project.chosen("suite").values()) == {"with no record of launches"}
+    assert set(project.chosen("suite")) == set(CASES)
+
+
+def test_changed_runs_the_tests_that_require_a_ctest_fixture_which_launches_the_kernel(bench):
+    project = Project(bench)
+    listfile = f"""
+        cue(up "echo {launch("scan")}" FIXTURES_SETUP data)
+        cue(more true FIXTURES_REQUIRED data FIXTURES_SETUP more)
+        cue(use true FIXTURES_REQUIRED more)
+        cue(other true)
+    """
+    project.submit(ctest_directory(bench, listfile), "--coverage")
+    project.change_scan()
+    assert set(project.chosen("build")) == {"up", "more", "use"}
+
+
+def test_a_budget_does_not_pass_a_change_that_it_did_not_get_through(bench):
+    project = Project(bench)
+    slow = [launch("scan"), "sh test ! -e slow || (touch began && sleep 600)"]
+    project.submit(bench.gtest(CASES | {"A.Slow": slow}), "--coverage")
+    project.change_scan()
+    flags = ["suite", "--changed", "--budget=10m", "--procs-per-gpu=1"]
+    project.submit(*flags)
+    bench.write("slow", "")
+    with patch.object(Stop, "budget_left", lambda _: 0 if (bench.path / "began").exists() else 600):
+        assert "of 2 tests that the change can affect" in project.submit(*flags, code=3)
+    with only_the_first_test_fits():
+        assert "did not get through 1 of 2 tests" in project.submit(*flags, code=3)
+
+
+def only_the_first_test_fits():
+    def first_only(pacing, *_):
+        first = pacing._waiting[0]
+        pacing._waiting.clear()
+        return [first]
+
+    return patch.object(Pacing, "_slice", first_only)
+
+
+def test_a_budget_counts_its_kernels_out_of_those_of_the_suite(bench):
+    project = Project(bench)
+    bench.gtest({f"A.T{n}": launch(f"k{n}") for n in range(4)})
+    flags = ["suite", "--coverage", "--budget=10m"]
+    with only_the_first_test_fits():
+        assert "checked 1 of at least 1 kernels" in project.submit(*flags)
+        project.submit("suite", "--coverage")
+        assert "checked 1 of 4 kernels" in project.submit(*flags)
