@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from cudasan_batch.orchestrator.schedule.queue import BatchResult, RunRequest
+from cudasan_batch.orchestrator.schedule.queue import BatchResult, RunRequest, SuiteQueue
 from cudasan_batch.queries.store.records import Attribution
 from cudasan_batch.workers.model.attempt import (
     USUAL,
@@ -16,11 +16,11 @@ from cudasan_batch.workers.model.attempt import (
 )
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.process.batch import Ending
-from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.follow_on import is_fault, is_memory_fault
 
 from .facts import AttributedFinding, TestFacts
 from .host_stacks import add_host_stacks
+from .reruns import may_be_unprepared
 from .steps import Steps
 
 _log = logging.getLogger(__name__)
@@ -99,14 +99,17 @@ class Search:
     """Attributes the findings of one suite under one tool."""
 
     def __init__(
-        self, suite: str, checks: Checks, tests: Mapping[str, TestFacts], budget: SearchBudget
+        self, queue: SuiteQueue, tests: Mapping[str, TestFacts], budget: SearchBudget
     ) -> None:
-        self._suite = suite
-        self._checks = checks
+        self._queue = queue
+        self._suite = queue.work.suite
+        self._checks = queue.work.checks
         self._tests = tests
         self._budget = budget
         #: How often each of these fingerprints comes in a process, whichever tests it runs.
         self.per_process: dict[str, int] = {}
+        #: The fingerprints that have come in processes without preceding tests.
+        self._printed: set[str] = set()
         #: The findings of no single test, for the tracker to pass on.
         self.batch_findings: list[AttributedFinding] = []
 
@@ -118,6 +121,23 @@ class Search:
     def _with_host_stacks(self, result: BatchResult) -> Steps[None]:
         if result.process.occurrences and self._checks.defers_host_stacks:
             yield from add_host_stacks(result, self._tests)
+        if result.request.preceding:
+            self._set_aside_records_of_preceding(result)
+        else:
+            self._printed.update(_counts(result))
+
+    def _set_aside_records_of_preceding(self, result: BatchResult) -> None:
+        """Those tests answer for their records in their own tries. A new record is still kept."""
+        own = []
+        for occurrence in result.process.occurrences:
+            is_known = _fingerprint(occurrence) in self._printed
+            test = occurrence.test
+            if test not in result.request.preceding:
+                if test or not is_known:
+                    own.append(occurrence)
+            elif not (is_known or self._checks.accepts(test, occurrence.finding)):
+                self._give_to_the_batch(occurrence, result)
+        result.process.occurrences = own
 
     def _run(self, tests: Sequence[str], conditions: Conditions = USUAL) -> Steps[BatchResult]:
         endings: Counter[Ending] = Counter()
@@ -251,8 +271,23 @@ class Search:
         """Run one test alone, and return how often it printed each fingerprint."""
         self._tests[test].ran_past_faults |= Condition.PAST_FAULTS in conditions
         result = yield from self._run([test], conditions)
+        if self._needs_earlier_tests(test, result):
+            yield from self._attribute(result)
+            self._queue.require(test, Condition.IN_ORDER)
+            result = yield from self._run([test], conditions)
         yield from self._attribute(result)
         return _counts(result)
+
+    def _needs_earlier_tests(self, test: str, alone: BatchResult) -> bool:
+        """Tell whether a test that printed a record in its batch did not get that far alone."""
+        if Condition.IN_ORDER in alone.request.conditions or self._tests[test].order_is_ruled_out:
+            return False
+        attempts = self._tests[test].attempts
+        in_batch = {each.observed.outcome for each in attempts if each.process is not alone.info}
+        tries_alone = [each for each in attempts if each.process is alone.info]
+        ended_otherwise = any(each.observed.outcome not in in_batch for each in tries_alone)
+        printed_nothing = not alone.process.occurrences
+        return any(map(may_be_unprepared, tries_alone)) and (ended_otherwise or printed_nothing)
 
     def _locate(
         self, sought: Sequence[Occurrence], tests: Sequence[str], whole: BatchResult

@@ -69,6 +69,8 @@ class TestFacts:
     times_out_of_memory: int = 0
     workers_lost: int = 0
     ran_past_faults: bool = False
+    #: It skipped or failed although the tests that come before it had run in its process.
+    order_is_ruled_out: bool = False
 
     @property
     def counted(self) -> list[Attempt]:
@@ -176,4 +178,7 @@ def attempts_in(result: BatchResult, checks: Checks) -> Iterator[tuple[str, Atte
         if test in process.tests and observed.outcome is not Outcome.NOT_RUN:
             attempt.solo_seconds = result.solo_seconds(test)
         attempt.counts = is_usual or _has_a_say(attempt, result.request.is_control)
+        if observed.failed_at_first:
+            failure = Observation(Outcome.FAILED, reason="its framework ran it again")
+            yield test, replace(attempt, observed=failure, solo_seconds=None)
         yield test, attempt

@@ -1,7 +1,7 @@
-"""The one place that decides whether a test runs again, and how."""
+"""The one place that decides whether a test runs again, how, and which tries that outdates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cudasan_batch.orchestrator.schedule.queue import Need
 from cudasan_batch.workers.model.attempt import USUAL, Attempt, Condition, Conditions
@@ -15,6 +15,9 @@ _MAX_RECHECKS = 3
 _POOLS_KEPT: Conditions = frozenset({Condition.POOLS_KEPT})
 _OTHER_ALLOCATOR: Conditions = frozenset({Condition.OTHER_ALLOCATOR})
 
+#: A test may end in these ways for want of what an earlier test prepares.
+_UNPREPARED = frozenset({Outcome.SKIPPED, Outcome.FAILED, Outcome.CRASHED})
+
 
 @dataclass(frozen=True)
 class NextTry:
@@ -22,6 +25,8 @@ class NextTry:
     conditions: Conditions = USUAL
     #: Whether it only tells if a record also comes without our allocator.
     is_control: bool = False
+    #: A condition that this try gets, and every later one too.
+    lasting: Condition | None = None
 
 
 def _is_final(attempt: Attempt) -> bool:
@@ -58,13 +63,21 @@ def _after_interruptions(attempts: Sequence[Attempt]) -> NextTry:
     return NextTry(Need.RECHECK if len(attempts) <= _MAX_RECHECKS else Need.ALONE)
 
 
+def _after_time_out(last: Attempt, *, can_unblock: bool) -> NextTry | None:
+    # Contention slows a launch-bound test up to 25 times, so only a time-out alone is sure.
+    if last.process.crowded:
+        return NextTry(Need.EXCLUSIVE)
+    if can_unblock and Condition.CONCURRENT_LAUNCHES not in last.process.conditions:
+        return NextTry(Need.EXCLUSIVE, lasting=Condition.CONCURRENT_LAUNCHES)
+    return None
+
+
 def _after_trouble(
-    facts: TestFacts, troubled: Sequence[Attempt], *, retries_time_outs: bool
+    facts: TestFacts, troubled: Sequence[Attempt], *, retries_time_outs: bool, can_unblock: bool
 ) -> NextTry | None:
     last = troubled[-1]
     if last.observed.outcome is Outcome.TIMEOUT:
-        # Contention slows a launch-bound test up to 25 times, so only a time-out alone is sure.
-        return NextTry(Need.EXCLUSIVE) if last.process.crowded and retries_time_outs else None
+        return _after_time_out(last, can_unblock=can_unblock) if retries_time_outs else None
     if last.process.flooded and last.observed.unchecked_reason:
         return None
     if all(each.missing for each in troubled):
@@ -74,7 +87,9 @@ def _after_trouble(
     return None if len(troubled) > 1 or explained_by_findings else NextTry(Need.ALONE)
 
 
-def _for_evidence(facts: TestFacts, *, retries_time_outs: bool) -> NextTry | None:
+def _for_evidence(
+    facts: TestFacts, *, retries_time_outs: bool, can_unblock: bool
+) -> NextTry | None:
     if facts.awaits_control:
         return NextTry(Need.ALONE, _POOLS_KEPT, is_control=True)
     attempts = facts.counted
@@ -90,12 +105,86 @@ def _for_evidence(facts: TestFacts, *, retries_time_outs: bool) -> NextTry | Non
     troubled = [attempt for attempt in attempts if attempt.observed.troubled]
     if not troubled:
         return _after_interruptions(attempts)
-    return _after_trouble(facts, troubled, retries_time_outs=retries_time_outs)
+    return _after_trouble(
+        facts, troubled, retries_time_outs=retries_time_outs, can_unblock=can_unblock
+    )
 
 
-def next_try(facts: TestFacts, *, retries_time_outs: bool = True) -> NextTry | None:
+def _ran_by_itself(attempt: Attempt) -> bool:
+    return attempt.process.alone and Condition.IN_ORDER not in attempt.process.conditions
+
+
+def may_be_unprepared(attempt: Attempt) -> bool:
+    """Tell whether a try may have ended as it did because earlier tests had not run."""
+    observed = attempt.observed
+    explained = observed.fault or observed.skipped_by_mark or attempt.process.flooded
+    return observed.outcome in _UNPREPARED and not explained
+
+
+def _can_run_by_itself(attempts: Sequence[Attempt]) -> bool:
+    by_itself = (each.observed for each in attempts if _ran_by_itself(each))
+    return any(each.outcome is Outcome.PASSED or each.fault for each in by_itself)
+
+
+def _for_order(facts: TestFacts) -> NextTry | None:
+    """Find out whether a test skipped or failed only because we split its suite."""
+    attempts = facts.counted
+    unprepared = [each for each in attempts if may_be_unprepared(each)]
+    if not unprepared or facts.order_is_ruled_out or _can_run_by_itself(facts.attempts):
+        return None
+    only_skipped = all(each.observed.outcome is Outcome.SKIPPED for each in unprepared)
+    got_further = any(_is_final(each) and not may_be_unprepared(each) for each in attempts)
+    if only_skipped and got_further:
+        return None
+    if any(Condition.IN_ORDER in each.process.conditions for each in attempts):
+        return None
+    if got_further and not any(map(_ran_by_itself, facts.attempts)):
+        return NextTry(Need.ALONE)  # A pass there shows it to be flaky.
+    return NextTry(Need.RECHECK, lasting=Condition.IN_ORDER)
+
+
+def next_try(
+    facts: TestFacts, *, retries_time_outs: bool = True, can_unblock: bool = False
+) -> NextTry | None:
     """Return how a test must run next, or None if another try would tell nothing more."""
-    wanted = _for_evidence(facts, retries_time_outs=retries_time_outs)
+    wanted = _for_evidence(facts, retries_time_outs=retries_time_outs, can_unblock=can_unblock)
     if wanted and facts.times_out_of_memory > 1:
-        return NextTry(Need.EXCLUSIVE, wanted.conditions, wanted.is_control)
-    return wanted
+        return replace(wanted, need=Need.EXCLUSIVE)
+    return wanted or _for_order(facts)
+
+
+def _lacked_earlier_tests(attempts: Sequence[Attempt], latest: Attempt) -> list[Attempt]:
+    in_order = Condition.IN_ORDER in latest.process.conditions
+    outcome = latest.observed.outcome
+    if not in_order or outcome in (Outcome.SKIPPED, Outcome.NOT_RUN):
+        return []
+    got_further = not may_be_unprepared(latest) and not _can_run_by_itself(attempts)
+    return [
+        each
+        for each in attempts
+        if may_be_unprepared(each) and Condition.IN_ORDER not in each.process.conditions
+        if got_further or each.observed.outcome is Outcome.SKIPPED
+    ]
+
+
+def _was_held_up(attempt: Attempt, latest: Attempt) -> bool:
+    """Tell whether a try timed out under a condition that the latest one ended without."""
+    timed_out = attempt.observed.outcome is Outcome.TIMEOUT and not attempt.observed.fault
+    ended = latest.counts and latest.observed.outcome in (Outcome.PASSED, Outcome.FAILED)
+    crowded = attempt.process.crowded and not latest.process.crowded
+    added = latest.process.conditions - attempt.process.conditions
+    return timed_out and ended and (crowded or Condition.CONCURRENT_LAUNCHES in added)
+
+
+def add_try(facts: TestFacts, latest: Attempt) -> bool:
+    """Add a try, and take the say from those that it shows the sweep itself to have spoiled.
+
+    Returns whether that shows the test to depend on earlier tests.
+    """
+    earlier = facts.counted
+    unprepared = _lacked_earlier_tests(earlier, latest)
+    held_up = [each for each in earlier if _was_held_up(each, latest)]
+    for attempt in unprepared + held_up:
+        attempt.counts = False
+    facts.attempts.append(latest)
+    return bool(unprepared)

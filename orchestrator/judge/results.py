@@ -6,7 +6,7 @@
 3. Every test that was asked for gets a verdict, if only `unchecked`.
 4. What the sanitizer says of itself is a loss of checking or a remark, and no finding.
 5. A test that ended early is no evidence that a defect is fixed.
-6. An error that was declared, or a lack of memory, is no finding of a test that passed.
+6. A declared error is no finding of a test that passed, nor is a lack of memory that it handled.
 """
 
 from collections.abc import Sequence
@@ -35,6 +35,9 @@ EXERCISED = frozenset({Verdict.CLEAN, Verdict.FINDINGS})
 BY_SEVERITY = [Verdict.SKIPPED, Verdict.NO_CUDA, Verdict.CLEAN, Verdict.UNCHECKED, Verdict.FINDINGS]
 
 _NEEDS_POOLS = "it passed only with its pool allocator on, so overruns may be hidden"
+_NOT_WAITED_FOR = (
+    "it ended only without blocking launches, so a kernel that it never waits for is not checked"
+)
 _SUSPECTED = "a finding of its batch could not be attributed, and may be its own"
 _DOUBTS = {
     Doubt.POOL_PICKED: "a pool allocator was picked after it was turned off, and may hide overruns",
@@ -162,16 +165,16 @@ class _Expectations:
     def reasons_for(self, error: _Error) -> list[str]:
         """Return why an error is expected. Nothing is, of a test that went wrong on any try."""
         outcomes = {attempt.observed.outcome for attempt in self.attempts}
-        # A log of a whole program does not tell how that ended. Only a rule can speak for it.
-        if outcomes & BAD_OUTCOMES or not outcomes & {Outcome.PASSED, Outcome.UNKNOWN}:
+        if outcomes & BAD_OUTCOMES:
             return []
         declared = [rule.name for rule in self.rules if rule.covers(self.test, error)]
-        if declared:
+        # A log of a whole program does not tell how that ended. Only a rule can speak for it.
+        if declared and outcomes & {Outcome.PASSED, Outcome.UNKNOWN}:
             return declared
         ended_early = any(attempt.observed.ended_early for attempt in self.attempts)
-        passed = Outcome.PASSED in outcomes and not ended_early
+        coped = bool(outcomes & {Outcome.PASSED, Outcome.SKIPPED}) and not ended_early
         lacked_memory = isinstance(error, Finding) and is_out_of_memory(error.record)
-        return [HANDLED] if passed and lacked_memory else []
+        return [HANDLED] if coped and lacked_memory else []
 
     def cover_every_fault(self, reported: Sequence[Finding]) -> bool:
         """Tell whether the cause of each device fault is known, and is expected."""
@@ -206,6 +209,8 @@ def _doubt(attempt: Attempt, *, needs_pools: bool, suspected: bool) -> str | Non
         return _NEEDS_POOLS
     if suspected:
         return _SUSPECTED
+    if Condition.CONCURRENT_LAUNCHES in attempt.process.conditions:
+        return _NOT_WAITED_FOR
     doubts = attempt.observed.doubts
     return _DOUBTS[doubts[0]] if doubts else None
 

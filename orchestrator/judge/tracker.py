@@ -22,7 +22,8 @@ from cudasan_batch.workers.sanitizer.follow_on import is_fault
 
 from .attribution import Search, SearchBudget, may_be_per_process
 from .facts import AttributedFinding, TestFacts, attempts_in
-from .reruns import next_try
+from .order import InOrderRounds
+from .reruns import add_try, may_be_unprepared, next_try
 from .steps import Resume, drive
 
 _log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ MAX_HANGS = 3
 #: the rest of the suite is no longer checked for that. Each such test costs two more processes.
 MAX_CLEAN_CONTROLS = 3
 
+_NO_ENDING = (Outcome.CRASHED, Outcome.TIMEOUT, Outcome.NOT_RUN)
 _SHARED = "outside the tests of a process that it shared, and not again"
 
 
@@ -101,10 +103,12 @@ class Tracker:
         self._work = queue.work
         #: The tests that have run, and are not decided.
         self._tests: dict[str, TestFacts] = defaultdict(TestFacts)
-        self.search = Search(self._work.suite, self._work.checks, self._tests, budget)
+        self.search = Search(queue, self._tests, budget)
         self._decided: dict[str, TestFacts] = {}
         #: Their leaks may yet prove to be a library's, so they wait for the rest of the queue.
         self._held: list[str] = []
+        self._compared = False
+        self._rounds = InOrderRounds(queue.order, len(self._work.tests))
         self._breakage_budget = PROCESSES_PER_BREAKAGE
         self._crashes = _CrashesOutsideTests()
         self._hung: set[str] = set()
@@ -158,13 +162,22 @@ class Tracker:
         checks = self._work.checks.under(result.request.conditions)
         for test, attempt in attempts_in(result, checks):
             facts = self._tests[test]
-            facts.attempts.append(attempt)
+            if add_try(facts, attempt):
+                self._rounds.on_changed_outcome()
+            if may_be_unprepared(attempt) and self._ran_in_order(test, result):
+                facts.order_is_ruled_out = True
             if result.request.is_control:
                 facts.awaits_control = False
                 self._controls.append(bool(attempt.observed.fault))
             timed_out = attempt.counts and attempt.observed.outcome is Outcome.TIMEOUT
-            if timed_out and not attempt.process.crowded:
+            if timed_out and not (attempt.process.crowded or checks.can_unblock_launches):
                 self._hung.add(test)
+
+    def _ran_in_order(self, test: str, result: BatchResult) -> bool:
+        """Tell whether the tests before this one ran in its process, or are not meant to."""
+        if self._work.isolate or Condition.IN_ORDER in result.request.conditions:
+            return True
+        return all(earlier in result.process.tests for earlier in self.queue.order.before(test))
 
     def _adjust_conditions(self, result: BatchResult) -> None:
         """Have later tries run under the conditions that this process has shown them to need."""
@@ -236,13 +249,19 @@ class Tracker:
     def _after(self, tests: Sequence[str], result: BatchResult) -> None:
         """Decide or queue each of these tests, now that their process has been examined."""
         retries_time_outs = len(self._hung) < MAX_HANGS
+        can_unblock = self._work.checks.can_unblock_launches
         decided: list[str] = []
         wanted = {}
         for test in tests:
-            if again := next_try(self._tests[test], retries_time_outs=retries_time_outs):
-                wanted[test] = again
-            else:
+            again = next_try(
+                self._tests[test], retries_time_outs=retries_time_outs, can_unblock=can_unblock
+            )
+            if not again:
                 decided.append(test)
+            elif again.lasting is Condition.IN_ORDER:
+                self._rounds.waiting.append(test)
+            else:
+                wanted[test] = again
 
         broke_outside = result.process.ending is Ending.BROKEN and len(tests) == len(result.tests)
         if broke_outside and len(wanted) > 1:
@@ -250,7 +269,9 @@ class Tracker:
             wanted = {}
         waiting: dict[Need, list[str]] = defaultdict(list)
         for test, again in wanted.items():
-            if again.conditions:
+            if again.lasting:
+                self.queue.require(test, again.lasting)
+            if again.conditions or again.lasting:
                 request = RunRequest([test], again.need, again.conditions, again.is_control)
                 self.queue.add_request(request)
             else:
@@ -297,15 +318,40 @@ class Tracker:
         self._decide([test])
 
     def _decide(self, tests: Iterable[str]) -> None:
-        any_decided = False
         for test in tests:
-            any_decided = True
             if self._tests[test].findings and self._may_have_a_process_leak(test):
                 self._held.append(test)
             else:
                 self._finish(test)
-        if any_decided and self._held and len(self._held) == self.queue.undecided:
+        waiting = self._rounds.waiting
+        if waiting and len(waiting) + len(self._held) == self.queue.undecided:
+            self._start_round()
+        elif self._held and len(self._held) == self.queue.undecided and not self._compared:
+            self._compared = True
             drive(self.search.compare_tests(self._held), self._run, self._finish_held)
+
+    def _start_round(self) -> None:
+        """All other tests have ended, so it is known which of them can run before these."""
+        for test in self._held:
+            self._leave_out_if_unfit(test)
+        processes = self._rounds.next_round(self._tests)
+        for tests in processes:
+            for test in tests:
+                self.queue.require(test, Condition.IN_ORDER)
+            short_of_memory = any(self._tests[test].times_out_of_memory > 1 for test in tests)
+            need = Need.EXCLUSIVE if short_of_memory else Need.RECHECK
+            self.queue.add_request(RunRequest(tests, need))
+        if not processes:
+            standing = self._rounds.waiting
+            self._rounds.waiting = []
+            self._decide(standing)
+
+    def _leave_out_if_unfit(self, test: str) -> None:
+        """A test that hangs, crashes or faults would keep later tests from running."""
+        tries = [each.observed for each in self._tests[test].counted]
+        never_ends = all(each.outcome in _NO_ENDING for each in tries)
+        if never_ends or any(each.fault for each in tries):
+            self.queue.order.leave_out(test)
 
     def _may_have_a_process_leak(self, test: str) -> bool:
         batches = (each.batch for each in self._tests[test].findings.values() if each.batch)
@@ -319,6 +365,8 @@ class Tracker:
             self._finish(test)
 
     def _finish(self, test: str) -> None:
+        if self._tests[test].has_evidence:
+            self._leave_out_if_unfit(test)
         facts = self._tests.pop(test)
         self._decided[test] = facts
         self._crashes.on_decided(test, facts)

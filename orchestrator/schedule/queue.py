@@ -15,6 +15,8 @@ from cudasan_batch.workers.model.attempt import USUAL, Condition, Conditions, Pr
 from cudasan_batch.workers.model.gpu import WorkerInfo
 from cudasan_batch.workers.process.batch import ProcessResult
 
+from .order import SuiteOrder
+
 _MAX_BATCH = 50_000
 
 #: GoogleTest copies its filter for every test. This many bytes in all took as long as a start.
@@ -55,6 +57,8 @@ class RunRequest:
     is_control: bool = False
     #: It is set if the process runs to attribute a finding, and so must run as it is.
     on_result: Callable[["BatchResult"], None] | None = None
+    #: The other tests that run with them under `Condition.IN_ORDER`. The queue fills this in.
+    preceding: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +108,7 @@ class SuiteQueue:
     def __init__(self, work: Work, history: SuiteHistory) -> None:
         self.work = work
         self.history = history
+        self.order = SuiteOrder(work)
         usual = statistics.fmean(history.seconds.values() or [1])
         self._weights = {t: max(history.seconds.get(t, usual), _LIGHTEST) for t in work.tests}
         #: Batches that are already made up. They go first.
@@ -168,7 +173,12 @@ class SuiteQueue:
         conditions = request.conditions | self.conditions
         for test in self._own_conditions.keys() & request.tests if self._own_conditions else ():
             conditions |= self._own_conditions[test]
-        return replace(request, conditions=conditions)
+        if Condition.IN_ORDER not in conditions:
+            tests = self.order.sorted_within_files(request.tests)
+            return replace(request, tests=tests, conditions=conditions)
+        tests = self.order.sorted(request.tests)
+        preceding = self.order.before_any(tests)
+        return replace(request, tests=tests, conditions=conditions, preceding=preceding)
 
     def _most_tests(self, need: Need, weight: float, most: int) -> int:
         tests = self.waiting[need]

@@ -18,6 +18,7 @@ from cudasan_batch.workers.suites.files import files_of
 
 from .batching import WorkLeft, can_release, estimate, next_batch, parts_worth_making
 from .gpus import GpuState, RunningBatch
+from .order import hindering, without_preceding
 from .queue import BatchResult, Need, SuiteQueue
 from .tuner import Tuner
 
@@ -61,18 +62,25 @@ def _unfinished_tests(batch: RunningBatch) -> int:
 
 def _can_give_up_tests(batch: RunningBatch) -> bool:
     is_first_try = batch.request.need is Need.BATCH and not batch.request.on_result
-    return is_first_try and batch.parts is None and _unfinished_tests(batch) > 1
+    can_be_split = is_first_try and not batch.request.preceding
+    return can_be_split and batch.parts is None and _unfinished_tests(batch) > 1
 
 
 def _start_order(batch: RunningBatch) -> Start:
     work = batch.queue.work
     first_gpu, *other_gpus = batch.gpus
-    tests = tuple(work.tests[name] for name in batch.request.tests)
+    preceding = batch.request.preceding
+    if preceding:
+        order = batch.queue.order
+        tests = tuple(map(order.test, order.sorted([*preceding, *batch.request.tests])))
+    else:
+        tests = tuple(work.tests[name] for name in batch.request.tests)
     more_uuids = tuple(gpu.worker.gpu.uuid for gpu in other_gpus[: work.gpus - 1])
     paths = files_of(work.program, tests) & work.files.keys()
     files = {path: work.files[path] for path in paths}
     checks = work.checks.under(batch.request.conditions)
-    return Start(first_gpu.id, Batch(batch.id, work.program, tests, checks, more_uuids, files))
+    to_run = Batch(batch.id, work.program, tests, checks, more_uuids, files, preceding=preceding)
+    return Start(first_gpu.id, to_run)
 
 
 class Scheduler:
@@ -224,10 +232,13 @@ class Scheduler:
         batch = self._running.pop(result.batch_id)
         for gpu in batch.gpus:
             del gpu.batches[batch.id]
+        preceding = batch.request.preceding
+        for test in hindering(result, preceding):
+            batch.queue.order.leave_out(test)
         return batch, BatchResult(
             request=batch.request,
             tests=batch.tests,
-            process=result,
+            process=without_preceding(result, preceding),
             worker=batch.gpus[0].worker,
             log=log,
             slowdown=batch.tuner.slowdown(result.crowded),

@@ -72,7 +72,7 @@ def test_a_race_before_a_failure_for_memory_is_kept(bench):
 def test_a_time_out_beside_others_is_tried_again_with_the_gpu_to_itself(bench):
     slow = bench.gtest({"A.T": [CLEAN, once("sleep 60")]})
     swept = sweep(bench, slow, neighbour(bench), procs_per_gpu=2, timeout=3)
-    assert (swept.not_clean, swept.results["A.T"].flaky) == ({}, True)
+    assert (swept.not_clean, swept.results["A.T"].flaky) == ({}, False)
 
 
 def test_a_true_hang_does_not_cost_a_slowed_test_its_second_try(bench):

@@ -13,6 +13,9 @@ from cudasan_batch.workers.python.programs import files_run_by
 #: The name of the pipe, in a process's scratch directory, that holds a byte for each test.
 TOKENS = "tokens"
 
+#: A skip's reason is cut to this many characters.
+_REASON_CHARS = 300
+
 LISTING_THREADS = min(8, usable_cores())
 
 
@@ -29,6 +32,17 @@ class Ended:
     reason: str | None = None
     #: The test counts as passed, but stopped at a failure that was expected.
     ended_early: bool = False
+    #: It was skipped by a mark, on which no other test has any bearing.
+    skipped_by_mark: bool = False
+    #: It failed, and the framework ran it again by itself.
+    failed_at_first: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class NativeLimit:
+    """The running test has a time limit for native speed, which has been turned off."""
+
+    seconds: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +52,7 @@ class Trouble:
     reason: str
 
 
-TestEvent = Started | Ended | Trouble
+TestEvent = Started | Ended | NativeLimit | Trouble
 
 #: Takes one line of a process's output, and returns the event that the line reports.
 EventReader = Callable[[str], TestEvent | None]
@@ -126,6 +140,11 @@ def listing_failed(status: int, output: str) -> Unlistable:
     if not last_words:
         return Unlistable(f"listing its tests {ending}")
     return Unlistable(f"listing its tests {ending}: {last_words}")
+
+
+def as_reason(lines: Sequence[str]) -> str | None:
+    """Make one short line of the message that a test skipped with."""
+    return " ".join(" ".join(lines).split())[:_REASON_CHARS] or None
 
 
 def with_unique_names(read: EventReader, tests: Sequence[Test]) -> EventReader:

@@ -19,6 +19,7 @@ from .base import (
     Framework,
     Started,
     TestEvent,
+    as_reason,
     listing_failed,
     with_unique_names,
 )
@@ -154,22 +155,38 @@ def read_event(line: str) -> TestEvent | None:
 
 
 class _Reader:
-    """Reads events, and notices a case that passes only because its failure is allowed."""
+    """Reads events, the message of a skip, and whether a case passes by an allowed failure."""
 
     def __init__(self) -> None:
         self._may_fail = False
         self._failed = False
+        self._message: list[str] = []
+        self._in_message = False
 
     def __call__(self, line: str) -> TestEvent | None:
         event = read_event(line)
         if isinstance(event, Started):
             self._may_fail = bool(_MAY_FAIL.search(line))
             self._failed = False
+            self._message = []
+            self._in_message = False
         elif self._may_fail and _FAILURE.search(line):
             self._failed = True
         elif isinstance(event, Ended) and event.outcome is Outcome.PASSED:
             return replace(event, ended_early=self._failed)
+        elif isinstance(event, Ended) and event.outcome is Outcome.SKIPPED:
+            return replace(event, reason=as_reason(self._message))
+        else:
+            self._read_message(line.strip())
         return event
+
+    def _read_message(self, line: str) -> None:
+        if line.startswith("<Skip "):
+            self._in_message = not (self._message or line.endswith("/>"))
+        elif line == "</Skip>":
+            self._in_message = False
+        elif self._in_message:
+            self._message.append(html.unescape(line))
 
 
 def _parse(argv: Sequence[str]) -> _Arguments:

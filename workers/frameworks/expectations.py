@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from cudasan_batch.workers.model.test import Expectation, Outcome
 
-from .base import Ended
+from .base import Ended, as_reason
 
 #: A token is an escaped character, a set in brackets, or one character.
 _TOKEN = re.compile(rb"\\.|\[\^?+\]?+[^\]]*\]|.", re.DOTALL)
@@ -72,8 +72,10 @@ class CommandOutput:
     def judge(self, status: int) -> Ended:
         """Decide the outcome, given the exit status as a shell reports it."""
         expected = self._expected
-        if status == expected.skip_code or self._matches(expected.skip_patterns):
-            return Ended(None, Outcome.SKIPPED)
+        if status == expected.skip_code:
+            return self._skipped(f"exited with its SKIP_RETURN_CODE {status}")
+        if self._matches(expected.skip_patterns):
+            return self._skipped("its output matches SKIP_REGULAR_EXPRESSION")
         signal_number = status - _SIGNAL_BASE
         if 0 < signal_number < signal.SIGRTMIN:
             return Ended(None, Outcome.CRASHED, f"died of {signal.strsignal(signal_number)}")
@@ -84,6 +86,11 @@ class CommandOutput:
         if failed == expected.will_fail:
             return Ended(None, Outcome.PASSED, ended_early=failed)
         return Ended(None, Outcome.FAILED, f"exited with status {status}")
+
+    def _skipped(self, how: str) -> Ended:
+        """A command that skips tends to say why in its last line."""
+        last_line = as_reason([self._last_line])
+        return Ended(None, Outcome.SKIPPED, f"{how}: {last_line}" if last_line else how)
 
     def _succeeded(self, status: int) -> bool:
         if self._matches(self._expected.fail_patterns):

@@ -23,6 +23,7 @@ from .base import (
     Started,
     TestEvent,
     Trouble,
+    as_reason,
     listing_failed,
     with_unique_names,
 )
@@ -52,11 +53,11 @@ _HIDING_FLAGS = (
     "--gtest_list_tests",
     "--gtest_output",
 )
+_SHARD = ("GTEST_SHARD_INDEX", "GTEST_TOTAL_SHARDS")
 _HIDING_VARIABLES = (
     *(flag.removeprefix("--").upper() for flag in _HIDING_FLAGS),
     "GTEST_FILTER",
-    "GTEST_TOTAL_SHARDS",
-    "GTEST_SHARD_INDEX",
+    *_SHARD,
     "TESTBRIDGE_TEST_ONLY",
     "TESTBRIDGE_TEST_RUNNER_FAIL_FAST",
 )
@@ -73,6 +74,9 @@ _EVENT = re.compile(r"\[ (RUN     |      OK| FAILED | SKIPPED) \] (.*\S)")
 _AFTER_NAME = re.compile(r", where (?:TypeParam|GetParam\(\)) = .*| \(\d+ ms\)$")
 _OUTCOMES = {"OK": Outcome.PASSED, "FAILED": Outcome.FAILED, "SKIPPED": Outcome.SKIPPED}
 _OUTSIDE_TESTS = ("SetUpTestSuite or TearDownTestSuite", "SetUpTestCase or TearDownTestCase")
+#: The message of GTEST_SKIP follows this line.
+_SKIP_HEADING = re.compile(r":\d+: Skipped$")
+_MAX_MESSAGE_LINES = 10
 _BODY = re.compile(r"(\w+)_Test(?:<.*>)?::TestBody\b")
 
 
@@ -110,7 +114,7 @@ class GoogleTest(Framework):
         return plain.with_arguments(selection).with_variables(_shard_variables(tests[0]))
 
     def event_reader(self, program: Program, tests: Sequence[Test]) -> EventReader:
-        return with_unique_names(read_event, tests)
+        return with_unique_names(_Reader(), tests)
 
     def repeat(self, program: Program, test: Test) -> list[str]:
         argv = [*_without_filters(program.argv), _filter_for([test])]
@@ -125,8 +129,10 @@ class GoogleTest(Framework):
         pattern = filters[-1].removeprefix(_FILTER) if filters else "*"
         # With XML_OUTPUT_DIR, each entry names a report file of its own, which is never written.
         shared = (word for word in program.argv if not word.startswith("--gtest_output="))
-        whole = replace(program, argv=_without_filters(tuple(shared)))
-        return whole, _matching(cases_of(whole), pattern)
+        # The entries of one program's shards become one group, which has each test once.
+        variables = {name: value for name, value in program.env.items() if name not in _SHARD}
+        whole = replace(program, argv=_without_filters(tuple(shared)), env=variables)
+        return whole, _in_shard(_matching(cases_of(whole), pattern), program)
 
     def body_of(self, test: Test) -> str | None:
         # The full form of a name is PREFIX/SUITE/TYPE_NUMBER.CASE/PARAMETER.
@@ -158,6 +164,33 @@ def read_event(line: str) -> TestEvent | None:
     if name.endswith(_OUTSIDE_TESTS):
         return Trouble(f"{name} failed")
     return Started(name) if status == "RUN" else Ended(name, _OUTCOMES[status])
+
+
+class _Reader:
+    """Reads events, and adds its message to a skip."""
+
+    def __init__(self) -> None:
+        self._message: list[str] = []
+        self._in_message = False
+
+    def __call__(self, line: str) -> TestEvent | None:
+        event = read_event(line)
+        if event is None:
+            self._read_message(line)
+            return None
+        if isinstance(event, Ended) and event.outcome is Outcome.SKIPPED:
+            event = replace(event, reason=as_reason(self._message))
+        self._message = []
+        self._in_message = False
+        return event
+
+    def _read_message(self, line: str) -> None:
+        if not self._in_message:
+            self._in_message = not self._message and bool(_SKIP_HEADING.search(line))
+        elif line.strip() and len(self._message) < _MAX_MESSAGE_LINES:
+            self._message.append(line)
+        else:
+            self._in_message = False
 
 
 def _without_hiding(program: Program) -> Program:
@@ -233,6 +266,20 @@ def _matching(cases: Mapping[str, Sequence[Test]], pattern: str) -> list[Test]:
         if matches_any(name, wanted or "*") and not matches_any(name, unwanted)
         for test in tests
     ]
+
+
+def _in_shard(tests: list[Test], program: Program) -> list[Test]:
+    """Return the tests that GoogleTest would run in the shard that a program's variables state."""
+    index, total = (program.env.get(name) or "" for name in _SHARD)
+    if not (tests and (index or total)):
+        return tests
+    if not (index.isdecimal() and total.isdecimal() and int(index) < int(total)):
+        raise Unlistable(f"GTEST_SHARD_INDEX={index} and GTEST_TOTAL_SHARDS={total} name no shard")
+    # Disabled tests are not counted when the others are dealt out.
+    enabled = [test for test in tests if not test.skip]
+    dealt = set(enabled[int(index) :: int(total)])
+    held = [test for test in tests if test.skip or test in dealt]
+    return held or [Test(f"(shard {index} of {total})", skip="there are more shards than tests")]
 
 
 def _pattern_for(test: Test) -> str:

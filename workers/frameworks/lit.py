@@ -88,4 +88,6 @@ def _plugin_settings(program: Program, **files: str) -> str:
 
 def _with_plugin(program: Program, **files: str) -> Program:
     settings = {_PLUGIN_VARIABLE: _plugin_settings(program, **files)}
+    if "LIT_UNSUPPORTED" not in program.env:
+        program = program.without_variables(["LIT_UNSUPPORTED"])
     return program.without_variables(_HIDING_VARIABLES).with_variables(settings)

@@ -21,13 +21,26 @@ from .base import (
     Ended,
     EventReader,
     Framework,
+    NativeLimit,
     Started,
     Target,
     TestEvent,
+    as_reason,
     listing_failed,
 )
 
-_EVENT = re.compile(r'##cudasan## (started|passed|xfailed|failed|skipped) ("(?:[^"\\]|\\.)*")\s*$')
+_STRING = r'"(?:[^"\\]|\\.)*"'
+#: An event's word is followed by the test's name and perhaps a reason, as JSON strings.
+_EVENT = re.compile(rf"##cudasan## (\w+) ({_STRING})(?: ({_STRING}))?\s*$")
+_LIMIT = re.compile(r"##cudasan## limit (\d{1,9}(?:\.\d+)?)\s*$")
+_ENDINGS = {
+    "passed": Ended(None, Outcome.PASSED),
+    "flaky": Ended(None, Outcome.PASSED, failed_at_first=True),
+    "xfailed": Ended(None, Outcome.PASSED, ended_early=True),
+    "failed": Ended(None, Outcome.FAILED),
+    "skipped": Ended(None, Outcome.SKIPPED),
+    "marked": Ended(None, Outcome.SKIPPED, skipped_by_mark=True),
+}
 
 #: A path after one of these is the option's value, and not a target.
 _OPTIONS_WITH_PATHS = ("-c", "-m", "--rootdir", "--ignore", "--deselect")
@@ -74,7 +87,7 @@ class Pytest(Framework):
         options = [f"--cudasan-select={file}"]
         if (scratch / TOKENS).exists():
             options.append(f"--cudasan-tokens={scratch / TOKENS}")
-        return _with_plugin(program, *options)
+        return _with_plugin(program, scratch, *options)
 
     def event_reader(self, program: Program, tests: Sequence[Test]) -> EventReader:
         return read_event
@@ -138,19 +151,21 @@ class Pytest(Framework):
 def read_event(line: str) -> TestEvent | None:
     if "##cudasan##" not in line:  # This rejects most lines faster than the pattern does.
         return None
+    if limit := _LIMIT.search(line):
+        return NativeLimit(float(limit[1]))
     match = _EVENT.search(line)
     if not match:
         return None
-    status, quoted_name = match.groups()
+    status, quoted_name, quoted_reason = match.groups()
     try:
         name = json.loads(quoted_name)
+        reason = as_reason([json.loads(quoted_reason)]) if quoted_reason else None
     except ValueError:
         return None
     if status == "started":
         return Started(name)
-    if status == "xfailed":
-        return Ended(name, Outcome.PASSED, ended_early=True)
-    return Ended(name, Outcome(status))
+    ending = _ENDINGS.get(status)
+    return ending and replace(ending, test=name, reason=reason)
 
 
 def _node_of(test: Test) -> str:
@@ -158,8 +173,12 @@ def _node_of(test: Test) -> str:
     return test.own_name.partition("::")[2]
 
 
-def _with_plugin(program: Program, *options: str) -> Program:
-    return program.with_arguments("-p", "cudasan_pytest", *options)
+def _with_plugin(program: Program, scratch: Path, *options: str) -> Program:
+    if "PYTEST_ADDOPTS" not in program.env:
+        options += ("--cudasan-inherits-options",)
+    # pytest-cov erases and merges the data files of all processes that share this path.
+    own_files = {"COVERAGE_FILE": str(scratch / "coverage")}
+    return program.with_arguments("-p", "cudasan_pytest", *options).with_variables(own_files)
 
 
 def _collect(program: Program, capture: Capture) -> _Collection | _FailedCollection:
@@ -173,7 +192,9 @@ def _collect(program: Program, capture: Capture) -> _Collection | _FailedCollect
 
 
 def _collect_into(scratch: Path, program: Program, capture: Capture) -> _Collection:
-    collecting = _with_plugin(program, "--collect-only", "-qq", f"--cudasan-list={scratch}")
+    collecting = _with_plugin(
+        program, scratch, "--collect-only", "-qq", f"--cudasan-list={scratch}"
+    )
     status, output, errors = capture(collecting)
     listing = scratch / "tests.json"
     if status not in (_OK, _INTERRUPTED, _NO_TESTS) or not listing.exists():

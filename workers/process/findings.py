@@ -169,9 +169,6 @@ class FloodLimit:
         return allowance.used >= allowance.limit
 
     def _allowance_for(self, occurrence: Occurrence) -> _Allowance:
-        test = occurrence.test
-        finding = occurrence.finding
-        suppressed = any(rule.matches(finding, test=test) for rule in self._checks.suppressed)
-        if suppressed or self._checks.expects(test, finding):
+        if self._checks.accepts(occurrence.test, occurrence.finding):
             return self._suppressed
         return self._reported

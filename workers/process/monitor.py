@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from cudasan_batch.workers.frameworks.base import Ended, Started, Trouble
+from cudasan_batch.workers.frameworks.base import Ended, NativeLimit, Started, Trouble
 from cudasan_batch.workers.frameworks.capabilities import FindsTestsInStacks
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Condition, Occurrence
@@ -18,6 +18,7 @@ from cudasan_batch.workers.model.finding import Finding
 from cudasan_batch.workers.model.launches import Launch
 from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.sanitizer.checks import NATIVE_LIMIT_FACTOR
 from cudasan_batch.workers.sanitizer.follow_on import STICKY_ERRORS
 from cudasan_batch.workers.sanitizer.messages import is_deadlock, is_use_before_allocation
 from cudasan_batch.workers.sanitizer.notices import Notice
@@ -46,6 +47,9 @@ _DRIVER_LOG = re.compile(
     r"\[CUDA\]\[E\] (?:Returning (?P<code>\d{1,4}) \((?P<name>\w+)\)|Sticky error)"
 )
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|bad_alloc|ErrorMemoryAllocation|ALLOC_FAILED", re.I)
+_TOO_LITTLE_MEMORY = re.compile(
+    r"out.?of.?memory|\bOOM\b|(?:not enough|insufficient) (?:(?!shared)\w+ ){0,2}memory", re.I
+)
 
 #: How much of its output is quoted when a process starts no test.
 _QUOTED_LINES = 3
@@ -94,6 +98,7 @@ class OutputMonitor:
     def _begin_stretch(self) -> None:
         """Reset what is kept for one test, or for the time between two tests."""
         self._since = time.monotonic()
+        self._limit = self._checks.timeout
         self._spoke_of_memory = False
         self._flood.reset()
 
@@ -102,6 +107,9 @@ class OutputMonitor:
         progress = BatchProgress(began=bool(self.result.tests), released=self.tokens.released())
         for _ in range(len(self._news)):
             news = self._news.popleft()
+            test = news if isinstance(news, str) else news.test
+            if test in self._batch.preceding:
+                continue
             if isinstance(news, str):
                 progress.finished[news] = self.result.tests[news]
             else:
@@ -120,6 +128,8 @@ class OutputMonitor:
                     self._start_test(test)
             case Ended(test) as ended if running and test in (None, running):
                 self._end_test(running, ended)
+            case NativeLimit(seconds) if running and not self._checks.timeout_is_firm:
+                self._limit = max(self._limit, NATIVE_LIMIT_FACTOR * seconds)
             case Trouble(reason) if not running:
                 self.result.outside.outcome = Outcome.FAILED
                 self.result.outside.reason = reason
@@ -134,15 +144,24 @@ class OutputMonitor:
         self._follower.start(test)
         self._begin_stretch()
 
+    def _may_have_lacked_memory(self, ended: Ended) -> bool:
+        if ended.outcome is Outcome.SKIPPED:
+            says_so = self._spoke_of_memory or _TOO_LITTLE_MEMORY.search(ended.reason or "")
+            return bool(says_so) and not ended.skipped_by_mark
+        failed = ended.outcome in (Outcome.FAILED, Outcome.CRASHED) or ended.failed_at_first
+        return failed and self._spoke_of_memory
+
     def _end_test(self, test: str, ended: Ended) -> None:
         failed = ended.outcome in (Outcome.FAILED, Outcome.CRASHED)
-        if failed and self._spoke_of_memory and self._interrupt_for_memory(test):
+        if self._may_have_lacked_memory(ended) and self._interrupt_for_memory(test):
             return
         observed = self.result.tests[test]
         own_failure = failed and not self._may_have_faulted and observed.outcome is Outcome.NOT_RUN
         if own_failure or not self.stopped:
             observed.outcome = ended.outcome
             observed.ended_early = ended.ended_early
+            observed.skipped_by_mark = ended.skipped_by_mark
+            observed.failed_at_first = ended.failed_at_first
             observed.reason = ended.reason and self.secrets.mask(ended.reason)
             observed.seconds = time.monotonic() - self._since
             self._news.append(test)
@@ -268,6 +287,10 @@ class OutputMonitor:
             self.abort(Outcome.TIMEOUT, "a barrier timed out while others shared its GPU")
             self._ignoring = True
             return True
+        if self._checks.can_unblock_launches and is_deadlock(record):
+            # Its threads may be waiting for a kernel that we have kept from starting.
+            self._interrupt(Interruption(Ending.WRONG_CONDITIONS, Condition.CONCURRENT_LAUNCHES))
+            return True
         if (
             is_use_before_allocation(record)
             and self._checks.can_ignore_allocation_order
@@ -286,7 +309,7 @@ class OutputMonitor:
         """Stop the process if it has run out of time."""
         now = time.monotonic()
         running = self.parser.place
-        limit = self._checks.timeout
+        limit = self._limit
         if not running:
             limit = max(limit, self._checks.min_timeout_outside_tests)
         # Only our own extra try is cut short. Users who ask to run past faults get the whole test.

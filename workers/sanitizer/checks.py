@@ -20,7 +20,12 @@ LAUNCH_FILTERS = ("kernel-name", "kernel-regex", "launch-count", "launch-skip")
 SMALL_PADDING = 512
 LARGE_PADDING = 2**20
 
+#: A limit that a suite chose for native speed is multiplied by this. Contention alone has slowed
+#: tests 25 times.
+NATIVE_LIMIT_FACTOR = 25
+
 _ON_FAULT = "destroy-on-device-error"
+_BLOCKING = "force-blocking-launches"
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,8 @@ class Checks:
     #: Which configurations an autotuner launches, as the value of CUDASAN_AUTOTUNE.
     autotune: str = "all"
     conditions: Conditions = USUAL
+    #: Whether `timeout` holds even for a test whose own limit, once scaled, is longer.
+    timeout_is_firm: bool = False
 
     def under(self, conditions: Conditions) -> Self:
         return replace(self, conditions=conditions) if conditions != self.conditions else self
@@ -85,7 +92,8 @@ class Checks:
             defaults |= self._memcheck_defaults()
         if self.tool == "racecheck":
             # racecheck never reports a kernel that the program does not wait for.
-            defaults["force-blocking-launches"] = "yes"
+            if Condition.CONCURRENT_LAUNCHES not in self.conditions:
+                defaults[_BLOCKING] = "yes"
             # In milliseconds. The report must come before the test's own time-out.
             defaults["racecheck-deadlock-timeout"] = str(int(1000 * self.timeout / 2))
         if Condition.SYNCHRONIZED in self.conditions:
@@ -133,6 +141,11 @@ class Checks:
 
     def expects(self, test: str | None, evidence: Finding | int) -> bool:
         return any(rule.covers(test, evidence) for rule in self.expected)
+
+    def accepts(self, test: str | None, finding: Finding) -> bool:
+        """Tell whether a rule suppresses or expects a finding in this test."""
+        suppressed = any(rule.matches(finding, test=test) for rule in self.suppressed)
+        return suppressed or self.expects(test, finding)
 
     @property
     def reports_faults(self) -> bool:
@@ -204,4 +217,9 @@ class Checks:
     @property
     def blocks_launches(self) -> bool:
         """Whether every kernel is reported during the test that launched it."""
-        return self._values.get("force-blocking-launches", "no") != "no"
+        return self._values.get(_BLOCKING, "no") != "no"
+
+    @property
+    def can_unblock_launches(self) -> bool:
+        """Whether our own choice keeps kernels from running side by side."""
+        return _BLOCKING in self.default_options and not self._states(_BLOCKING)

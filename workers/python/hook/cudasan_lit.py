@@ -9,12 +9,14 @@ from __future__ import annotations
 import importlib
 import json
 import os
+import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import cudasan_report
+    from . import cudasan_options, cudasan_report
 else:
+    import cudasan_options
     import cudasan_report
 
 #: Every test gets the variables whose names start with one of these.
@@ -26,11 +28,21 @@ _ALWAYS_PASSED = (
     cudasan_report.REPORT_VARIABLE,
     cudasan_report.TEST_VARIABLE,
 )
-_ENDINGS = {"PASS": "passed", "FLAKYPASS": "passed", "XFAIL": "xfailed", "UNSUPPORTED": "skipped"}
+_ENDINGS = {"PASS": "passed", "FLAKYPASS": "flaky", "XFAIL": "xfailed", "UNSUPPORTED": "marked"}
 
 
-def _announce(event: str, test: str) -> None:
-    print(f"\n##cudasan## {event} {json.dumps(test)}", flush=True)
+def _announce(event: str, test: str, reason: str = "") -> None:
+    texts = [test, reason[:1000]] if reason else [test]
+    print(f"\n##cudasan## {event} {' '.join(map(json.dumps, texts))}", flush=True)
+
+
+def _take_limit(test: Any, lit_config: Any) -> float:
+    """Turn off lit's time limit for a test, and return it. Older releases have one for all."""
+    holder = test.config if hasattr(test.config, "maxIndividualTestTime") else lit_config
+    if not hasattr(holder, "cudasan_limit"):
+        holder.cudasan_limit = holder.maxIndividualTestTime or 0
+        holder.maxIndividualTestTime = 0
+    return float(holder.cudasan_limit)
 
 
 def _take_token(pipe: int | None) -> bool:
@@ -53,13 +65,16 @@ def _run_test(test: Any, lit_config: Any, stated: list[str]) -> str:
     name = test.getFullName()
     environment = test.config.environment
     _announce("started", name)
+    limit = _take_limit(test, lit_config)
+    if limit:
+        print(f"##cudasan## limit {limit:f}", flush=True)
     with cudasan_report.running_test(name):
         _pass_variables(environment, stated)
         test.setResult(importlib.import_module("lit.worker")._execute(test, lit_config))
     environment.pop(cudasan_report.TEST_VARIABLE, None)  # The tests of a directory share it.
     sys.stdout.buffer.write((test.result.output or "").encode(errors="replace"))
     ending = _ENDINGS.get(test.result.code.name, "failed")
-    _announce(ending, name)
+    _announce(ending, name, test.result.output if ending == "marked" else "")
     return ending
 
 
@@ -92,6 +107,10 @@ def _run_tests(run: Any, orders: dict[str, Any]) -> int:
 def _take_over(module: Any) -> None:
     # The variable is removed, so that a lit that one of the tests starts is left as it is.
     orders = json.loads(os.environ.pop("CUDASAN_LIT"))
+    if "LIT_OPTS" in os.environ and "LIT_OPTS" not in orders["variables"]:
+        inherited = shlex.split(os.environ["LIT_OPTS"])
+        kept = cudasan_options.without_selection(inherited, cudasan_options.LIT)
+        os.environ["LIT_OPTS"] = shlex.join(kept)
 
     def execute(run: Any) -> None:
         if "list_to" in orders:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import json
 import os
+import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,9 +16,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pytest
 
 if TYPE_CHECKING:
-    from . import cudasan_imports, cudasan_pools, cudasan_report
+    from . import cudasan_imports, cudasan_options, cudasan_pools, cudasan_report
 else:
     import cudasan_imports
+    import cudasan_options
     import cudasan_pools
     import cudasan_report
 
@@ -36,15 +39,52 @@ _NEUTRAL = {
     "stepwise_skip": False,
     "usepdb": False,
     "cov_fail_under": 0,
+    "fail_on_flaky": False,
+    # These would order the tests by a cache that our own processes write.
+    "failedfirst": False,
+    "newfirst": False,
+    # pytest-timeout has no value that turns off a limit from the ini file.
+    "session_timeout": 10**9,
+    # With these, our processes would erase or overwrite each other's files.
+    "cacheclear": False,
+    "xmlpath": None,
+    "log_file": os.devnull,
+    "cov_report": {},
+    "htmlpath": None,
+    "report_log": None,
+    "json_report": False,
 }
+_INHERITS_OPTIONS = "--cudasan-inherits-options"
 
 
 def _write(text: str) -> None:
     os.write(_STREAM, f"\n{text}\n".encode(errors="replace"))
 
 
-def _announce(event: str, test: str) -> None:
-    _write(f"##cudasan## {event} {json.dumps(test)}")
+def _announce(event: str, test: str, reason: str = "") -> None:
+    texts = [test, reason[:1000]] if reason else [test]
+    _write(f"##cudasan## {event} {' '.join(map(json.dumps, texts))}")
+
+
+def _skip_reason(report: Any) -> str:
+    if hasattr(report, "wasxfail"):
+        return str(report.wasxfail)
+    if not isinstance(report.longrepr, tuple):
+        return ""
+    _, _, message = report.longrepr
+    return re.sub(r"^Skipped(: |$)", "", str(message))
+
+
+def _has_skip_mark(item: Any) -> bool:
+    """Tell whether a test is sure to skip, whichever tests run before it."""
+    for mark in item.iter_markers("skipif"):
+        conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args
+        # A condition in a string is evaluated only when the test is set up.
+        if any(not isinstance(each, str) and each for each in conditions):
+            return True
+    decorated = [getattr(item, "function", None), getattr(item, "cls", None)]
+    skipped_by_unittest = any(getattr(each, "__unittest_skip__", False) for each in decorated)
+    return skipped_by_unittest or item.get_closest_marker("skip") is not None
 
 
 class Identity(NamedTuple):
@@ -105,7 +145,7 @@ class Lister(Collector):
             last_line = str(report.longrepr).strip().rpartition("\n")[2].lstrip("E ")
             problem = {"broken": f"collection error: {last_line}"}
         elif report.skipped:
-            problem = {"skip": "skipped at collection"}
+            problem = {"skip": f"skipped at collection: {_skip_reason(report)}".rstrip(": ")}
         else:
             return
         self._problems[report.nodeid] = str(collector.path), {"name": report.nodeid, **problem}
@@ -138,6 +178,8 @@ class Runner(Collector):
         #: Each selected test's name and item, or None if it was not collected.
         self._queue: list[tuple[str, Any]] = []
         self._outcome = "passed"
+        self._reason = ""
+        self._was_rerun = False
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: Any) -> None:
@@ -154,10 +196,23 @@ class Runner(Collector):
 
     def _run_test(self, name: str, item: Any, next_item: Any) -> None:
         self._outcome = "passed"
+        self._reason = ""
+        self._was_rerun = False
         _announce("started", name)
         with cudasan_report.running_test(name), cudasan_pools.watching_test():
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=next_item)
-        _announce(self._outcome, name)
+        if self._outcome == "skipped":
+            _announce("marked" if _has_skip_mark(item) else "skipped", name, self._reason)
+        elif self._outcome == "passed" and self._was_rerun:
+            _announce("flaky", name)
+        else:
+            _announce(self._outcome, name)
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self, settings: Any) -> bool:
+        """Keep pytest-timeout from starting its timer, and pass its limit on."""
+        _write(f"##cudasan## limit {settings.timeout:f}")
+        return True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: Any) -> bool | None:
@@ -182,11 +237,15 @@ class Runner(Collector):
             self._outcome = "failed"
             # pytest explains failures when it ends, and it may be stopped before then.
             _write(report.longreprtext[-4000:])
+        elif report.outcome == "rerun":  # pytest-rerunfailures will try again.
+            self._was_rerun = True
+            _write(report.longreprtext[-4000:])
         elif report.skipped and self._outcome in ("passed", "xfailed"):
             if report.when != "setup" and hasattr(report, "wasxfail"):
                 self._outcome = "xfailed"
             elif not hasattr(report, "context"):  # Only a subtest's report has one.
                 self._outcome = "skipped"
+                self._reason = _skip_reason(report)
         if report.when == "teardown":
             # The driver's own log tells of device faults, and capture has swallowed it.
             for line in set(report.capstderr.splitlines()):
@@ -198,6 +257,29 @@ def pytest_addoption(parser: Any) -> None:
     parser.addoption("--cudasan-list", help="write the collected tests to this directory")
     parser.addoption("--cudasan-select", help="run the tests in this file")
     parser.addoption("--cudasan-tokens", help="take a byte from this pipe before each test")
+    parser.addoption(_INHERITS_OPTIONS, action="store_true", help="PYTEST_ADDOPTS selects no tests")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(args: list[str]) -> None:
+    """Take out the options by which an inherited PYTEST_ADDOPTS would leave tests out."""
+    if _INHERITS_OPTIONS not in args:
+        return
+    inherited = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+    for start in range(len(args)):
+        end = start + len(inherited)
+        if args[start:end] == inherited:
+            args[start:end] = cudasan_options.without_selection(inherited, cudasan_options.PYTEST)
+            return
+
+
+def _share_base_directory(options: Any) -> None:
+    """pytest empties --basetemp when it starts. Below a root, each process has a directory."""
+    stated = getattr(options, "basetemp", None)
+    if stated:
+        os.makedirs(stated, exist_ok=True)
+        os.environ["PYTEST_DEBUG_TEMPROOT"] = os.path.abspath(stated)
+        options.basetemp = None
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -206,6 +288,7 @@ def pytest_cmdline_main(config: Any) -> Iterator[None]:
         for name, value in _NEUTRAL.items():
             if hasattr(options, name):
                 setattr(options, name, value)
+    _share_base_directory(config.option)
     yield
 
 

@@ -1,0 +1,91 @@
+"""The tests that a test may depend on, because they run before it when nothing splits its suite."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.workers.model.test import Outcome, Test
+from cudasan_batch.workers.process.batch import Ending, ProcessResult
+
+#: At most this many tests run before one that may depend on them. Further into a suite, they are
+#: the first tests of its file, which tend to prepare things, and the nearest ones.
+MAX_PRECEDING = 200
+
+
+class SuiteOrder:
+    """Its tables are made on first use, since most suites never need them."""
+
+    def __init__(self, work: Work) -> None:
+        self._listed = work.runnable or list(work.tests.values())
+        #: The tests that would end a process before it got to the tests after them.
+        self._unfit: set[str] = set()
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {test.name: position for position, test in enumerate(self._listed)}
+
+    @cached_property
+    def _names_by_file(self) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for test in self._listed:
+            names[test.file].append(test.name)
+        return names
+
+    def test(self, name: str) -> Test:
+        return self._listed[self._positions[name]]
+
+    def sorted(self, tests: Iterable[str]) -> list[str]:
+        return sorted(tests, key=self._positions.__getitem__)
+
+    def sorted_within_files(self, tests: Sequence[str]) -> Sequence[str]:
+        """Give the tests of each file their own order, and leave the files where they are."""
+        if not self._listed[0].file:
+            return tests  # A test program keeps its own order, however its tests are named.
+        by_file = defaultdict(list)
+        for name in reversed(self.sorted(tests)):
+            by_file[self.test(name).file].append(name)
+        return [by_file[self.test(name).file].pop() for name in tests]
+
+    def leave_out(self, test: str) -> None:
+        """Never again run this test for the sake of later ones."""
+        self._unfit.add(test)
+
+    def before(self, test: str) -> list[str]:
+        position = self._positions[test]
+        if position <= MAX_PRECEDING:
+            names = [each.name for each in self._listed[:position]]
+        else:
+            in_file = self._names_by_file[self.test(test).file]
+            count = bisect_left(in_file, position, key=self._positions.__getitem__)
+            half = MAX_PRECEDING // 2
+            names = in_file[: min(half, count)] + in_file[max(half, count - half) : count]
+        return [name for name in names if name not in self._unfit]
+
+    def before_any(self, tests: Sequence[str]) -> frozenset[str]:
+        """Return the other tests that have to run with these."""
+        return frozenset(name for test in tests for name in self.before(test)).difference(tests)
+
+
+def without_preceding(process: ProcessResult, preceding: frozenset[str]) -> ProcessResult:
+    """Take out the tests that ran only for the sake of others. They have tries of their own."""
+    if not preceding:
+        return process
+    ending = process.ending
+    if ending is Ending.STOPPED and next(reversed(process.tests), None) in preceding:
+        ending = Ending.PREEMPTED  # That is no fault of the tests that were asked for.
+    tests = {test: observed for test, observed in process.tests.items() if test not in preceding}
+    return replace(process, ending=ending, tests=tests)
+
+
+def hindering(process: ProcessResult, preceding: frozenset[str]) -> list[str]:
+    """Return the tests that ran for the sake of others, and cut their process short."""
+    if process.ending not in (Ending.STOPPED, Ending.BROKEN):
+        return []
+    return [
+        test
+        for test, observed in process.tests.items()
+        if test in preceding and (observed.troubled or observed.outcome is Outcome.NOT_RUN)
+    ]
