@@ -110,6 +110,8 @@ class Search:
         self.per_process: dict[str, int] = {}
         #: The fingerprints that have come in processes without preceding tests.
         self._printed: set[str] = set()
+        #: The fingerprints that may have been printed after their own test had ended.
+        self._displaced: set[str] = set()
         #: The findings of no single test, for the tracker to pass on.
         self.batch_findings: list[AttributedFinding] = []
 
@@ -128,15 +130,19 @@ class Search:
 
     def _set_aside_records_of_preceding(self, result: BatchResult) -> None:
         """Those tests answer for their records in their own tries. A new record is still kept."""
+        preceding = result.request.preceding
         own = []
         for occurrence in result.process.occurrences:
-            is_known = _fingerprint(occurrence) in self._printed
-            test = occurrence.test
-            if test not in result.request.preceding:
-                if test or not is_known:
-                    own.append(occurrence)
-            elif not (is_known or self._checks.accepts(test, occurrence.finding)):
-                self._give_to_the_batch(occurrence, result)
+            fingerprint = _fingerprint(occurrence)
+            is_known = fingerprint in self._printed
+            if occurrence.test in preceding:
+                if not (is_known or self._checks.accepts(occurrence.test, occurrence.finding)):
+                    self._give_to_the_batch(occurrence, result)
+                continue
+            may_be_theirs = not occurrence.in_test or fingerprint in self._displaced
+            # A fault has cut the running test short, and must not be lost.
+            if is_fault(occurrence.finding.record) or not (is_known and may_be_theirs):
+                own.append(occurrence)
         result.process.occurrences = own
 
     def _run(self, tests: Sequence[str], conditions: Conditions = USUAL) -> Steps[BatchResult]:
@@ -294,6 +300,7 @@ class Search:
     ) -> Steps[set[str]]:
         """Run these tests again in parts, and return the fingerprints that came again."""
         parts = _parts_to_try(sought, tests)
+        self._displaced.update(map(_fingerprint, sought))
         if not self._budget.spend(self._suite, map(_fingerprint, sought), len(parts)):
             return set()
         _log.info("%s: %d tests run in %d parts, to attribute", self._suite, len(tests), len(parts))

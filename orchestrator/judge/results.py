@@ -133,6 +133,8 @@ def _precedence(attempt: Attempt) -> tuple[bool, ...]:
         watched and outcome is Outcome.FAILED,
         outcome in BAD_OUTCOMES,
         watched,
+        # A framework that catches a signal reports a failure, and only then does its process die.
+        outcome in (Outcome.CRASHED, Outcome.TIMEOUT),
         outcome is not Outcome.NOT_RUN,
         Condition.POOLS_KEPT not in attempt.process.conditions,
     )

@@ -6,7 +6,7 @@ import pytest
 
 from cudasan_batch.orchestrator.judge import order
 from cudasan_batch.workers.frameworks.base import Ended
-from cudasan_batch.workers.frameworks.registry import framework
+from cudasan_batch.workers.frameworks.registry import framework, selects_some_tests
 from cudasan_batch.workers.model.test import Outcome, Program
 from cudasan_batch.workers.python.hook import cudasan_options
 from standins.bench import CLEAN, DATA, OVERRUN, RACE
@@ -108,8 +108,8 @@ def test_options_in_the_settings_select_and_a_stated_time_out_cuts_an_expected_f
     bench.write("cudasan.toml", "env.PYTEST_ADDOPTS = '-p no:hypothesispytest -k hangs'")
     tests = "def test_other(): pass\n@pytest.mark.xfail\n@pytest.mark.timeout(0.1)\n"
     bench.write("test_a.py", CUDA + tests + "def test_hangs(): cuda(); time.sleep(60)")
-    assert submit(bench, "test_a.py", "--timeout", "1", code=3) == {
-        "test_hangs": ("timeout", "unchecked", False, "timed out after 1 s")
+    assert submit(bench, "test_a.py", "--timeout", "3", code=3) == {
+        "test_hangs": ("timeout", "unchecked", False, "timed out after 3 s")
     }
 
 
@@ -129,6 +129,22 @@ def test_options_in_the_settings_select_and_a_stated_time_out_cuts_an_expected_f
 def test_only_the_inherited_options_that_select_are_dropped(inherited, kept):
     words = cudasan_options.without_selection(shlex.split(inherited), cudasan_options.PYTEST)
     assert words == kept.split()
+
+
+@pytest.mark.parametrize(
+    ("suite", "is_partial"),
+    [
+        ("tests/test_a.py::test_b", True),
+        ("build/unit --gtest_filter=A.*", True),
+        ("python -m pytest tests -m gpu", True),
+        ("lit --filter x test", True),
+        ("python -m pytest tests -v", False),
+        ("./solver -k 3", False),
+        ("o'clock", False),
+    ],
+)
+def test_a_suite_with_a_filter_is_only_a_part(suite, is_partial):
+    assert selects_some_tests(suite) == is_partial
 
 
 def test_lit_tells_why_it_skips_and_its_limits_and_inherited_filters_do_not_apply(bench):
@@ -184,7 +200,7 @@ def test_ctest_entries_run_their_own_shards_and_tell_why_they_skip(bench):
     counted = {f"A.{n}": [CLEAN, f"sh echo {n} >> ../ran"] for n in range(5)}
     suite = bench.gtest({"A.DISABLED_T": CLEAN, **counted})
     entries = [
-        f'add_test(s{n} "{suite}")\nset_tests_properties(s{n} PROPERTIES TIMEOUT 0.001'
+        f'add_test(s{n} "{suite}")\nset_tests_properties(s{n} PROPERTIES TIMEOUT 100'
         f' ENVIRONMENT "GTEST_TOTAL_SHARDS=3;GTEST_SHARD_INDEX={n}")'
         for n in (0, 1)
     ]

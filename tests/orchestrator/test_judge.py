@@ -3,7 +3,7 @@
 import pytest
 
 from cudasan_batch.orchestrator.judge import facts
-from cudasan_batch.orchestrator.judge.reruns import next_try
+from cudasan_batch.orchestrator.judge.reruns import add_try, next_try
 from cudasan_batch.orchestrator.judge.results import most_severe, settle
 from cudasan_batch.orchestrator.runs.rows import attempt_of, tries_of
 from cudasan_batch.workers.model.attempt import (
@@ -27,9 +27,11 @@ def attempt(spec):
     if outcome == "timeout" or "unwatched" in words:
         observed.unchecked_reason = "it was not watched"
     observed.ended_early = "xfail" in words
+    observed.skipped_by_mark = "marked" in words
     observed.doubts = tuple(doubt for doubt in Doubt if doubt in words)
     process = ProcessInfo(
         conditions=frozenset(each for each in Condition if each in words),
+        alone="alone" in words,
         crowded="crowded" in words,
         used_cuda="no-cuda" not in words,
         libraries=LibraryUse(
@@ -68,6 +70,8 @@ RESULTS = [
     ("failed, failed, passed pools-kept", "", "passed clean", "checked needs_pools"),
     ("failed, passed pools-kept, passed other-allocator", "", "passed clean", WHOLE),
     ("failed, failed pools-kept", "", "failed clean", "checked complete fails_run"),
+    ("crashed, failed cut", "", "crashed unchecked", "flaky"),
+    ("passed concurrent-launches", "", "passed clean", "checked"),
     ("passed pool-picked", "", "passed clean", "checked"),
     ("passed configs-left-out", "", "passed clean", "checked"),
 ]
@@ -115,8 +119,63 @@ def test_stored_tries_prove_the_same_again(tries):
     ],
 )
 def test_how_a_test_runs_next(tries, expected):
-    again = next_try(facts.TestFacts(attempts(tries)))
+    again = next_try(facts.TestFacts(attempts(tries), order_is_ruled_out=True))
     assert (again and " ".join([again.need.name, *again.conditions])) == expected
+
+
+def facts_after(tries):
+    known = facts.TestFacts()
+    for each in attempts(tries):
+        add_try(known, each)
+    return known
+
+
+@pytest.mark.parametrize(
+    ("tries", "expected"),
+    [
+        ("skipped marked", None),
+        ("skipped", "RECHECK in-order"),
+        ("skipped, skipped in-order", None),
+        ("passed, skipped alone", None),
+        ("passed cut, skipped", "RECHECK in-order"),
+        ("skipped, passed cut in-order", "RECHECK"),
+        ("skipped, failed in-order", "ALONE"),
+        ("failed, failed alone", "RECHECK in-order"),
+        ("crashed, crashed alone", "RECHECK in-order"),
+        ("failed, failed alone, failed in-order", None),
+        ("failed, passed alone", None),
+        ("passed, failed", "ALONE"),
+        ("passed, failed, failed alone", "RECHECK in-order"),
+        ("timeout crowded", "EXCLUSIVE"),
+        ("timeout crowded, timeout", "EXCLUSIVE concurrent-launches"),
+        ("timeout, timeout concurrent-launches", None),
+    ],
+)
+def test_what_the_sweep_may_have_caused_gets_a_try_without_that_cause(tries, expected):
+    again = next_try(facts_after(tries), can_unblock=True)
+    assert (again and f"{again.need.name} {again.lasting or ''}".strip()) == expected
+
+
+@pytest.mark.parametrize(
+    ("tries", "outcome", "flaky"),
+    [
+        ("skipped, passed in-order", "passed", False),
+        ("skipped, failed in-order", "failed", False),
+        ("failed, failed alone, passed in-order", "passed", False),
+        ("crashed, crashed alone, passed in-order", "passed", False),
+        ("crashed, crashed alone, skipped in-order", "crashed", False),
+        ("crashed, passed alone", "passed", True),
+        ("crashed, passed alone, passed in-order", "passed", True),
+        ("skipped, failed in-order, passed alone in-order", "passed", True),
+        ("timeout crowded, passed", "passed", False),
+        ("timeout crowded, skipped", "timeout", False),
+        ("timeout, passed", "passed", True),
+        ("timeout crowded, timeout, passed concurrent-launches", "passed", False),
+    ],
+)
+def test_only_what_the_sweep_is_shown_to_have_caused_loses_its_say(tries, outcome, flaky):
+    settled = settle("t", facts_after(tries).attempts)
+    assert (settled.attempt.observed.outcome, settled.flaky) == (outcome, flaky)
 
 
 @pytest.mark.parametrize(

@@ -218,8 +218,9 @@ def test_a_deadlock_counts_only_on_a_gpu_that_the_test_has_to_itself(bench, proc
         "",
     )
     log = bench.write("racecheck.deadlock.log", record).with_suffix("")
-    slow_once = f"sh mkdir once 2>/dev/null || exit 0; echo '@cuda now {log}'"
-    cases = {"A.Slow": ["@cuda", slow_once], "A.Other": "@cuda"}
+    # Sharing the GPU accounts for one report, and blocking launches for another.
+    slow_twice = f"sh (mkdir once || mkdir twice) 2>/dev/null || exit 0; echo '@cuda now {log}'"
+    cases = {"A.Slow": ["@cuda", slow_twice], "A.Other": "@cuda"}
     flags = {"tools": ["racecheck"], "isolate": True, "timeout": 100}
     swept = sweep(bench, bench.gtest(cases), procs_per_gpu=procs, **flags)
     assert [row.kind for row in swept.findings] == kinds

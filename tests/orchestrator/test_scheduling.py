@@ -10,6 +10,7 @@ from cudasan_batch.orchestrator.plan.timings import TRUSTED_RUNS, SuiteHistory
 from cudasan_batch.orchestrator.runs.progress import Forecast
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
 from cudasan_batch.orchestrator.schedule.scheduler import Preempt, Release, Scheduler, Start
+from cudasan_batch.workers.model import test as model
 from standins.model_gpus import GIB, Night, Suite, host_bound, launch_bound, model_worker
 
 LAUNCH_BOUND = Suite([0.0005] * 24_000, launch_bound)
@@ -156,7 +157,7 @@ def test_a_batch_is_not_ended_when_its_leak_check_would_lose_more_than_is_gained
 def test_a_batch_stays_short_enough_to_name_unless_it_is_the_whole_program(listed, size):
     work = Suite([]).work()
     work.program = replace(work.program, listed=listed)
-    work.tests = dict.fromkeys(f"{n:099}" for n in range(30_000))
+    work.tests = {f"{n:099}": model.Test(f"{n:099}") for n in range(30_000)}
     assert len(SuiteQueue(work, SuiteHistory()).take(30_000).tests) == size
 
 

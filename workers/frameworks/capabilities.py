@@ -67,6 +67,12 @@ class FindsTargets(Protocol):
 
 
 @runtime_checkable
+class KnowsFilters(Protocol):
+    def has_filter(self, argv: Sequence[str]) -> bool:
+        """Tell from its words alone whether a command runs only some of this framework's tests."""
+
+
+@runtime_checkable
 class ListsTogether(Protocol):
     def bundles(self, programs: Sequence[Program]) -> list[list[int]]:
         """Divide the indices of the programs into sets that one process can list."""

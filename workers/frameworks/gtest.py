@@ -124,6 +124,9 @@ class GoogleTest(Framework):
     def undo_repeat(self, argv: Sequence[str]) -> tuple[str, ...]:
         return _without_filters(argv)
 
+    def has_filter(self, argv: Sequence[str]) -> bool:
+        return any(word.startswith(_FILTER) for word in argv)
+
     def split_entry(self, program: Program, cases_of: CasesOf) -> tuple[Program, list[Test]]:
         filters = [word for word in program.argv if word.startswith(_FILTER)]
         pattern = filters[-1].removeprefix(_FILTER) if filters else "*"

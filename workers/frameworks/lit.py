@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.test import Program, Test
-from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY
+from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY, cudasan_options
 from cudasan_batch.workers.python.programs import is_python
 
 from .base import TOKENS, Capture, EventReader, Framework, Target, listing_failed
@@ -70,6 +70,9 @@ class Lit(Framework):
             return False
         words = argv[:2] if is_python(argv) else argv[:1]
         return any(Path(word).name in _PROGRAMS for word in words)
+
+    def has_filter(self, argv: Sequence[str]) -> bool:
+        return self.detects(argv) and cudasan_options.has_selection(argv, cudasan_options.LIT)
 
     def claims(self, path: Path) -> bool:
         return any(os.path.isfile(path / name) for name in _CONFIGURATIONS)

@@ -12,6 +12,7 @@ from pathlib import Path
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.finding import Stack
 from cudasan_batch.workers.model.test import Outcome, Program, Test
+from cudasan_batch.workers.python.hook import cudasan_options
 from cudasan_batch.workers.python.programs import is_python
 
 from . import pytest_projects
@@ -103,6 +104,12 @@ class Pytest(Framework):
     def detects(self, argv: Sequence[str]) -> bool:
         as_module = is_python(argv) and tuple(argv[1:3]) == ("-m", "pytest")
         return as_module or Path(argv[0]).name in ("pytest", "py.test")
+
+    def has_filter(self, argv: Sequence[str]) -> bool:
+        if not self.detects(argv):
+            return False
+        arguments = argv[3:] if is_python(argv) else argv[1:]
+        return cudasan_options.has_selection(arguments, cudasan_options.PYTEST)
 
     def claims(self, path: Path) -> bool:
         if path.is_dir():

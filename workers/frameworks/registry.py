@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -12,7 +13,7 @@ from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python.programs import is_python
 
 from .base import Framework
-from .capabilities import DetectsPrograms, Trait, UndoesRepeat, traits_of
+from .capabilities import DetectsPrograms, KnowsFilters, Trait, UndoesRepeat, traits_of
 from .cases import CASES, Cases
 from .catch2 import Catch2
 from .command import COMMAND, Command
@@ -123,6 +124,18 @@ def detect(argv: Sequence[str], stated: str | None = None) -> str:
 def is_recognised(argv: Sequence[str]) -> bool:
     """Tell whether some framework detects this command as its own."""
     return Trait.IS_ONE_TEST not in traits(detect(argv))
+
+
+def selects_some_tests(suite: str) -> bool:
+    """Tell whether a SUITE argument is a node id, or a command with a filter."""
+    if "::" in suite:
+        return True
+    try:
+        argv = shlex.split(suite)
+    except ValueError:  # It is a path with a quote in it.
+        return False
+    knowing = (each for each in frameworks().values() if isinstance(each, KnowsFilters))
+    return len(argv) > 1 and any(each.has_filter(argv) for each in knowing)
 
 
 def _shebang(path: str) -> list[str]:

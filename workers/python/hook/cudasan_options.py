@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -53,7 +54,12 @@ def _separated(word: str) -> list[str]:
     return [f"-{switches}", option] if switches else [option]
 
 
-def without_selection(words: list[str], selecting: Selecting) -> list[str]:
+def has_selection(words: Sequence[str], selecting: Selecting) -> bool:
+    names = (part.partition("=")[0] for word in words for part in _separated(word))
+    return any(name in selecting.with_value + selecting.switches for name in names)
+
+
+def without_selection(words: Sequence[str], selecting: Selecting) -> list[str]:
     kept = []
     rest = (part for word in words for part in _separated(word))
     for word in rest:
