@@ -110,7 +110,7 @@ class Search:
         self.per_process: dict[str, int] = {}
         #: The fingerprints that have come in processes without preceding tests.
         self._printed: set[str] = set()
-        #: The fingerprints that may have been printed after their own test had ended.
+        #: The fingerprints that have been printed after their own test had ended.
         self._displaced: set[str] = set()
         #: The findings of no single test, for the tracker to pass on.
         self.batch_findings: list[AttributedFinding] = []
@@ -187,6 +187,7 @@ class Search:
         stray = [each for each in of_tests if not each.in_test]
         # Before any rerun, or a stop in the meantime would store the fault against the wrong test.
         for occurrence in stray:
+            self._displaced.add(_fingerprint(occurrence))
             self._withdraw_if_fault(occurrence, result)
         yield from self._confirm(placed, result)
         if stray:
@@ -231,9 +232,8 @@ class Search:
                 doubted.setdefault(_fingerprint(occurrence), occurrence)
 
         tests = list(dict.fromkeys(str(each.test) for each in doubted.values()))
-        reruns = yield tuple(
-            self._rerun(test, _PAST_FAULTS if test in faulted else USUAL) for test in tests
-        )
+        conditions = {test: _PAST_FAULTS if test in faulted else USUAL for test in tests}
+        reruns = yield tuple(self._rerun(test, conditions[test]) for test in tests)
         for test, repeated in zip(tests, reruns, strict=True):
             not_repeated = [
                 each
@@ -241,6 +241,8 @@ class Search:
                 if each.test == test and fingerprint not in repeated
             ]
             yield from self._seek_in_earlier_tests(test, not_repeated, result)
+            sought = set(map(_fingerprint, not_repeated))
+            yield from self._confirm_in_order(test, sought, conditions[test])
 
         for occurrence in placed:
             facts = self._tests[str(occurrence.test)]
@@ -261,6 +263,7 @@ class Search:
         found = yield from self._locate(late, earlier, result)
         for occurrence in late:
             if _fingerprint(occurrence) in found:
+                self._displaced.add(_fingerprint(occurrence))
                 self._tests[test].cleared |= {_fingerprint(occurrence)}
                 self._withdraw_if_fault(occurrence, result)
 
@@ -277,30 +280,25 @@ class Search:
         """Run one test alone, and return how often it printed each fingerprint."""
         self._tests[test].ran_past_faults |= Condition.PAST_FAULTS in conditions
         result = yield from self._run([test], conditions)
-        if self._needs_earlier_tests(test, result):
-            yield from self._attribute(result)
-            self._queue.require(test, Condition.IN_ORDER)
-            result = yield from self._run([test], conditions)
         yield from self._attribute(result)
         return _counts(result)
 
-    def _needs_earlier_tests(self, test: str, alone: BatchResult) -> bool:
-        """Tell whether a test that printed a record in its batch did not get that far alone."""
-        if Condition.IN_ORDER in alone.request.conditions or self._tests[test].order_is_ruled_out:
-            return False
-        attempts = self._tests[test].attempts
-        in_batch = {each.observed.outcome for each in attempts if each.process is not alone.info}
-        tries_alone = [each for each in attempts if each.process is alone.info]
-        ended_otherwise = any(each.observed.outcome not in in_batch for each in tries_alone)
-        printed_nothing = not alone.process.occurrences
-        return any(map(may_be_unprepared, tries_alone)) and (ended_otherwise or printed_nothing)
+    def _confirm_in_order(self, test: str, sought: set[str], conditions: Conditions) -> Steps[None]:
+        """A test that skipped or failed alone may get to its records after the tests before it."""
+        facts = self._tests[test]
+        if not facts.attempts:
+            return
+        alone = facts.attempts[-1]
+        has_had_them = facts.order_is_ruled_out or Condition.IN_ORDER in alone.process.conditions
+        if sought - facts.cleared and may_be_unprepared(alone) and not has_had_them:
+            self._queue.require(test, Condition.IN_ORDER)
+            yield from self._rerun(test, conditions)
 
     def _locate(
         self, sought: Sequence[Occurrence], tests: Sequence[str], whole: BatchResult
     ) -> Steps[set[str]]:
         """Run these tests again in parts, and return the fingerprints that came again."""
         parts = _parts_to_try(sought, tests)
-        self._displaced.update(map(_fingerprint, sought))
         if not self._budget.spend(self._suite, map(_fingerprint, sought), len(parts)):
             return set()
         _log.info("%s: %d tests run in %d parts, to attribute", self._suite, len(tests), len(parts))
