@@ -2,98 +2,40 @@
 
 import logging
 import os
-import re
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date
 from functools import partial
-from io import BufferedReader
 from pathlib import Path
-from typing import cast
 
-from cudasan_batch.orchestrator.errors import UsageError
+from cudasan_batch.orchestrator.git import Git
 from cudasan_batch.orchestrator.judge.facts import AttributedFinding
 from cudasan_batch.orchestrator.judge.gate import Tally
 from cudasan_batch.orchestrator.judge.results import most_severe, settle
+from cudasan_batch.orchestrator.settings.request import SweepRequest
 from cudasan_batch.orchestrator.settings.rules import Suppressions, expected_in, silencing_rules
 from cudasan_batch.orchestrator.settings.schema import Settings
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import Attribution, FindingRow, ResultRow, RunRow, TestId
-from cudasan_batch.queries.store.writer import RunWriter
+from cudasan_batch.queries.store.writer import RunWriter, utc_now
 from cudasan_batch.workers.model.attempt import Attempt, Observation, ProcessInfo
-from cudasan_batch.workers.model.errors import Unreadable
 from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.launches import Launched, Launches
 from cudasan_batch.workers.model.note import Note, NoteKind
-from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.process.follower import Session
-from cudasan_batch.workers.process.saved_logs import read_log
-from cudasan_batch.workers.process.sessions import Log
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.notices import Notice
-from cudasan_batch.workers.sanitizer.text import MAX_LINE_CHARS
 
+from .ci_run import current_ci_run
 from .comparison import History
-from .conclusion import RunFacts, conclude
+from .conclusion import RunFacts, conclude, gate_rules
+from .log_files import LogFiles
+from .provenance import repository_root, with_provenance
 from .rows import LaunchRows, finding_row, folded, result_row
 
 _log = logging.getLogger(__name__)
-
-_STDIN = Path("-")
-
-#: The endings of a log's file name. A name that is nothing but an ending keeps it.
-_LOG_ENDINGS = re.compile(r"(?<=.)(\.(log|txt|xml|out))?(\.gz)?$")
-
-
-def _read(path: Path, secrets: Sequence[str]) -> Log:
-    if path == _STDIN:
-        return read_log("", cast(BufferedReader, sys.stdin.buffer), secrets)
-    try:
-        with open(path, "rb") as file:
-            return read_log(path.name, file, secrets)
-    except OSError as error:
-        raise Unreadable(error.strerror) from None
-
-
-def read_logs(
-    paths: Sequence[Path], settings: Settings, warn: Callable[[str], None]
-) -> list[tuple[Path, Log]]:
-    """Read every log, or raise UsageError. Only a directory may also hold other files."""
-    secrets = Secrets(os.environ, *settings.environments).values
-    logs: list[tuple[Path, Log]] = []
-    for given in dict.fromkeys(paths):
-        count_before = len(logs)
-        for path, log in _logs_at(given, secrets, warn):
-            if log.lines_cut:
-                warn(f"{path}: {log.lines_cut} lines were cut at {MAX_LINE_CHARS:,} characters")
-            logs.append((path, log))
-        if len(logs) == count_before:
-            raise UsageError(f"{given}: no file in it holds sanitizer output")
-    return logs
-
-
-def _logs_at(
-    given: Path, secrets: Sequence[str], warn: Callable[[str], None]
-) -> Iterator[tuple[Path, Log]]:
-    if not given.is_dir():
-        try:
-            yield given, _read(given, secrets)
-        except Unreadable as error:
-            raise UsageError(f"{given}: {error}") from None
-        return
-    for path in sorted(filter(Path.is_file, given.rglob("*"))):
-        try:
-            yield path, _read(path, secrets)
-        except Unreadable as error:
-            warn(f"skipped {path}: {error}")
-
-
-def _name_of(path: Path) -> str:
-    """Return the name that a log gives to its suite, and to its test if it names none."""
-    return "stdin" if path == _STDIN else _LOG_ENDINGS.sub("", path.name)
 
 
 def _with_ending(observed: Observation) -> Observation:
@@ -188,20 +130,58 @@ class Imported:
         return rows
 
 
+def _placed_in_history(run: RunRow, git: Git) -> RunRow:
+    """Add what git knows of the stated commit. No commit or branch is taken from the checkout."""
+    commit = git.commit(run.git_commit or "HEAD")
+    if not commit:
+        return run
+    flags = SweepRequest(commit=commit.id, branch=run.git_branch)
+    as_a_sweep = with_provenance(run, git, flags, run.main_branches or ())
+    if run.git_commit:
+        return replace(as_a_sweep, git_branch=run.git_branch)
+    if not run.git_branch and as_a_sweep.on_main is False:
+        # The logs may be this checkout's, so they must not pass for those of a main branch.
+        return replace(run, on_main=False)
+    return run
+
+
+def first_row(
+    settings: Settings,
+    *,
+    label: str | None,
+    commit: str | None,
+    branch: str | None,
+    fail_on: str | None,
+) -> RunRow:
+    """Return the row with which an import begins. A flag that is None is left to the settings."""
+    root = repository_root(os.getcwd())
+    run = RunRow(
+        started_at=utc_now(),
+        source="import",
+        ci_run=current_ci_run(),
+        label=label or settings.label,
+        git_commit=commit,
+        git_branch=branch,
+        main_branches=list(settings.main_branches) or None,
+        root=root,
+        gate=gate_rules(settings, fail_on or settings.fail_on),
+    )
+    return _placed_in_history(run, Git(root))
+
+
 def store_logs(
     store: Path,
-    logs: list[tuple[Path, Log]],
+    files: LogFiles,
     run: RunRow,
     settings: Settings,
     suite: str | None,
     tool: str | None,
-) -> str:
-    """Store the logs as one run, and return its id."""
-    writer = RunWriter.create(store, replace(run, source="import"))
+) -> RunRow:
+    """Store the logs as one run, and return that run with its verdict."""
+    writer = RunWriter.create(store, run)
     imported = Imported(settings)
     notes = []
-    for path, log in logs:
-        name = _name_of(path)
+    for name, log in files.logs:
         stored_log = writer.add_log(log.gzipped) if log.gzipped else None
         for session in log.sessions:
             known_tool = tool or session.tool
@@ -223,13 +203,14 @@ def store_logs(
     )
     facts = RunFacts(
         tally=tally,
-        notes=notes,
+        notes=[*files.problems, *notes],
         suppressions=imported.suppressions.uses({}),
         expectations=settings.expect,
         # It is enough that one of the logs shows a use of the GPU.
-        may_be_idle=tally.suites if tally.exercised else (),
+        may_be_idle=tally.suites if tally.exercised or settings.allow_unexercised else (),
     )
     open_store = partial(Store, store, _log.warning, refresh=False)
     history = History(earlier_runs=open_store, with_this_run=open_store)
-    writer.publish(conclude(run, facts, history))
-    return run.run_id
+    run = conclude(run, facts, history)
+    writer.publish(run)
+    return run

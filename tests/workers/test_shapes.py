@@ -231,7 +231,7 @@ def test_records(kind, lines):
         ("Syncwarp called by threads starting at (0,0,0)", "clean"),
         ("Sync mask of thread 3: 0xff", "clean"),
         ("LEAK SUMMARY: 0 bytes leaked in 0 allocations", "clean"),
-        ("Target application returned an error", "clean"),
+        ("Target application returned an error", "unchecked"),
         ("No CUDA-MEMCHECK results found", "clean"),
         ("Target application terminated before first instrumented API call", "no-cuda"),
         ("Error: process didn't terminate successfully", "unchecked"),

@@ -12,6 +12,10 @@ from standins.logs import findings, occurrences, prefixed, sessions, verdict
 MORE = DATA / "wild-logs/more"
 ANSWERS = json.loads((MORE / "expected.json").read_text())
 READABLE = [name for name, answer in ANSWERS.items() if not answer.get("refused")]
+FORMATS = {
+    "suppressions-as-report.xml": "a suppression file",
+    "notebook.ipynb": "a Jupyter notebook",
+}
 
 
 def test_every_log_has_an_answer():
@@ -42,8 +46,8 @@ def test_a_log_gives_its_answer(bench, name):
 
 
 @pytest.mark.parametrize("name", sorted(ANSWERS.keys() - READABLE))
-def test_a_suppression_file_is_refused(bench, name):
-    assert "a suppression file" in command(bench.store, "import", MORE / name, code=2)[1]
+def test_a_file_of_another_format_is_refused(bench, name):
+    assert FORMATS[name] in command(bench.store, "import", MORE / name, code=2)[1]
 
 
 @pytest.mark.parametrize("wrapping", ["12: {}\r\n", "[1,0]<stdout>:{}\n", "\x1b[31m{}\x1b[0m\n"])

@@ -6,20 +6,30 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.errors import Unreadable
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.demangle import demangled
 from cudasan_batch.workers.sanitizer.notices import Notice
-from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX, MAX_LINE_CHARS, TERMINAL_ESCAPE
+from cudasan_batch.workers.sanitizer.text import (
+    DEFAULT_PREFIX,
+    MAX_LINE_CHARS,
+    TERMINAL_ESCAPE,
+    with_plain_spaces,
+)
 from cudasan_batch.workers.sanitizer.xml_report import read_xml
 
 from .follower import Session
+from .log_formats import lack_of_output, refuse_other_formats, refuse_quoted_log
 from .logs import CappedLog
 from .sessions import Log, SessionReader, infer_tool
 
 MAX_UNBROKEN_BYTES = 64 * 2**20
+
+#: A file's format is told from about this much of its start.
+_START_BYTES = 4096
 
 _MAX_LABELS = 4096
 #: A label is sought in this many characters at the start of a line.
@@ -94,37 +104,49 @@ def _chunks(stream: io.BufferedIOBase) -> Iterator[str]:
         yield chunk
 
 
-def _read_text(stream: io.BufferedIOBase, secrets: Sequence[str]) -> Log:
+def _read_text(stream: io.BufferedIOBase, start: bytes, secrets: Sequence[str]) -> Log:
     streams = _Streams()
     log = CappedLog(secrets)
     damage = None
+    has_prefix = False
     try:
         for chunk in _chunks(stream):
             log.write(chunk.encode())
-            # A log that was copied from a web page has no-break spaces.
-            streams.feed(chunk.replace("\xa0", " "))
+            has_prefix = has_prefix or f"{DEFAULT_PREFIX} " in chunk
+            streams.feed(with_plain_spaces(chunk))
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         damage = f"the compressed file is damaged: {error}"
     sessions = streams.close(damage)
+    # A program that logs in JSON may begin a log, but then the sanitizer's lines stand alone.
+    if not any(Notice.BANNER in session.notices for session in sessions):
+        refuse_quoted_log(start, has_sanitizer_output=has_prefix)
     if not any(session.sanitized for session in sessions):
-        raise Unreadable(damage or "no sanitizer output in it, read as UTF-8 text")
-    lines_cut = sum(reader.parser.lines_cut for reader in streams.readers.values())
-    return Log(sessions, log.gzipped(), lines_cut)
+        if damage:
+            raise Unreadable(damage)
+        raise lack_of_output(start, has_tests=any(session.tests for session in sessions))
+    readers = streams.readers.values()
+    return Log(
+        sessions,
+        log.gzipped(),
+        lines_cut=sum(reader.parser.lines_cut for reader in readers),
+        sanitizer_only=not any(reader.has_program_output for reader in readers),
+    )
 
 
 def _read_report(stream: io.BufferedIOBase) -> Log:
     reader = SessionReader()
     read_xml(stream, reader)
     reader.finish()
-    return Log(reader.sessions, b"")
+    return Log(reader.sessions, b"", sanitizer_only=True)
 
 
 def _read_any(file: io.BufferedReader, secrets: Sequence[str]) -> Log:
     try:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        start = stream.peek(64).removeprefix(b"\xef\xbb\xbf").lstrip()
-        is_xml = start.startswith((b"<?xml", b"<!DOCTYPE", b"<ComputeSanitizerOutput"))
-        return _read_report(stream) if is_xml else _read_text(stream, secrets)
+        start = stream.peek(_START_BYTES).removeprefix(b"\xef\xbb\xbf")
+        refuse_other_formats(start)
+        is_xml = start.lstrip().startswith((b"<?xml", b"<!DOCTYPE", b"<ComputeSanitizerOutput"))
+        return _read_report(stream) if is_xml else _read_text(stream, start, secrets)
     except (EOFError, zlib.error, OSError) as error:
         raise Unreadable(str(error)) from None
 
@@ -154,4 +176,4 @@ def read_log(name: str, file: io.BufferedReader, secrets: Sequence[str] = ()) ->
     native = _native_session(log.sessions)
     if native.tests:
         sessions.append(native)
-    return Log(sessions, log.gzipped, log.lines_cut)
+    return replace(log, sessions=sessions)

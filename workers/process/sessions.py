@@ -14,7 +14,7 @@ from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.checks import TOOLS
 from cudasan_batch.workers.sanitizer.follow_on import is_fault
 from cudasan_batch.workers.sanitizer.notices import Notice
-from cudasan_batch.workers.sanitizer.text import TextParser
+from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX, TextParser
 
 from .follower import Follower, Session, mark_unchecked, tests_at
 
@@ -24,6 +24,8 @@ class Log:
     sessions: list[Session]
     gzipped: bytes
     lines_cut: int = 0
+    #: Whether it has no output of the program, like a file of `--log-file` or `--save`.
+    sanitizer_only: bool = False
 
 
 _MAX_NODE_ID_CHARS = 2_000
@@ -47,6 +49,27 @@ _IN_SUMMARY = re.compile(rf"(?:{_OUTCOME}|\ds \w+)$")
 _END = re.compile(rf"\b({_OUTCOME})(?: \(.*\))? *+(?:\[ *\d+%\])?\s*+$")
 
 _XDIST_END = re.compile(rf"\[gw\d+\] (?:\[ *\d+%\] )?({_OUTCOME}) (\S.*)")
+
+
+_SANITIZER = "(?:compute-sanitizer|cuda-memcheck)"
+
+# What shells, `env`, `timeout`, Docker, Python, CTest and scripts say when they cannot start it.
+_NOT_STARTED = re.compile(
+    rf"{_SANITIZER}\W{{1,3}}(?:command |executable file |was |is )?not (?:found|recognized)"
+    rf"|{_SANITIZER}\W{{1,3}}(?:No such file or directory|Permission denied|cannot execute)"
+    r"|(?:not found:|No such file or directory:|(?:not|Unable to) find(?: executable:?)?)"
+    rf" \S{{0,200}}{_SANITIZER}\W?\s*$"
+)
+
+
+def _failure_to_start(line: str) -> str | None:
+    """Return the words in which a line says that the sanitizer could not be started."""
+    if "compute-sanitizer" not in line and "cuda-memcheck" not in line:
+        return None
+    if "echo " in line:  # A job's log may list its script, with a message that was never printed.
+        return None
+    found = _NOT_STARTED.search(line)
+    return found[0].strip() if found else None
 
 
 def _started_node_id(line: str, *, alone: bool) -> str | None:
@@ -101,6 +124,7 @@ class SessionReader:
     def __init__(self) -> None:
         self.parser = TextParser(self)
         self.sessions: list[Session] = []
+        self.has_program_output = False
         self._events = EventReader()
         #: The tool in the last command that the log echoed, which is the next session's tool.
         self._announced_tool: str | None = None
@@ -125,6 +149,12 @@ class SessionReader:
             self._next_session()
 
     def output(self, line: str) -> None:
+        if not self.has_program_output:
+            self.has_program_output = line.strip() not in ("", DEFAULT_PREFIX)
+        failure = _failure_to_start(line)
+        if failure:
+            self.parser.recognised = True
+            self.notice(Notice.PROCESS_UNCHECKED, f"the sanitizer did not start: {failure}", None)
         if "--tool" in line:
             self._announced_tool = _tool_in_command(line) or self._announced_tool
         for event in self._events.read(line, self._follower.running):
@@ -177,8 +207,17 @@ class SessionReader:
             if not observation.fault:
                 # Only a test whose end is missing has a reason.
                 mark_unchecked(observation, observation.reason)
+        if Notice.RETURNED_ERROR in session.notices and not self._explains_error():
+            reason = "the program ended with an error, and the log does not show how far it got"
+            mark_unchecked(session.outside, reason)
         if not session.whole:
             mark_unchecked(session.outside, "the log ends before the sanitizer's summary")
+
+    def _explains_error(self) -> bool:
+        """Tell whether a fault, or a test that failed or never ended, accounts for an exit code."""
+        session = self._session
+        has_unfinished_test = any(test.reason for test in session.tests.values())
+        return bool(self._failed) or has_unfinished_test or Notice.FAULT in session.notices
 
     def _culprit(self, finding: Finding, tests: Sequence[str]) -> str | None:
         """A device fault fails its test. Nothing else tells overlapping tests apart."""

@@ -14,6 +14,8 @@ class Notice(Enum):
     NO_CUDA = auto()
     #: The program died of a signal.
     DIED = auto()
+    #: The program's exit code was not 0.
+    RETURNED_ERROR = auto()
     #: The CUDA context is dead, so nothing later in the process is checked.
     FAULT = auto()
     #: A launch or some records of the running test went unchecked or unprinted.
@@ -120,6 +122,7 @@ _RULES = [
     _rule(Notice.SUMMARY, Counted.NO, "(?:ERROR|RACECHECK) SUMMARY"),
     _rule(Notice.NO_CUDA, Counted.NO, "Target application terminated before first instrumented"),
     _rule(Notice.DIED, Counted.NO, "[Pp]rocess didn't terminate successfully"),
+    _rule(Notice.RETURNED_ERROR, Counted.NO, "Target application returned an error"),
     _rule(Notice.HAZARD_CAP, Counted.AS_ERROR, "Maximum number of hazards reached"),
     _rule(
         Notice.OUT_OF_MEMORY,
@@ -159,7 +162,6 @@ _RULES = [
         Notice.REMARK,
         Counted.NO,
         "LEAK SUMMARY",
-        "Target application returned an error",
         "No CUDA-MEMCHECK results",
         "Sync mask of thread",
         # Advice, which follows the message that it is about.

@@ -43,6 +43,11 @@ _PER_THREAD = ("by thread", "and is ", "Current Value")
 _WITH_ADDRESS = ("Access ", "Address ", "Uninitialized ", "Read Thread", "Write Thread")
 
 
+def with_plain_spaces(text: str) -> str:
+    """Replace the no-break spaces that a log gets when it is copied from a web page."""
+    return text.replace("\xa0", " ").replace("\u202f", " ")
+
+
 class Listener(Sink, Protocol):
     def output(self, line: str) -> None:
         """Take a line of the program's own, or the part of one that a sanitizer line cut into."""

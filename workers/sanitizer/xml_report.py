@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, ParseError, tostring
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
-from cudasan_batch.workers.model.errors import Unreadable
+from cudasan_batch.workers.model.errors import NotALog, Unreadable
 from cudasan_batch.workers.model.finding import Frame, Record, Severity, Stack
 
 from .follow_on import FollowOnFilter, Sink
@@ -15,6 +15,7 @@ from .identity import identify
 from .messages import make_race, make_record, split_level
 from .notices import Notice, notice_rule
 from .records import MAX_RAW_CHARS
+from .text import with_plain_spaces
 
 MAX_RECORD_BYTES = 16 * 2**20
 
@@ -36,7 +37,7 @@ def _is_pattern(frame: Element) -> bool:
 
 def _frame(element: Element) -> Frame:
     if _is_pattern(element):
-        raise Unreadable("it is a suppression file, not a report: its frames are patterns")
+        raise NotALog("it is a suppression file, not a report: its frames are patterns")
     digits = element.findtext("line", "")
     line = int(digits) if digits.isdecimal() and len(digits) <= _MAX_LINE_DIGITS else 0
     return Frame(
@@ -78,6 +79,13 @@ def _message(element: Element) -> str:
     return text or f"{kind} record"
 
 
+def _tidy(record: Element) -> None:
+    """Undo what copying and reformatting do to the spaces in a report's values."""
+    for element in record.iter():
+        if element.text and len(element) == 0:
+            element.text = with_plain_spaces(element.text).strip()
+
+
 def _records(element: Element) -> list[Record]:
     """Read one `<record>`. A race's report yields one record for each pair."""
     is_mild = element.findtext("level") in ("Warning", "Info")
@@ -117,7 +125,7 @@ class _Report:
             if self.root is None:
                 self.root = element
                 if element.tag not in _ROOT_TAGS:
-                    raise Unreadable(f"no sanitizer output: the XML root is <{element.tag}>")
+                    raise NotALog(f"no sanitizer output: the XML root is <{element.tag}>")
             elif event == "end" and element.tag == "record":
                 yield element
                 self.root.clear()
@@ -141,6 +149,7 @@ def read_xml(stream: BufferedIOBase, sink: Sink) -> None:
     try:
         for element in report.elements():
             count += 1
+            _tidy(element)
             for record in _records(element):
                 _pass_on(record, sink, follow_on)
     except DefusedXmlException:
