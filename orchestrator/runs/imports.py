@@ -208,6 +208,7 @@ def store_logs(
         expectations=settings.expect,
         # It is enough that one of the logs shows a use of the GPU.
         may_be_idle=tally.suites if tally.exercised or settings.allow_unexercised else (),
+        expects_every_suite=files.whole_directories and not suite,
     )
     open_store = partial(Store, store, _log.warning, refresh=False)
     history = History(earlier_runs=open_store, with_this_run=open_store)

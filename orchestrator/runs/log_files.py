@@ -36,6 +36,8 @@ class LogFiles:
     logs: list[tuple[str, Log]] = field(default_factory=list)
     #: One problem for each log in a directory that could not be read.
     problems: list[Note] = field(default_factory=list)
+    #: Whether only directories were given, which should hold every suite of the last such import.
+    whole_directories: bool = True
 
 
 def name_of(path: Path, *, sanitizer_only: bool) -> str:
@@ -139,6 +141,7 @@ def read_logs(paths: Sequence[Path], settings: Settings, warn: Callable[[str], N
         if os.path.isdir(given):
             reader.add_directory(given)
             continue
+        reader.files.whole_directories = False
         try:
             reader.add_file(given)
         except Unreadable as error:

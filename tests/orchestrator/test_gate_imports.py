@@ -139,6 +139,7 @@ def test_a_program_that_died_with_no_test_marks_does_not_pass(bench):
     [
         ("", "unchecked"),
         (PASSING_TEST, "unchecked"),
+        (PASSING_TEST + "[==========] 1 test from 1 test suite ran.\n", "clean"),
         (PASSING_TEST + "[ RUN      ] A.U\n[  FAILED  ] A.U (0 ms)\n", "clean"),
     ],
 )
@@ -219,6 +220,17 @@ def test_a_suite_without_cuda_passes_only_if_the_settings_allow_it(bench):
     imported(bench, RECORDINGS / "memcheck.no_cuda.log", code=3)
     bench.write("cudasan.toml", "allow_unexercised = true")
     imported(bench, RECORDINGS / "memcheck.no_cuda.log", code=0)
+
+
+def test_a_log_that_has_gone_from_its_directory_does_not_pass(bench):
+    bench.write("cudasan.toml", "fail_on_missing_suites = true")
+    bench.write("logs/a.log", CLEAN)
+    gone = bench.write("logs/b.log", CLEAN)
+    imported(bench, "logs", code=0)
+    gone.unlink()
+    imported(bench, "logs", code=3)
+    bench.write("cudasan.toml", 'fail_on_missing_suites = true\nremoved_suites = ["b"]')
+    imported(bench, "logs", code=0)
 
 
 def commit(bench):

@@ -51,6 +51,9 @@ _END = re.compile(rf"\b({_OUTCOME})(?: \(.*\))? *+(?:\[ *\d+%\])?\s*+$")
 _XDIST_END = re.compile(rf"\[gw\d+\] (?:\[ *\d+%\] )?({_OUTCOME}) (\S.*)")
 
 
+# GoogleTest's and pytest's last lines.
+_TESTS_OVER = re.compile(r"\[==========\] \d+ tests? from .* ran|\d (?:passed|failed).{0,80} in \d")
+
 _SANITIZER = "(?:compute-sanitizer|cuda-memcheck)"
 
 # What shells, `env`, `timeout`, Docker, Python, CTest and scripts say when they cannot start it.
@@ -137,6 +140,7 @@ class SessionReader:
         self._failed: set[str] = set()
         #: The notice that the cap on hazards has been reached.
         self._hazard_cap: str | None = None
+        self._tests_over = False
         self._after_summary = False
 
     def _next_session(self) -> None:
@@ -155,6 +159,8 @@ class SessionReader:
         if failure:
             self.parser.recognised = True
             self.notice(Notice.PROCESS_UNCHECKED, f"the sanitizer did not start: {failure}", None)
+        if (" ran" in line or " in " in line) and not self._follower.running:
+            self._tests_over = self._tests_over or _TESTS_OVER.search(line) is not None
         if "--tool" in line:
             self._announced_tool = _tool_in_command(line) or self._announced_tool
         for event in self._events.read(line, self._follower.running):
@@ -214,10 +220,13 @@ class SessionReader:
             mark_unchecked(session.outside, "the log ends before the sanitizer's summary")
 
     def _explains_error(self) -> bool:
-        """Tell whether a fault, or a test that failed or never ended, accounts for an exit code."""
+        """Tell whether the log shows where a program with a bad exit code stopped."""
         session = self._session
-        has_unfinished_test = any(test.reason for test in session.tests.values())
-        return bool(self._failed) or has_unfinished_test or Notice.FAULT in session.notices
+        if self._failed or Notice.FAULT in session.notices:
+            return True
+        if any(test.reason for test in session.tests.values()):  # That test never ended.
+            return True
+        return bool(session.tests) and self._tests_over
 
     def _culprit(self, finding: Finding, tests: Sequence[str]) -> str | None:
         """A device fault fails its test. Nothing else tells overlapping tests apart."""
@@ -230,6 +239,7 @@ class SessionReader:
         if parallel and test in self._session.tests:
             return  # pytest's list of warnings names tests in the same way.
         self._observe(test).reason = "the log does not show this test's end"
+        self._tests_over = False
         self._follower.start(test, overlaps=parallel)
 
     def _end(self, test: str | None, outcome: Outcome) -> None:
