@@ -123,6 +123,31 @@ def runs(
     print_rows(columns, map(vars, listed), format)
 
 
+def _is_standard_output(path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(sys.stdout.fileno()), path.stat())
+    except OSError:
+        return False
+
+
+def _print_rules(report: "Report") -> None:
+    from cudasan_batch.orchestrator.reports.rule_blocks import known_failure_blocks, suppress_block
+    from cudasan_batch.orchestrator.settings.loading import OWN_FILE
+
+    file = report.settings_path()
+    own = Path(OWN_FILE)
+    is_new_output = _is_standard_output(own) and not own.stat().st_size
+    if is_new_output and file.exists() and not file.samefile(own):
+        raise UsageError(
+            f"a new {OWN_FILE} would hide the settings in {file}: delete it, and add to that file"
+        )
+    blocks = [suppress_block(file, defect) for defect in report.unsuppressed_defects]
+    blocks += known_failure_blocks(file, report.failures_without_a_rule, report.run)
+    # Each rule begins on a new line, since the file that it is added to may not end in one.
+    for block in blocks:
+        print(f"\n{block}")
+
+
 def summary(
     run: Run = "latest",
     store: StorePath = DEFAULT_STORE,
@@ -132,16 +157,12 @@ def summary(
     ] = False,
 ) -> None:
     """A run's verdict, with one entry for each defect."""
-    from cudasan_batch.orchestrator.reports.rule_blocks import suppress_block
-
     if not suppressions:
         print_summary(open_report(store, run), format)
     elif format is not Format.TABLE:
         raise UsageError("--suppressions prints TOML, so it takes no --format")
     else:
-        # Each rule begins on a new line, since the file that it is added to may not end in one.
-        for defect in open_report(store, run).unsuppressed_defects:
-            print(f"\n{suppress_block(defect)}")
+        _print_rules(open_report(store, run))
 
 
 def report(

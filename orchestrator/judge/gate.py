@@ -1,13 +1,14 @@
 """Counts a run's results, and concludes its verdict from them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 
 from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.queries.read.baseline import Checking
 from cudasan_batch.queries.store.layout import key_of
 from cudasan_batch.queries.store.records import (
+    AcceptedLines,
     FindingRow,
     GateRules,
     ResultRow,
@@ -37,6 +38,21 @@ def _checking(row: ResultRow) -> Checking:
     )
 
 
+def is_unexpectedly_flaky(row: ResultRow) -> bool:
+    return bool(row.flaky) and not row.known_failure
+
+
+def is_excused(row: ResultRow, failed_before: Container[int]) -> bool:
+    """Tell whether a test's failure, crash or time-out is passed over."""
+    return bool(row.own_failure) and (bool(row.known_failure) or row.test_key in failed_before)
+
+
+def outgrown_rules(run: RunRow) -> dict[str, AcceptedLines]:
+    """Return the suppressed defects that show on more lines than were accepted, by fingerprint."""
+    counts = run.accepted_lines or ()
+    return {each.fingerprint: each for each in counts if each.shown > each.accepted}
+
+
 class Tally:
     """All that the verdict needs to know of a run's rows, which may be millions."""
 
@@ -50,6 +66,11 @@ class Tally:
         self.defects: set[str] = set()
         #: The rules that declared an error as expected.
         self.expected: set[str] = set()
+        #: The source lines on which each rule suppressed each fingerprint.
+        self.suppressed_lines: dict[tuple[str, str], set[int]] = defaultdict(set)
+        #: The tests that failed, crashed or timed out by their own doing, and are no known failure.
+        self.own_failures: list[ResultRow] = []
+        # These three count the other results that can keep a run from passing.
         self.unchecked = 0
         self.failed = 0
         self.flaky = 0
@@ -63,6 +84,9 @@ class Tally:
         for finding in findings:
             if finding.suppressed_by:
                 self.suppressed[finding.suppressed_by] += 1
+                if finding.line is not None:
+                    rule = finding.suppressed_by
+                    self.suppressed_lines[rule, finding.fingerprint].add(finding.line)
             elif finding.is_process_leak:
                 self.process_leaks.add(finding.fingerprint)
             else:
@@ -71,9 +95,12 @@ class Tally:
             self.verdicts[row.verdict] += 1
             self.tests[_checking(row)].append(row.test)
             self._by_suite[row.tool, row.suite].add(row.verdict)
-            self.unchecked += not row.checked
-            self.failed += bool(row.fails_run)
-            self.flaky += bool(row.flaky)
+            if not row.own_failure:
+                self.unchecked += not row.checked
+                self.failed += bool(row.fails_run)
+            elif not row.known_failure:
+                self.own_failures.append(row)
+            self.flaky += is_unexpectedly_flaky(row)
             self.expected.update(row.expected or ())
             if row.ended_early or not row.complete:
                 self._incomplete.add((row.tool, row.suite))
@@ -120,9 +147,12 @@ def gating_defects(run: RunRow, tally: Tally) -> set[str]:
 def _exit_code(run: RunRow, tally: Tally, failing: Collection[str]) -> Exit:
     if failing:
         return Exit.FINDINGS
-    if tally.unchecked or any(note.is_problem for note in run.remarks or ()):
+    failed_before = set(run.failed_before or ())
+    failures = [row for row in tally.own_failures if not is_excused(row, failed_before)]
+    any_unchecked = tally.unchecked or not all(row.checked for row in failures)
+    if any_unchecked or any(note.is_problem for note in run.remarks or ()):
         return Exit.UNCHECKED
-    if tally.failed or (run.fail_on_flaky and tally.flaky):
+    if tally.failed or failures or (run.fail_on_flaky and tally.flaky):
         return Exit.TEST_FAILED
     return Exit.OK
 

@@ -124,7 +124,7 @@ def _group(defect: Defect) -> str:
     return "new" if defect.is_new else "known"
 
 
-def _defect(defect: Defect, last_run: RunRow, texts: _Texts) -> Json:
+def _defect(defect: Defect, last_run: RunRow, report: Report, texts: _Texts) -> Json:
     group = _group(defect)
     entry: Json = {
         "fingerprint": defect.fingerprint,
@@ -146,6 +146,7 @@ def _defect(defect: Defect, last_run: RunRow, texts: _Texts) -> Json:
         "owner": defect.owner,
         "issue": defect.issue,
         "broughtBy": brought_by(defect),
+        "mayBeFalse": report.known_false_reports.get(defect.fingerprint),
     }
     entry |= {name: printable(text) for name, text in optional_texts.items() if text}
     if not defect.is_unseen:
@@ -174,7 +175,9 @@ def _defects(report: Report, texts: _Texts) -> Json:
     runs = report.runs_that_saw(defects)
     return {
         "runs": {run_id: _run(run) for run_id, run in runs.items()},
-        "defects": [_defect(each, runs.get(each.last_run, report.run), texts) for each in defects],
+        "defects": [
+            _defect(each, runs.get(each.last_run, report.run), report, texts) for each in defects
+        ],
     }
 
 
@@ -220,6 +223,7 @@ def _results(report: Report, texts: _Texts) -> Json:
         "resultGroups": [
             {
                 "category": group.category,
+                "reason": group.reason and printable(group.reason),
                 "results": [positions[row.id] for row in group.rows],
                 "repeats": [
                     _command_and_log(row, report.run.root)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from cudasan_batch.orchestrator.judge.gate import is_unexpectedly_flaky
 from cudasan_batch.queries.store.records import FindingRow, ResultRow, Verdict
 
 from .formatting import place, printable
@@ -45,20 +46,24 @@ def _fill_case(
     root = report.run.root
     failing = [finding for finding in findings if finding.fingerprint in report.failing]
     passed_over = [finding for finding in findings if finding.fingerprint not in report.failing]
+    excuse = report.excuse_for(result) if result else None
 
     if failing:
         _add_findings(case, failing, root)
-    elif result and result.fails_run:
+    elif result and result.fails_run and not excuse:
         _add_result(case, "failure", "failed", result, root)
-    elif result and result.flaky and report.run.fail_on_flaky:
+    elif result and is_unexpectedly_flaky(result) and report.run.fail_on_flaky:
         _add_result(case, "failure", "flaky", result, root)
 
-    if result and not result.checked:
+    if result and not result.checked and not excuse:
         _add_result(case, "error", "unchecked", result, root)
 
     is_failure_or_error = len(case) > 0
-    if result and result.verdict in (Verdict.SKIPPED, Verdict.NO_CUDA) and not is_failure_or_error:
-        _add(case, "skipped", message=result.reason or result.verdict)
+    if result and not is_failure_or_error:
+        if excuse:
+            _add(case, "skipped", message=excuse)
+        elif result.verdict in (Verdict.SKIPPED, Verdict.NO_CUDA):
+            _add(case, "skipped", message=result.reason or result.verdict)
 
     output = [_describe(finding, root) for finding in passed_over]
     if result and result.flaky:

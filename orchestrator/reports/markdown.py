@@ -60,7 +60,7 @@ def _section(title: str, rows: Sequence[_Cells], total: int) -> Iterator[str]:
         yield f"\nAnd {total - len(rows):,} more."
 
 
-def _defect_cells(defect: Defect) -> _Cells:
+def _defect_cells(defect: Defect, report: Report) -> _Cells:
     return {
         "status": defect.status,
         "kind": defect.kind,
@@ -68,6 +68,7 @@ def _defect_cells(defect: Defect) -> _Cells:
         "tests": tests_hit(defect),
         "fingerprint": defect.fingerprint,
         "library": defect.nvidia_library,
+        "may be false": report.known_false_reports.get(defect.fingerprint),
         "commit": brought_by(defect),
         "owner": defect.owner,
         "issue": defect.issue and _Link(defect.issue),
@@ -81,7 +82,9 @@ def _defects(report: Report) -> Iterator[str]:
     }
     for title, defects in sections.items():
         shown = report.with_owners(defects[:_MAX_ROWS])
-        yield from _section(title, [_defect_cells(defect) for defect in shown], len(defects))
+        yield from _section(
+            title, [_defect_cells(defect, report) for defect in shown], len(defects)
+        )
 
 
 def _unseen_defects(report: Report) -> Iterator[str]:

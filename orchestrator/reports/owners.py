@@ -6,11 +6,12 @@ Owners and issues are read from a checkout when a report is made, so a change sh
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.fix.checkout import checkout_for_reports
 from cudasan_batch.orchestrator.settings.codeowners import CodeOwners, read_codeowners
+from cudasan_batch.orchestrator.settings.loading import OWN_FILE
 from cudasan_batch.orchestrator.settings.schema import Triage
 from cudasan_batch.queries.read import bisections
 from cudasan_batch.queries.read.defects import Defect, brief_findings, stack_files
@@ -48,6 +49,8 @@ class Owners:
         self.problems: list[str] = []
         self._bisected: set[str] = set()
         self._rules: Sequence[Triage] = ()
+        #: The settings file, from which the `[[triage]]` rules come.
+        self.settings = Path(OWN_FILE)
         self._codeowners = CodeOwners("")
         try:
             self._bisected = bisections.bisected(store)
@@ -56,7 +59,9 @@ class Owners:
         try:
             checkout = checkout_for_reports(run, store.path)
             self._codeowners = read_codeowners(checkout.root)
-            self._rules = checkout.settings(run, checkout.root, None).parse().triage
+            file = checkout.settings(run, checkout.root, None)
+            self.settings = Path(file.path)
+            self._rules = file.parse().triage
         except (UsageError, OSError) as error:
             self.problems.append(f"Owners and issues may be missing: {error}")
 

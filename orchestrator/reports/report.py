@@ -5,10 +5,12 @@ A report reads the verdict that its run stored, and judges nothing.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from cudasan_batch.orchestrator.errors import Exit
+from cudasan_batch.orchestrator.judge.gate import is_excused, outgrown_rules
 from cudasan_batch.orchestrator.runs.command_line import relative_command, submit_command
 from cudasan_batch.queries.history.changes import Change, TrendPoint, diff, trend
 from cudasan_batch.queries.read import runs
@@ -21,6 +23,7 @@ from cudasan_batch.workers.model.test import Outcome
 from . import sentences
 from .coverage import Coverage
 from .owners import Owners
+from .rule_blocks import settings_in_use
 
 _TREND_RUNS = 60
 
@@ -68,7 +71,7 @@ def _is_new_and_own(defect: Defect) -> bool:
 class ResultGroup:
     """Results to look at that ended in the same way, for the same reason."""
 
-    #: "unchecked", "failed" or "flaky".
+    #: "unchecked", "failed", "flaky" or "excused".
     category: str
     outcome: str
     reason: str | None
@@ -131,9 +134,13 @@ class Report:
     @cached_property
     def _conditions_of_a_pass(self) -> list[str]:
         if not self.passed:
-            return sentences.conditions_of_a_pass(self.run, [], [])
-        flaky = self.to_look_at["flaky"]
-        return sentences.conditions_of_a_pass(self.run, self.unsuppressed_defects, flaky)
+            return list(sentences.left_out(self.run))
+        return [
+            *sentences.left_out(self.run),
+            *sentences.passed_over(self.unsuppressed_defects),
+            *sentences.excused(self.to_look_at["excused"]),
+            *sentences.flaky(self.to_look_at["flaky"]),
+        ]
 
     @property
     def checked_less(self) -> list[str]:
@@ -162,9 +169,10 @@ class Report:
         """What keeps the run from passing, whatever its results."""
         return sentences.problems(self.run)
 
-    @property
+    @cached_property
     def notes(self) -> list[str]:
-        return sentences.notes(self.run)
+        passing = runs.known_failures_that_passed(self._store, self.run.run_id)
+        return [*sentences.passing_again(passing), *sentences.notes(self.run)]
 
     # The defects.
 
@@ -176,7 +184,17 @@ class Report:
     @cached_property
     def defects(self) -> list[Defect]:
         """The defects that the run showed, in the order in which to take them on."""
-        return sorted(seen_defects(self._store, self.run, self._changes), key=_priority)
+        outgrown = outgrown_rules(self.run)
+        defects = [
+            replace(defect, suppressed_by=None) if defect.fingerprint in outgrown else defect
+            for defect in seen_defects(self._store, self.run, self._changes)
+        ]
+        return sorted(defects, key=_priority)
+
+    @cached_property
+    def known_false_reports(self) -> dict[str, str]:
+        """Why NVIDIA's release notes call the report of a defect false, by its fingerprint."""
+        return runs.known_false_reports(self._store, self.run.run_id)
 
     @cached_property
     def unsuppressed_defects(self) -> list[Defect]:
@@ -218,13 +236,35 @@ class Report:
 
     @cached_property
     def to_look_at(self) -> dict[str, list[ResultRow]]:
-        """The "unchecked", the "failed" and the "flaky" results."""
+        """The "unchecked", the "failed", the "flaky" and the "excused" results."""
         rows = runs.results_to_look_at(self._store, self.run.run_id)
+        standing = [row for row in rows if not self.excuse_for(row)]
         return {
-            "unchecked": [row for row in rows if not row.checked],
-            "failed": [row for row in rows if row.checked and row.fails_run],
+            "unchecked": [row for row in standing if not row.checked],
+            "failed": [row for row in standing if row.checked and row.fails_run],
             "flaky": [row for row in rows if row.flaky],
+            "excused": [
+                replace(row, reason=self.excuse_for(row)) for row in rows if self.excuse_for(row)
+            ],
         }
+
+    @cached_property
+    def _failed_before(self) -> set[int]:
+        return set(self.run.failed_before or ())
+
+    def excuse_for(self, row: ResultRow) -> str | None:
+        """Say how a test went wrong and why that is passed over, if it is."""
+        if not is_excused(row, self._failed_before):
+            return None
+        why = f"known failure: {row.known_failure}" if row.known_failure else "as in the baseline"
+        return f"{row.reason or row.outcome} ({why})"
+
+    @property
+    def failures_without_a_rule(self) -> list[ResultRow]:
+        """The results that `known_failure` would accept."""
+        categories = ("unchecked", "failed", "excused")
+        rows = (row for category in categories for row in self.to_look_at[category])
+        return [row for row in rows if row.own_failure and not row.known_failure]
 
     @cached_property
     def result_groups(self) -> list[ResultGroup]:
@@ -246,7 +286,9 @@ class Report:
     def findings_by_test(self) -> dict[TestId, list[FindingRow]]:
         """The unsuppressed findings, without their stacks."""
         by_test = defaultdict(list)
-        for row in runs.unsuppressed_findings(self._store, self.run.run_id):
+        for row in runs.unsuppressed_findings(
+            self._store, self.run.run_id, outgrown_rules(self.run)
+        ):
             by_test[row.id].append(row)
         return dict(by_test)
 
@@ -296,6 +338,9 @@ class Report:
     @cached_property
     def trend(self) -> list[TrendPoint]:
         return trend(self._store, self.run, _TREND_RUNS)
+
+    def settings_path(self) -> Path:
+        return settings_in_use(self._store, self.run)
 
     @property
     def sweep_command(self) -> str | None:

@@ -1,10 +1,16 @@
-"""Rules that accept a defect, as TOML to paste into the settings."""
+"""Rules that accept a defect or a failing test, as TOML to paste into the settings."""
 
 import glob
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
+from cudasan_batch.orchestrator.fix.checkout import checkout_for_reports
+from cudasan_batch.orchestrator.settings.loading import PROJECT_FILE
 from cudasan_batch.queries.read.defects import Defect
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import ResultRow, RunRow
 from cudasan_batch.workers.sanitizer.rules import error_names
 
 from .formatting import place
@@ -17,9 +23,19 @@ def _toml_string(text: str) -> str:
     return f'"{"".join(characters)}"'
 
 
-def _block(table: str, keys: Mapping[str, str | None]) -> str:
-    lines = [f"{key} = {_toml_string(value)}" for key, value in keys.items() if value is not None]
-    return "\n".join([f"[[{table}]]", *lines])
+def settings_in_use(store: Store, run: RunRow) -> Path:
+    """Return the file that rules for this run belong in. It need not exist yet."""
+    checkout = checkout_for_reports(run, store.path)
+    return Path(checkout.settings(run, checkout.root, None).path)
+
+
+def _block(file: Path, table: str, keys: Mapping[str, str | int | None]) -> str:
+    prefix = "tool.cudasan." if file.name == PROJECT_FILE else ""
+    lines = [f"[[{prefix}{table}]]"]
+    for key, value in keys.items():
+        if value is not None:
+            lines.append(f"{key} = {_toml_string(value) if isinstance(value, str) else value}")
+    return "\n".join(lines)
 
 
 def _exact_glob(name: str) -> str:
@@ -27,12 +43,33 @@ def _exact_glob(name: str) -> str:
     return glob.escape(name) if re.search(r"[*?]", name) else name
 
 
-def suppress_block(defect: Defect, reason: str | None = None) -> str:
-    reason = reason or f"Known {defect.kind} in {place(defect, defect.root)}"
-    return _block("suppress", {"fingerprint": defect.fingerprint, "reason": reason})
+def suppress_block(file: Path, defect: Defect, reason: str | None = None) -> str:
+    keys = {
+        "fingerprint": defect.fingerprint,
+        "lines": len(defect.lines) or None,
+        "reason": reason or f"Known {defect.kind} in {place(defect, defect.root)}",
+    }
+    return _block(file, "suppress", keys)
 
 
-def expect_blocks(defect: Defect) -> list[str]:
+def known_failure_blocks(file: Path, failures: Sequence[ResultRow], run: RunRow) -> Iterator[str]:
+    """Yield a rule for each test. It names a tool, unless the test failed under all of them."""
+    by_test = defaultdict(list)
+    for row in failures:
+        by_test[row.suite, row.test].append(row)
+    for (suite, test), rows in sorted(by_test.items()):
+        under_every_tool = len(rows) == len(run.tools or ())
+        for row in rows[:1] if under_every_tool else rows:
+            keys = {
+                "suite": _exact_glob(suite),
+                "test": _exact_glob(test),
+                "tool": None if under_every_tool else row.tool,
+                "known_failure": f"Known to end as {row.outcome} since {run.started_at:%Y-%m-%d}",
+            }
+            yield _block(file, "override", keys)
+
+
+def expect_blocks(file: Path, defect: Defect) -> list[str]:
     """Return a rule for each test among the defect's findings."""
     # A rule that names its error holds under every tool.
     names = error_names(defect.findings[0].finding.record)
@@ -40,6 +77,7 @@ def expect_blocks(defect: Defect) -> list[str]:
     tests = dict.fromkeys((row.suite, row.test) for row in defect.findings if row.test)
     return [
         _block(
+            file,
             "expect",
             {
                 "suite": _exact_glob(suite),

@@ -9,6 +9,7 @@ from functools import lru_cache
 from urllib.parse import quote
 
 from cudasan_batch import __version__
+from cudasan_batch.orchestrator.judge.gate import is_unexpectedly_flaky
 from cudasan_batch.queries.history.changes import Status
 from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.store.records import FindingRow
@@ -238,7 +239,8 @@ def _result_notifications(report: Report) -> Iterator[tuple[str, str]]:
         yield "error", f"{count(len(failed), 'result')} failed with no device fault to explain it"
     flaky = report.to_look_at["flaky"]
     if flaky:
-        level = "error" if report.run.fail_on_flaky else "warning"
+        fails_run = report.run.fail_on_flaky and any(map(is_unexpectedly_flaky, flaky))
+        level = "error" if fails_run else "warning"
         yield level, count(len(flaky), "flaky result")
 
 

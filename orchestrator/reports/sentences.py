@@ -4,6 +4,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from cudasan_batch.orchestrator.judge.gate import outgrown_rules
 from cudasan_batch.queries.history.branches import base_runs, has_main_history, other_jobs
 from cudasan_batch.queries.history.changes import Status
 from cudasan_batch.queries.read.defects import Defect
@@ -30,24 +31,27 @@ def less_checking(run: RunRow) -> list[str]:
     return [note.sentence for note in run.remarks or () if note.is_less_checking]
 
 
-def conditions_of_a_pass(
-    run: RunRow, passed_over: Sequence[Defect], flaky: Sequence[ResultRow]
-) -> list[str]:
-    """`passed_over` are the unsuppressed defects, if the run passed in spite of them."""
-    return [*_left_out(run), *_passed_over(passed_over), *_flaky(flaky)]
-
-
 def _were(number: int, noun: str) -> str:
     return f"{count(number, noun)} {'was' if number == 1 else 'were'}"
 
 
-def _flaky(results: Sequence[ResultRow]) -> Iterator[str]:
-    tests = [test for _, test in dict.fromkeys((row.suite, row.test) for row in results)]
+def _test_names(results: Sequence[ResultRow]) -> list[str]:
+    return [test for _, test in dict.fromkeys((row.suite, row.test) for row in results)]
+
+
+def flaky(results: Sequence[ResultRow]) -> Iterator[str]:
+    tests = _test_names(results)
     if tests:
         yield f"{_were(len(tests), 'test')} flaky ({listed(tests, EXAMPLES_SHOWN)})"
 
 
-def _left_out(run: RunRow) -> Iterator[str]:
+def excused(results: Sequence[ResultRow]) -> Iterator[str]:
+    tests = _test_names(results)
+    if tests:
+        yield f"{_were(len(tests), 'failing test')} passed over ({listed(tests, EXAMPLES_SHOWN)})"
+
+
+def left_out(run: RunRow) -> Iterator[str]:
     choices = []
     if run.filter:
         choices.append(shortened(run.filter, _FILTER_LENGTH))
@@ -61,7 +65,7 @@ def _left_out(run: RunRow) -> Iterator[str]:
         yield "only some autotune configurations were launched"
 
 
-def _passed_over(defects: Sequence[Defect]) -> Iterator[str]:
+def passed_over(defects: Sequence[Defect]) -> Iterator[str]:
     leaks = [defect for defect in defects if defect.is_process_leak]
     others = [defect for defect in defects if not defect.is_process_leak]
     all_known = all(defect.status is Status.PERSISTING for defect in others)
@@ -80,6 +84,7 @@ def _passed_over(defects: Sequence[Defect]) -> Iterator[str]:
 def warnings(store: Store, run: RunRow) -> list[str]:
     return [
         *_partial_run_warnings(run),
+        *_outgrown_rule_warnings(run),
         *_other_run_warnings(store, run),
         *_baseline_warnings(store, run),
         *_upload_warnings(store, run),
@@ -100,6 +105,18 @@ def _partial_run_warnings(run: RunRow) -> Iterator[str]:
     if run.left_out:
         warning += " It says nothing of the others."
     yield warning
+
+
+def _outgrown_rule_warnings(run: RunRow) -> Iterator[str]:
+    defects = [
+        f"{each.fingerprint} ({each.shown} lines, {each.accepted} accepted)"
+        for each in outgrown_rules(run).values()
+    ]
+    if defects:
+        yield (
+            "A suppressed defect counts again when it shows on a further line:"
+            f" {listed(defects, _NAMES_IN_A_WARNING)}."
+        )
 
 
 def _other_run_warnings(store: Store, run: RunRow) -> Iterator[str]:
@@ -245,6 +262,12 @@ def commits(store: Store, run: RunRow) -> str | None:
 
 
 # The notes at the foot of a report.
+
+
+def passing_again(tests: Sequence[str]) -> Iterator[str]:
+    if tests:
+        names = listed(tests, _NAMES_IN_A_WARNING)
+        yield f"{count(len(tests), 'test')} with known_failure passed, and may not need it: {names}"
 
 
 def notes(run: RunRow) -> list[str]:

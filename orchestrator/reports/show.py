@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
+from pathlib import Path
 
 from cudasan_batch.orchestrator.runs.command_line import absolute_command
 from cudasan_batch.queries.read import bisections
@@ -39,6 +40,8 @@ class DefectReport:
     logs: Sequence[str]
     #: Why its owner, its issue or its bisection may be missing.
     owner_problems: Sequence[str]
+    #: The file that rules for it belong in.
+    settings: Path
 
 
 def read_defect_report(store: Store, prefix: str) -> DefectReport:
@@ -52,6 +55,7 @@ def read_defect_report(store: Store, prefix: str) -> DefectReport:
         reopened_in=reopened_in(store, defect),
         logs=_stored_logs(store, defect),
         owner_problems=owners.problems,
+        settings=owners.settings,
     )
 
 
@@ -82,10 +86,15 @@ def _at_most(limit: int, lines: Sequence[str]) -> list[str]:
     return [*lines[:limit], f"and {len(lines) - limit:,} more"]
 
 
+def _known_false_report(defect: Defect) -> str | None:
+    return next(filter(None, (row.known_false_report for row in defect.findings)), None)
+
+
 def _facts(defect: Defect) -> dict[str, str]:
     facts = {
         "inside": defect.nvidia_library and f"NVIDIA's {defect.nvidia_library}",
         "seen after": defect.after_fault and f"the fault {defect.after_fault}: fix that first",
+        "may be false": _known_false_report(defect),
         "status": defect.state or "seen on no main branch",
         "not checked": defect.not_checked,
         "suppressed by": defect.suppressed_by,
@@ -181,11 +190,11 @@ def _command_sections(defect: Defect, *, here: bool) -> Iterator[_Section]:
     yield _Section("To check a fix", [f"cudasan-batch verify {defect.fingerprint}"], language="sh")
 
 
-def _rule_sections(defect: Defect) -> Iterator[_Section]:
-    expectations = "\n\n".join(expect_blocks(defect)[:_TESTS_SHOWN])
+def _rule_sections(defect: Defect, file: Path) -> Iterator[_Section]:
+    expectations = "\n\n".join(expect_blocks(file, defect)[:_TESTS_SHOWN])
     yield _Section("If a passing test provokes it on purpose", expectations.splitlines())
-    suppression = suppress_block(defect, _SUPPRESSION_REASON)
-    yield _Section("To suppress it, in cudasan.toml", suppression.splitlines())
+    suppression = suppress_block(file, defect, _SUPPRESSION_REASON)
+    yield _Section(f"To suppress it, in {file.name}", suppression.splitlines())
 
 
 def as_lines(report: DefectReport) -> Iterator[Line]:
@@ -199,7 +208,7 @@ def as_lines(report: DefectReport) -> Iterator[Line]:
         *_evidence_sections(report),
         _Section("Log", report.logs),
         *_command_sections(defect, here=True),
-        *_rule_sections(defect),
+        *_rule_sections(defect, report.settings),
     ]
     for section in sections:
         if section.lines:
@@ -266,7 +275,7 @@ def as_row(report: DefectReport) -> Row:
         "gpus": defect.gpus,
         "driver_versions": defect.driver_versions,
         "sanitizer_versions": defect.sanitizer_versions,
-        "suppression": suppress_block(defect, _SUPPRESSION_REASON),
+        "suppression": suppress_block(report.settings, defect, _SUPPRESSION_REASON),
         "nvidia_library": defect.nvidia_library,
         "status": defect.state,
         "fixed_run": defect.fixed_run,
@@ -280,4 +289,5 @@ def as_row(report: DefectReport) -> Row:
         "owner": defect.owner,
         "issue": defect.issue,
         "bisection": asdict(defect.bisection) if defect.bisection else None,
+        "known_false_report": _known_false_report(defect),
     }

@@ -49,7 +49,7 @@ def defect_row(defect: Defect) -> Row:
     return {name: computed[name] if name in computed else getattr(defect, name) for name in COLUMNS}
 
 
-def _defect(defect: Defect) -> Iterator[Line]:
+def _defect(defect: Defect, report: Report) -> Iterator[Line]:
     what = f"{defect.tool} {defect.kind} ({defect.severity})"
     style = "bold red" if defect.severity == "error" else "bold yellow"
     yield f"{defect.fingerprint}  {defect.status}  {what}", style
@@ -61,6 +61,7 @@ def _defect(defect: Defect) -> Iterator[Line]:
         "in": where,
         "inside": defect.nvidia_library,
         "what": defect.message,
+        "doubt": report.known_false_reports.get(defect.fingerprint),
         "tests": tests_hit(defect),
         "commit": brought_by(defect),
         "owner": defect.owner,
@@ -80,7 +81,7 @@ def _defects(report: Report) -> Iterator[Line]:
     for defect in shown:
         if defect is first_in_a_library:
             yield f'{INSIDE_NVIDIA} (suppress them with nvidia_library = "*"):\n', "bold"
-        yield from _defect(defect)
+        yield from _defect(defect, report)
     more = len(defects) - len(shown)
     if more:
         yield f"and {more:,} more defects, which `summary --format csv` lists\n", ""
@@ -113,6 +114,8 @@ def _tests_to_look_at(report: Report) -> Iterator[Line]:
 
 
 def _hints(report: Report) -> Iterator[str]:
+    if report.failures_without_a_rule and not report.passed:
+        yield "`summary --suppressions` prints the settings that accept these tests' failures."
     if not report.unsuppressed_defects:
         return
     next_steps = "`show FINGERPRINT` tells more, and `verify FINGERPRINT` checks a fix."

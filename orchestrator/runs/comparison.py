@@ -1,15 +1,22 @@
 """Every question that the end of a run asks about the runs before it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cudasan_batch.orchestrator.judge.gate import Tally
 from cudasan_batch.queries.history import changes
-from cudasan_batch.queries.read.baseline import Baseline
+from cudasan_batch.queries.read.baseline import Baseline, accepted_lines_in, failures_in, last_runs
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.queries.store.records import ResultRow, RunRow
+from cudasan_batch.workers.model.test import Outcome
 
 from .less_checking import LessChecking, less_checking
+
+
+def _way_of_failing(row: ResultRow) -> tuple[object, ...]:
+    """Other reasons than a crash's hold values and times, which differ from night to night."""
+    cause = row.reason if row.outcome == Outcome.CRASHED else None
+    return row.test_key, row.outcome, bool(row.faulted), cause
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +46,21 @@ class History:
         if not baseline.exists:
             return None
         return less_checking(run, tally, baseline, expects_every_suite=expects_every_suite)
+
+    def failed_before(self, run: RunRow, failures: Sequence[ResultRow]) -> set[int] | None:
+        """Return the keys of the tests that failed alike in the baseline, or None without one."""
+        store = self.earlier_runs()
+        runs = last_runs(store, run, retries=False)
+        if not runs:
+            return None
+        earlier = {_way_of_failing(row) for row in failures_in(store, runs)}
+        return {row.test_key for row in failures if _way_of_failing(row) in earlier}
+
+    def accepted_lines(self, run: RunRow) -> dict[str, int]:
+        """Return on how many lines the baseline accepted or showed each of its defects."""
+        store = self.earlier_runs()
+        accepted: dict[str, int] = {}
+        for run_id in {each.run_id for each in last_runs(store, run, retries=True).values()}:
+            for fingerprint, lines in accepted_lines_in(store, run_id).items():
+                accepted[fingerprint] = max(lines, accepted.get(fingerprint, 0))
+        return accepted

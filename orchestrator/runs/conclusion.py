@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from cudasan_batch.orchestrator.judge.gate import Tally, concluded, gating_defects
+from cudasan_batch.orchestrator.judge.gate import Tally, concluded, gating_defects, outgrown_rules
 from cudasan_batch.orchestrator.plan.work import SuiteKey
 from cudasan_batch.orchestrator.settings.rules import unused_notes
 from cudasan_batch.orchestrator.settings.schema import Expect, Settings
@@ -12,6 +12,7 @@ from cudasan_batch.queries.store.records import GateRules, RunRow, SuppressionUs
 from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.note import Note, NoteKind
 
+from .accepted_lines import FingerprintRules
 from .comparison import History
 from .less_checking import LessChecking
 
@@ -60,6 +61,8 @@ def conclude(run: RunRow, facts: RunFacts, history: History) -> RunRow:
     only_new_defects_fail = _rules_of(run).fail_on == "new"
     try:
         run = _with_less_checking(run, facts, history)
+        run = _with_old_failures(run, facts, history)
+        run = _with_accepted_lines(run, facts, history)
         if failing and only_new_defects_fail:
             failing = failing - history.known_defects(run)
     except WriteError as error:  # The store's server is away.
@@ -69,6 +72,8 @@ def conclude(run: RunRow, facts: RunFacts, history: History) -> RunRow:
         run = replace(run, status="interrupted")
         if only_new_defects_fail:
             failing = set()  # `resume` asks again which of them are new.
+    if _rules_of(run).fail_on != "never":
+        failing = failing | outgrown_rules(run).keys()
     interrupted = bool(facts.obstacles) and facts.asked_to_stop
     return concluded(run, facts.tally, _suppression_uses(facts), failing, interrupted=interrupted)
 
@@ -132,6 +137,25 @@ def _with_missing_suites(run: RunRow, lacking: Collection[str]) -> RunRow:
     if missing and rules.fail_on_missing_suites:
         run = _noting(run, Note(NoteKind.MISSING_SUITES, names=missing))
     return replace(run, missing_suites=missing)
+
+
+def _with_old_failures(run: RunRow, facts: RunFacts, history: History) -> RunRow:
+    """Under `--fail-on new`, record the tests that failed as they did in the baseline."""
+    failures = facts.tally.own_failures
+    if not failures or _rules_of(run).fail_on != "new":
+        return replace(run, failed_before=None)
+    keys = history.failed_before(run, failures)
+    if keys is None:  # A merge with no baseline of its own keeps the answers of its parts.
+        return run
+    return replace(run, failed_before=sorted(keys))
+
+
+def _with_accepted_lines(run: RunRow, facts: RunFacts, history: History) -> RunRow:
+    rules = FingerprintRules(facts.suppressions)
+    earlier = history.accepted_lines(run) if rules.need_history else {}
+    # A part of a merge may have had a baseline that the merge lacks.
+    of_parts = {name: each.accepted for name, each in outgrown_rules(run).items()}
+    return replace(run, accepted_lines=rules.accepted_lines(facts.tally, of_parts | earlier))
 
 
 def _suppression_uses(facts: RunFacts) -> list[SuppressionUse]:

@@ -253,6 +253,7 @@ class Recorder:
         row = result_row(work.tool, work.suite, test, result)
         row.tries = tries_of(attempts)
         row.skip_accepted = work.skip_accepted
+        row.known_failure = work.known_failure
         row.pools_kept = _pools_kept(work, result.attempt.process)
         if not row.complete or row.flaky or row.outcome == Outcome.FAILED:
             _add_invocation(row, work, result.attempt.process)

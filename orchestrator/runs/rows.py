@@ -13,11 +13,18 @@ from cudasan_batch.queries.store.records import (
     LaunchListRow,
     ResultRow,
 )
-from cudasan_batch.workers.model.attempt import Attempt, Condition, Observation, ProcessInfo
+from cudasan_batch.workers.model.attempt import (
+    BAD_OUTCOMES,
+    Attempt,
+    Condition,
+    Observation,
+    ProcessInfo,
+)
 from cudasan_batch.workers.model.finding import Kind, Severity
 from cudasan_batch.workers.model.launches import Launched, Launches
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.demangle import name_of_kernel
+from cudasan_batch.workers.sanitizer.follow_on import is_fault
 from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION
 from cudasan_batch.workers.sanitizer.ownership import nvidia_library
 from cudasan_batch.workers.sanitizer.releases import known_false_report
@@ -70,6 +77,21 @@ def folded(findings: Iterable[FindingRow]) -> list[FindingRow]:
     return list(rows.values())
 
 
+def _is_own_failure(result: Result) -> bool:
+    """Tell whether a test keeps its run from passing only by its failure, crash or time-out."""
+    if result.checked:
+        return result.fails_run
+    attempt = result.attempt
+    observed = attempt.observed
+    if observed.outcome not in BAD_OUTCOMES or attempt.missing or attempt.process.flooded:
+        return False
+    # A fault that the sanitizer did not report is a defect of which no finding tells.
+    if observed.fault and not any(is_fault(row.finding.record) for row in result.findings):
+        return False
+    # Any loss of checking before its end would have given the reason.
+    return observed.unchecked_reason in (None, observed.reason)
+
+
 def result_row(tool: str, suite: str, test: str, result: Result) -> ResultRow:
     attempt = result.attempt
     row = ResultRow(
@@ -88,6 +110,7 @@ def result_row(tool: str, suite: str, test: str, result: Result) -> ResultRow:
         needs_pools=result.needs_pools,
         conclusive=result.conclusive,
         fails_run=result.fails_run,
+        own_failure=_is_own_failure(result),
         log=attempt.process.log,
     )
     if worker := attempt.process.worker:

@@ -18,6 +18,8 @@ from cudasan_batch.orchestrator.errors import UsageError
 from .schema import Settings
 
 MAX_BYTES = 4 * 2**20
+OWN_FILE = "cudasan.toml"
+PROJECT_FILE = "pyproject.toml"
 
 _TYPE_NAMES = {
     str: "a string",
@@ -153,7 +155,7 @@ class SettingsFile:
     def parse(self) -> Settings:
         try:
             table: Any = tomllib.loads(self.text)
-            if Path(self.path).name == "pyproject.toml":
+            if Path(self.path).name == PROJECT_FILE:
                 table = table.get("tool", {}).get("cudasan", {})
             settings: Settings = _read(Settings, table, "")
         except (tomllib.TOMLDecodeError, _Mistake, RecursionError) as error:
@@ -174,14 +176,27 @@ def _load(path: Path) -> SettingsFile:
     return SettingsFile(str(path), text)
 
 
+def _has_our_table(project: Path) -> bool:
+    if not project.is_file() or b"tool.cudasan" not in project.read_bytes():
+        return False
+    try:  # The name may only be in a comment.
+        return "cudasan" in tomllib.loads(_load(project).text).get("tool", {})
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return True  # Parsing it as settings names the mistake.
+
+
 def _settings_in(directory: Path) -> Path | None:
-    own = directory / "cudasan.toml"
-    if own.exists():
-        return own
-    project = directory / "pyproject.toml"
-    if project.is_file() and b"tool.cudasan" in project.read_bytes():
-        return project
-    return None
+    own = directory / OWN_FILE
+    project = directory / PROJECT_FILE
+    if not _has_our_table(project):
+        return own if own.exists() else None
+    # A shell creates the file of `>> cudasan.toml` even if the command then writes nothing.
+    if own.exists() and own.stat().st_size:
+        raise UsageError(
+            f"{own} and [tool.cudasan] in {project} both hold settings, and one would hide the"
+            " other: move them all into one of the two"
+        )
+    return project
 
 
 def find_settings(stated: Path | None, start: Path | None = None) -> SettingsFile:
@@ -198,4 +213,4 @@ def find_settings(stated: Path | None, start: Path | None = None) -> SettingsFil
             return _load(path)
         if (directory / ".git").exists():
             break
-    return SettingsFile(str(start / "cudasan.toml"))
+    return SettingsFile(str(start / OWN_FILE))

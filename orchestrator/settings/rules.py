@@ -44,6 +44,11 @@ class Suppressions:
         )
 
     def uses(self, counts: Mapping[str, int]) -> list[SuppressionUse]:
+        # Rules that differ only in `lines` have one name, and a merge keeps one rule of each name.
+        most_lines: dict[str, int] = {}
+        for rule in self._rules:
+            if rule.lines and not self._expired(rule):
+                most_lines[_name(rule)] = max(rule.lines, most_lines.get(_name(rule), 0))
         return [
             SuppressionUse(
                 name=_name(rule),
@@ -51,6 +56,8 @@ class Suppressions:
                 expires=rule.expires.isoformat() if rule.expires else None,
                 expired=self._expired(rule),
                 uses=0 if self._expired(rule) else counts.get(_name(rule), 0),
+                fingerprint=rule.fingerprint,
+                lines=most_lines.get(_name(rule)),
             )
             for rule in self._rules
         ]

@@ -9,7 +9,7 @@ from cudasan_batch.queries.store import journal
 from cudasan_batch.queries.store.connection import sql_file
 from cudasan_batch.queries.store.layout import LAUNCH_TABLES
 from cudasan_batch.queries.store.reader import Reader, Store
-from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.queries.store.records import ResultRow, RunRow
 from cudasan_batch.queries.store.sql_values import add_table
 from cudasan_batch.workers.model.note import EXAMPLES_SHOWN, NoteKind
 
@@ -71,13 +71,42 @@ def _is_comparable(earlier: RunRow, run: RunRow) -> bool:
     return earlier.status == "finished" and same_kind and same_choice
 
 
-def _comparable_runs(store: Store, run: RunRow) -> list[RunRow]:
+def _comparable_runs(store: Store, run: RunRow, *, retries: bool = True) -> list[RunRow]:
     if run.baseline:
         return [each for each in store.runs if each.run_id == run.baseline]
-    runs = [each for each in base_runs(store, run, retries=True) if _is_comparable(each, run)]
+    runs = [each for each in base_runs(store, run, retries=retries) if _is_comparable(each, run)]
     # A run that was meant to have every suite has such a list, even if it is empty.
     full = [each for each in runs if each.missing_suites is not None or each.filter]
     return full or runs
+
+
+def last_runs(store: Store, run: RunRow, *, retries: bool) -> dict[str, RunRow]:
+    """Return, for each of a run's tools, the last comparable run that used it."""
+    runs = _comparable_runs(store, run, retries=retries)
+    tools = set(run.tools or ())
+    return {tool: each for each in runs for tool in tools.intersection(each.tools or ())}
+
+
+def failures_in(store: Store, runs: Mapping[str, RunRow]) -> list[ResultRow]:
+    """Return the tests that failed by their own doing. `runs` has the run for each tool."""
+    reader = store.only({each.run_id for each in runs.values()}, ["results"])
+    # An earlier release did not tell whose doing a crash or a time-out was.
+    rows = reader.records(
+        ResultRow, "FROM results WHERE coalesce(own_failure, fails_run AND checked)"
+    )
+    return [row for row in rows if row.tool in runs and runs[row.tool].run_id == row.run_id]
+
+
+def accepted_lines_in(store: Store, run_id: str) -> dict[str, int]:
+    """Return on how many lines a run accepted each defect or, with no rule for it, showed it."""
+    if not store.has_run(run_id) or store.lacks_some_records(run_id):
+        return {}
+    shown = store.only([run_id], ["findings"]).rows(
+        """SELECT fingerprint, count(DISTINCT line) FROM findings
+           WHERE line IS NOT NULL GROUP BY fingerprint"""
+    )
+    accepted = store.run(run_id).accepted_lines or ()
+    return dict(shown) | {each.fingerprint: each.accepted for each in accepted}
 
 
 def _troubled_suites(run: RunRow) -> set[str]:
@@ -250,7 +279,8 @@ class ComparedTests:
                    FROM losses JOIN reasons USING (kind, reason) GROUP BY ALL
                )
                SELECT kind, reason, count(*) AS tests, min(test, $examples) AS examples
-               FROM tests GROUP BY kind, reason ORDER BY kind <> 'newly-skipped', kind, min(rank)""",
+               FROM tests GROUP BY kind, reason
+               ORDER BY kind <> 'newly-skipped', kind, min(rank)""",
             most=most,
             examples=EXAMPLES_SHOWN,
         )

@@ -1,6 +1,6 @@
 """The runs of a store, and what one run holds."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -40,7 +40,8 @@ def latest_runs(store: Store, limit: int) -> list[ListedRun]:
                FROM results GROUP BY ALL
            ), found AS (
                SELECT run_id, count(DISTINCT fingerprint) AS defects
-               FROM findings WHERE suppressed_by IS NULL GROUP BY ALL
+               FROM findings JOIN runs USING (run_id)
+               WHERE suppressed_by IS NULL OR list_contains(failing, fingerprint) GROUP BY ALL
            )
            SELECT run_id, label, started_at, finished_at, status, source, git_commit, git_branch,
                   planned, coalesce(results, 0) AS results, coalesce(unchecked, 0) AS unchecked,
@@ -83,12 +84,34 @@ class BriefResult:
         return self.tool, self.suite, self.test
 
 
-def unsuppressed_findings(store: Store, run_id: str) -> list[FindingRow]:
-    """The stacks are left out, since `raw` has them as text."""
+def unsuppressed_findings(store: Store, run_id: str, also: Collection[str]) -> list[FindingRow]:
+    """Those of the fingerprints in `also` are included even if a rule matched them.
+
+    The stacks are left out, since `raw` has them as text.
+    """
     return store.only([run_id], ["findings"]).records(
         FindingRow,
         """SELECT * REPLACE ([] AS device_stack, [] AS host_stack)
-           FROM findings WHERE suppressed_by IS NULL""",
+           FROM findings
+           WHERE suppressed_by IS NULL OR list_contains($also::TEXT[], fingerprint)""",
+        also=list(also),
+    )
+
+
+def known_false_reports(store: Store, run_id: str) -> dict[str, str]:
+    """Return why NVIDIA's release notes call a defect's report false, by its fingerprint."""
+    rows = store.only([run_id], ["findings"]).rows(
+        """SELECT fingerprint, min(known_false_report) FROM findings
+           WHERE known_false_report IS NOT NULL GROUP BY fingerprint"""
+    )
+    return dict(rows)
+
+
+def known_failures_that_passed(store: Store, run_id: str) -> list[str]:
+    """Return the tests with `known_failure` that passed at once, under every tool that has it."""
+    return store.only([run_id], ["results"]).values(
+        """SELECT format('{} ({})', test, suite) FROM results WHERE known_failure IS NOT NULL
+           GROUP BY suite, test HAVING bool_and(outcome = 'passed' AND NOT flaky) ORDER BY 1"""
     )
 
 

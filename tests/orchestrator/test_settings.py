@@ -50,6 +50,7 @@ def test_settings_are_read_as_people_save_them(tmp_path, monkeypatch):
     )
     expected = find_settings(None).parse()
     assert expected.label == "nuit étoilée"
+    (tmp_path / "pyproject.toml").write_text("# See cudasan.toml, and not [tool.cudasan].")
     (own := tmp_path / "cudasan.toml").write_text(
         "label = 'nuit étoilée'\n", encoding="utf-8-sig", newline="\r\n"
     )

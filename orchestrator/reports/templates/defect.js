@@ -20,6 +20,7 @@ function facts(defect) {
     "Not checked": defect.reason,
     Fixed: defect.status === "fixed" && "Its tests were fully checked, and did not show it.",
     "New because": newLines.length && `a known defect now also shows at line ${newLines.join(", ")}`,
+    "May be false": defect.mayBeFalse,
     "Suppressed by": defect.suppressedBy,
     Inside: defect.library,
     "Brought by": defect.broughtBy,

@@ -1,5 +1,5 @@
-// Unchecked, failed and flaky tests, in groups that share a reason.
-const CATEGORIES = { unchecked: "Not checked", failed: "Failed", flaky: "Flaky" };
+// Unchecked, failed, flaky and excused tests, in groups that share a reason.
+const CATEGORIES = { unchecked: "Not checked", failed: "Failed", flaky: "Flaky", excused: "Excused" };
 const OPEN_UP_TO = 3;
 
 const toLookAt = data.resultGroups.flatMap((group) =>
@@ -22,7 +22,7 @@ function resultGroupRow(members, index) {
   const names = new Set(members.map((each) => each.result.test));
   const heading = [
     badge(group.category === "flaky" ? "flaky" : ["passed", "unknown"].includes(result.outcome) ? group.category : result.outcome),
-    element("span", "", element("b", "", CATEGORIES[group.category]), result.reason && `: ${result.reason}`),
+    element("span", "", element("b", "", CATEGORIES[group.category]), group.reason && `: ${group.reason}`),
     muted(names.size === 1 ? result.test : count(members.length, "result")),
   ];
   const few = members.length <= OPEN_UP_TO;
