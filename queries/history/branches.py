@@ -1,7 +1,7 @@
 """Which runs make up the history of a branch, and which a run is measured against."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -238,28 +238,3 @@ def base_runs(store: Store, run: RunRow, retries: bool = False) -> list[RunRow]:
     # A damaged run may be the one in which a defect was fixed, so nothing before it counts.
     damaged = (index + 1 for index, each in enumerate(base) if each.run_id in store.damaged)
     return base[max(damaged, default=0) :]
-
-
-def missing_suites(store: Store, run: RunRow, suites: Collection[str]) -> list[str]:
-    """Return the suites of the last full run that are not among this run's `suites`.
-
-    Only the tools that both runs used are compared.
-    """
-    tools = set(run.tools or ())
-    whole = [
-        each
-        for each in base_runs(store, run, retries=True)
-        if is_whole(each) and each.source != "import" and tools.intersection(each.tools or ())
-    ]
-    if not whole:
-        return []
-    # A run that was meant to have every suite has such a list, even if it is empty.
-    full = [each for each in whole if each.missing_suites is not None]
-    last = (full or whole)[-1]
-    had = store.only([last.run_id], ["results"]).values(
-        "SELECT DISTINCT suite FROM results WHERE list_contains($tools::VARCHAR[], tool)",
-        tools=list(tools),
-    )
-    if same_revision(last, run):  # A retry still lacks what its first try lacked.
-        had += last.missing_suites or ()
-    return sorted(set(had).difference(suites))

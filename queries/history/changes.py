@@ -7,6 +7,7 @@ from datetime import datetime
 from enum import StrEnum
 from operator import itemgetter
 
+from cudasan_batch.queries.store.closures import Closure, reason_for
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 
@@ -21,6 +22,7 @@ class Status(StrEnum):
     PERSISTING = "persisting"
     NOT_CHECKED = "not-checked"
     FIXED = "fixed"
+    CLOSED = "closed"
 
 
 _RANK = {status: rank for rank, status in enumerate(Status)}
@@ -42,7 +44,7 @@ class Change:
     suppressed: bool
     first_run: str
     last_run: str
-    #: Why it does not count as fixed.
+    #: Why it does not count as fixed, or why it was closed.
     reason: str | None
     #: The lines that make a known defect new.
     new_lines: Sequence[int]
@@ -66,11 +68,16 @@ def _states_before(store: Store, run: RunRow, base: str | None) -> DefectStates:
             return states
 
 
-def _changes_in_last_run(states: DefectStates) -> list[Change]:
+def _changes_in_last_run(store: Store, states: DefectStates) -> list[Change]:
     run_ids = [run.run_id for run in states.runs]
-    rows = states.ask(history_sql("changes"), position=len(run_ids) - 1)
+    *earlier, run_id = run_ids
+    rows = states.ask(
+        history_sql("changes"), position=len(earlier), run=run_id, previous=max(earlier, default="")
+    )
     changes = []
-    for fingerprint, new_lines, status, first, last, reason, *description in rows:
+    for fingerprint, new_lines, status, first, last, reason, closed_after, *description in rows:
+        if status == Status.CLOSED:
+            reason = reason_for(store.files, Closure(fingerprint, closed_after))
         history = [run_ids[first], run_ids[last], reason, new_lines or []]
         changes.append(Change(fingerprint, Status(status), *description, *history))
     return changes
@@ -98,7 +105,7 @@ def diff(store: Store, run: RunRow, base: str | None = None) -> list[Change]:
     states = _states_before(store, run, base)
     states.add([run])
     states.keep()
-    changes = {each.fingerprint: each for each in _changes_in_last_run(states)}
+    changes = {each.fingerprint: each for each in _changes_in_last_run(store, states)}
     if first_seen := {name for name, each in changes.items() if each.first_run == run.run_id}:
         for fingerprint in first_seen & _seen_but_not_recorded(store, states):
             changes[fingerprint] = replace(changes[fingerprint], status=Status.PERSISTING)
@@ -163,6 +170,8 @@ class DefectRow:
     fixed_in: str | None
     #: The share of its tests' runs in which it showed, while it was there.
     seen_rate: float
+    #: What `close` was given, if that is its status.
+    closed_reason: str | None
 
 
 def defect_rows(store: Store, save: bool = True) -> list[DefectRow]:
@@ -181,4 +190,11 @@ def defect_rows(store: Store, save: bool = True) -> list[DefectRow]:
     ]
     states = states_after(store, all_histories, save=save)
     rows = states.ask(history_sql("defects"), runs=json.dumps(runs))
-    return [DefectRow(*row) for row in sorted(rows, key=itemgetter(0))]
+    defects = []
+    for *columns, closed_after in sorted(rows, key=itemgetter(0)):
+        row = DefectRow(*columns)
+        if closed_after:
+            reason = reason_for(store.files, Closure(row.fingerprint, closed_after))
+            row = replace(row, closed_reason=reason)
+        defects.append(row)
+    return defects

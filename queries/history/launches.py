@@ -1,5 +1,6 @@
 """Which kernels the tests of a run launched, by the names that findings give kernels."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -20,6 +21,20 @@ launched AS (
 SELECT key, list_distinct(list(function))
 FROM (SELECT DISTINCT {key} AS key FROM chosen) LEFT JOIN launched USING (key)
 LEFT JOIN (SELECT DISTINCT kernel_key, function FROM kernels) USING (kernel_key) GROUP BY ALL"""
+
+#: For each function, the tests that launched it while one tool checked them.
+_LAUNCHED_BY = """
+SELECT function, list(DISTINCT test_key)
+FROM (SELECT test_key, unnest(kernel_keys) AS kernel_key, unnest(counts) AS count
+      FROM launch_lists WHERE checked AND tool = $tool AND test IS NOT NULL)
+JOIN (SELECT DISTINCT kernel_key, function FROM kernels) USING (kernel_key)
+WHERE count > 0 GROUP BY ALL"""
+
+
+def has_launches(store: Store, run: RunRow) -> bool:
+    """A run without coverage may still have recorded the launches of some tests."""
+    stored = store.catalog.runs.get(run.run_id)
+    return stored is not None and ("launch_lists" in stored.files or "launch_lists" in stored.rows)
 
 
 def launched_kernels(store: Store, run_id: str, test_keys: Collection[int]) -> dict[int, set[str]]:
@@ -57,6 +72,7 @@ class KernelChecks:
     _in_tests: dict[str, dict[int, set[str]]] = field(default_factory=dict)
     _in_suites: dict[tuple[str, str, str], set[str] | None] = field(default_factory=dict)
     _names: dict[tuple[str, bool], set[str]] = field(default_factory=dict)
+    _launched_by: dict[tuple[str, str], dict[str, set[int]]] = field(default_factory=dict)
 
     def _checked_in_test(self, run_id: str, test_key: int) -> set[str] | None:
         if run_id not in self._in_tests:
@@ -72,11 +88,26 @@ class KernelChecks:
             self._in_suites[key] = _stable(rows[0][1]) if rows else None
         return self._in_suites[key]
 
-    def _checked(self, run_id: str, kernel: DefectKernel) -> set[str] | None:
+    def _checked(self, run: RunRow, kernel: DefectKernel) -> set[str] | None:
         """Return the kernels that were checked where this one should run, if that is recorded."""
-        if kernel.test_key is None:
-            return self._checked_in_suite(run_id, kernel.tool, kernel.suite)
-        return self._checked_in_test(run_id, kernel.test_key)
+        if not has_launches(self.store, run):
+            return None
+        if kernel.test_key is not None:
+            return self._checked_in_test(run.run_id, kernel.test_key)
+        # The launches of a few tests do not tell that their suite left a kernel out.
+        return (
+            self._checked_in_suite(run.run_id, kernel.tool, kernel.suite) if run.coverage else None
+        )
+
+    def tests_that_checked(self, kernel: DefectKernel, run: RunRow) -> set[int]:
+        """Return the keys of the tests, in any suite, that are recorded to have launched it."""
+        key = run.run_id, kernel.tool
+        if key not in self._launched_by:
+            tests = self._launched_by[key] = defaultdict(set)
+            reader = self.store.only([run.run_id], LAUNCH_TABLES)
+            for function, test_keys in reader.rows(_LAUNCHED_BY, tool=kernel.tool):
+                tests[stable_name(function)].update(test_keys)
+        return self._launched_by[key].get(stable_name(kernel.name), set())
 
     def _kernels(self, run_id: str, *, compiled_too: bool) -> set[str]:
         if (run_id, compiled_too) not in self._names:
@@ -89,8 +120,8 @@ class KernelChecks:
         self, kernel: DefectKernel, run: RunRow, shown_in: RunRow | None = None
     ) -> bool:
         """Tell whether `run` checked the kernel. `shown_in` is the run that last showed it."""
-        checked = self._checked(run.run_id, kernel) if run.coverage else None
-        if checked is None:  # A merge or an import may have recorded only some tests' launches.
+        checked = self._checked(run, kernel)
+        if checked is None:
             return True
         if not checked:
             return False
@@ -107,4 +138,6 @@ class KernelChecks:
             launched_then = self._kernels(shown_in.run_id, compiled_too=False)
             if launched_then:
                 return name in launched_then
+        elif shown_in and (checked_then := self._checked(shown_in, kernel)):
+            return name in checked_then
         return kernel.certain or name in self._kernels(run.run_id, compiled_too=True)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from enum import StrEnum
 
+from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.library_filters import EXCLUSIONS
 
 
@@ -25,21 +26,33 @@ class Narrowing(StrEnum):
     OTHER_CHECKS = "a check turned off"
 
 
-#: The options that turn a check on or off, each with whether the sanitizer has it on by itself.
-_SWITCHES = {
-    "check-api-memory-access": True,
-    "check-bulk-copy": True,
-    "check-cache-control": False,
-    "check-device-heap": True,
-    "check-optix": False,
-    "check-optix-leaks": False,
-    "check-tensor-ops": False,
-    "check-warpgroup-mma": True,
-    "detect-missing-module-unload": False,
-    "force-blocking-launches": False,
-    "missing-barrier-init-is-fatal": True,
-    "racecheck-memcpy-async": True,
+_BAD_ACCESSES = (Kind.INVALID_ACCESS, Kind.MISALIGNED_ACCESS)
+
+#: The options that turn a check on or off, each with the kinds of defect that it may find.
+_SWITCHES: dict[str, tuple[Kind, ...]] = {
+    "check-api-memory-access": (Kind.UNINITIALIZED_READ,),
+    "check-bulk-copy": (*_BAD_ACCESSES, Kind.OTHER),
+    "check-cache-control": _BAD_ACCESSES,
+    "check-device-heap": (*_BAD_ACCESSES, Kind.MALLOC_FREE, Kind.LEAK),
+    "check-optix": (Kind.UNINITIALIZED_READ,),
+    "check-optix-leaks": (Kind.LEAK, Kind.OTHER),
+    "check-tensor-ops": (*_BAD_ACCESSES, Kind.OTHER),
+    "check-warpgroup-mma": (*_BAD_ACCESSES, Kind.BARRIER, Kind.OTHER),
+    "detect-missing-module-unload": (Kind.LEAK, Kind.OTHER),
+    "racecheck-memcpy-async": (Kind.RACE,),
 }
+_ON_BY_DEFAULT = frozenset(
+    {
+        "check-api-memory-access",
+        "check-bulk-copy",
+        "check-device-heap",
+        "check-warpgroup-mma",
+        "racecheck-memcpy-async",
+    }
+)
+
+#: These choose among launches by where they happen, and not by their kernels' names.
+_PLACE_FILTERS = ("nvtx-include", "nvtx-exclude", "racecheck-filter-cluster-id")
 
 #: What each value of an option checks. The first is the sanitizer's own default.
 _LEVELS: dict[str, dict[str, set[str]]] = {
@@ -89,7 +102,7 @@ class Flags:
         return int(value) if value.isdecimal() else 0
 
     def is_on(self, name: str) -> bool:
-        return self.last(name, "yes" if _SWITCHES.get(name) else "no") != "no"
+        return self.last(name, "yes" if name in _ON_BY_DEFAULT else "no") != "no"
 
     def checked_by(self, name: str) -> set[str]:
         levels = _LEVELS[name]
@@ -99,6 +112,10 @@ class Flags:
     def exclusions(self) -> set[str]:
         """The kernels that the user excludes."""
         return self.every("kernel-name-exclude").difference(EXCLUSIONS)
+
+    @property
+    def filters_by_place(self) -> set[tuple[str, str]]:
+        return {(name, value) for name in _PLACE_FILTERS for value in self.every(name)}
 
     @property
     def skips_library_kernels(self) -> bool:
@@ -116,7 +133,11 @@ def _chooses_fewer(name: str, now: Flags, then: Flags) -> bool:
 
 
 def _filters_kernels(now: Flags, then: Flags) -> bool:
-    return _chooses_fewer("kernel-name", now, then) or not now.exclusions <= then.exclusions
+    return (
+        _chooses_fewer("kernel-name", now, then)
+        or not now.exclusions <= then.exclusions
+        or not now.filters_by_place <= then.filters_by_place
+    )
 
 
 def _limits_launches(now: Flags, then: Flags) -> bool:
@@ -146,8 +167,10 @@ def _tracks_less_unused_memory(now: Flags, then: Flags) -> bool:
     return then.is_on("track-unused-memory") and is_laxer
 
 
-def _turns_a_check_off(now: Flags, then: Flags) -> bool:
-    return any(then.is_on(name) and not now.is_on(name) for name in _SWITCHES)
+def kinds_turned_off(now: Flags, then: Flags) -> set[Kind]:
+    """Return the kinds of defect that a check which is no longer on may find."""
+    turned_off = (name for name in _SWITCHES if then.is_on(name) and not now.is_on(name))
+    return {kind for name in turned_off for kind in _SWITCHES[name]}
 
 
 _STREAM_ORDER = "track-stream-ordered-races"
@@ -167,7 +190,7 @@ _TESTS: dict[Narrowing, Callable[[Flags, Flags], object]] = {
     Narrowing.RACES: lambda now, then: _lost("racecheck-detect-level", now, then),
     Narrowing.UNUSED_MEMORY: _tracks_less_unused_memory,
     Narrowing.ADDRESS_SPACES: lambda now, then: _lost("initcheck-address-space", now, then),
-    Narrowing.OTHER_CHECKS: _turns_a_check_off,
+    Narrowing.OTHER_CHECKS: kinds_turned_off,
 }
 
 

@@ -6,17 +6,19 @@ sql/states.sql has the state and the rules by which a defect counts as fixed.
 import itertools
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cudasan_batch.queries.store.closures import Closure, closures_in
 from cudasan_batch.queries.store.connection import sql_file
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.sql_values import add_table
 
-from .launches import DefectKernel, KernelChecks
+from .evidence import Evidence, Question, Subject, Way, can_replace_tests
 
 #: Fewer than the most quiet runs that a defect needs, so that no such gap lies within a step.
 _RUNS_AT_ONCE = 24
@@ -25,23 +27,39 @@ _NO_STATES = "no_states"
 
 _CHECKSUM_BYTES = 4
 
-#: The states for which it matters whether a quiet run with coverage launched the defect's kernel.
-_UNPROVEN = """
-SELECT fingerprint, test_key, gpu, quiet_bits, shown_bits, last,
-       launch, names_kernel, tool, suite, if(of_one_test, test_key, NULL)
-FROM step
-WHERE launch IS NOT NULL AND quiet_bits & $covered <> 0
-  AND (shown_bits > 0 OR quiet < quiet_needed(seen_rate(shown, missed, quiet_unchanged)))"""
+#: The unfixed states, with the runs that checked their tests in full and those that lack them.
+_TO_WEIGH = """
+SELECT * FROM (
+    SELECT quiet_bits,
+           if(of_one_test AND launch IS NOT NULL, $replacing & ~listed_bits, 0) AS lacking_bits,
+           shown_bits, last, shown_with_before,
+           fingerprint, test_key, gpu, tool, suite, of_one_test, launch, names_kernel
+    FROM step
+    LEFT JOIN (SELECT fingerprint, test_key, gpu, shown_with AS shown_with_before FROM states)
+        USING (fingerprint, test_key, gpu)
+    WHERE shown_bits > 0 OR quiet < quiet_needed(seen_rate(shown, missed, quiet_unchanged)))
+WHERE quiet_bits | lacking_bits <> 0"""
 
 
-@dataclass(frozen=True)
-class _Unlaunched:
-    """The quiet runs of one step that did not launch one defect's kernel."""
+@dataclass
+class _Weighed:
+    """How the evidence about one state differs from the full checks of its test, in one step."""
 
     fingerprint: str
     test_key: int
     gpu: str
-    unlaunched_bits: int
+    #: The full checks that are no evidence, and why the last of them is none.
+    rejected_bits: int = 0
+    last_objection: str | None = None
+    #: The runs in which other tests stood in for its own.
+    replaced_bits: int = 0
+
+
+@dataclass(frozen=True)
+class _KeptRun:
+    history: int
+    position: int
+    run_id: str
 
 
 @dataclass(frozen=True)
@@ -64,11 +82,6 @@ def history_sql(name: str) -> str:
     return sql_file(name, "history/sql")
 
 
-def _after_observing(query: str) -> str:
-    """Let a query read `step`, which sql/observe.sql describes."""
-    return f"WITH step AS ({history_sql('observe')}) FROM ({query})"
-
-
 def _checksum(data: bytes) -> bytes:
     return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES)
 
@@ -81,6 +94,7 @@ class DefectStates:
         self._table_numbers = itertools.count()
         self._table = _NO_STATES
         self._kept: list[str] = []
+        self._kept_runs: list[list[RunRow]] = []
         #: The runs that have led to the present states.
         self.runs: list[RunRow] = []
         self.clear()
@@ -114,33 +128,47 @@ class DefectStates:
             return
         positions = [_position(index, run) for index, run in enumerate(runs)]
         add_table(reader.connection, "positions", _Position, positions)
-        reader.rows("TRUNCATE unlaunched")
-        if covered := {1 << index: run for index, run in enumerate(runs) if run.coverage}:
-            unlaunched = self._unlaunched(covered, start)
-            add_table(reader.connection, "unlaunched", _Unlaunched, unlaunched)
+        reader.rows(f"CREATE OR REPLACE TABLE step AS {history_sql('observe')}")
+        add_table(reader.connection, "weighed", _Weighed, self._weigh(runs, start))
         unfiltered = sum(1 << index for index, run in enumerate(runs) if not run.filter)
-        advance = _after_observing(history_sql("advance"))
-        self._replace_states(advance, start=start, unfiltered=unfiltered)
+        self._replace_states(history_sql("advance"), start=start, unfiltered=unfiltered)
 
-    def _unlaunched(self, covered: dict[int, RunRow], start: int) -> list[_Unlaunched]:
-        """With coverage, a quiet run is evidence only if it launched the defect's kernel.
+    def _questions(self, runs: Sequence[RunRow], start: int) -> Iterator[tuple[int, Question]]:
+        """Yield a question for each run that may be evidence about a state, with the run's bit."""
+        by_bit = {1 << index: run for index, run in enumerate(runs)}
+        replacing = sum(bit for bit, run in by_bit.items() if can_replace_tests(self._store, run))
+        rows = self._reader.rows(_TO_WEIGH, replacing=replacing)
+        for quiet_bits, lacking_bits, shown_bits, last, shown_with, *columns in rows:
+            subject = Subject(*columns)
+            stored_ways = [Way(**each) for each in shown_with or ()]
+            for position, (bit, run) in enumerate(by_bit.items(), start):
+                if bit & shown_bits:
+                    last = position
+                elif last is not None and bit & (quiet_bits | lacking_bits):
+                    question = Question(
+                        subject=subject,
+                        run=run,
+                        shown_in=self.runs[last],
+                        shown_with=stored_ways if last < start else None,
+                        lacks_test=bool(bit & lacking_bits),
+                    )
+                    yield bit, question
 
-        `covered` has the step's runs with coverage, by their bits.
-        """
-        rows = self._reader.rows(_after_observing(_UNPROVEN), covered=sum(covered))
-        checks = KernelChecks(self._store, {row[-1] for row in rows} - {None})
-        found = []
-        for fingerprint, test_key, gpu, quiet_bits, shown_bits, last_before_step, *kernel in rows:
-            unlaunched_bits = 0
-            for bit, run in covered.items():
-                shown_before = shown_bits & (bit - 1)
-                last = start + shown_before.bit_length() - 1 if shown_before else last_before_step
-                if not bit & quiet_bits or last is None:
-                    continue
-                if not checks.was_checked(DefectKernel(*kernel), run, shown_in=self.runs[last]):
-                    unlaunched_bits |= bit
-            found.append(_Unlaunched(fingerprint, test_key, gpu, unlaunched_bits))
-        return found
+    def _weigh(self, runs: Sequence[RunRow], start: int) -> list[_Weighed]:
+        questions = list(self._questions(runs, start))
+        evidence = Evidence(self._store, [question for _, question in questions])
+        weighed: dict[Subject, _Weighed] = {}
+        for bit, question in questions:
+            subject = question.subject
+            as_it_stands = _Weighed(subject.fingerprint, subject.test_key, subject.gpu)
+            state = weighed.setdefault(subject, as_it_stands)
+            if question.lacks_test:
+                if evidence.is_cleared_by_other_tests(question):
+                    state.replaced_bits |= bit
+            elif objection := evidence.objection(question):
+                state.rejected_bits |= bit
+                state.last_objection = objection
+        return [each for each in weighed.values() if each.rejected_bits or each.replaced_bits]
 
     def dump(self) -> bytes:
         """Return the present states as Parquet, followed by its checksum."""
@@ -164,6 +192,23 @@ class DefectStates:
     def keep(self) -> None:
         """Make the present states the next history in `known`."""
         self._kept.append(self._table)
+        self._kept_runs.append(list(self.runs))
+
+    @cached_property
+    def _closures(self) -> list[Closure]:
+        return closures_in(self._store.files)
+
+    def _add_closures(self) -> None:
+        """Closures apply only when states are read, so that no checkpoint depends on them."""
+        if not self._closures:
+            return
+        runs = [
+            _KeptRun(history, position, run.run_id)
+            for history, its_runs in enumerate(self._kept_runs)
+            for position, run in enumerate(its_runs)
+        ]
+        add_table(self._reader.connection, "kept_runs", _KeptRun, runs)
+        add_table(self._reader.connection, "closures", Closure, self._closures)
 
     def ask(self, query: str, **parameters: object) -> list[tuple[Any, ...]]:
         """Run a query that reads `known`, which sql/known.sql describes."""
@@ -171,5 +216,6 @@ class DefectStates:
             return []
         kept = (f"SELECT {n} AS history, * FROM {table}" for n, table in enumerate(self._kept))
         self._reader.rows(f"CREATE OR REPLACE VIEW kept AS {' UNION ALL '.join(kept)}")
+        self._add_closures()
         sql = f"WITH known AS ({history_sql('known')}) FROM ({query})"
         return self._reader.rows(sql, **parameters)

@@ -23,6 +23,8 @@ _RUNS_CONSULTED = 30
 #: How many returns of a defect to examine. Each costs a comparison of two runs.
 _RETURNS_CONSULTED = 10
 
+_UNSEEN = (Status.FIXED, Status.NOT_CHECKED, Status.CLOSED)
+
 #: The first finding in this order describes its defect.
 _BEST_FIRST = "suppressed_by IS NOT NULL, attribution <> 'confirmed', line, suite, test"
 #: DuckDB takes a long list much faster as JSON than as a Python list.
@@ -96,6 +98,7 @@ class Defect:
     fixed_at: datetime | None = None
     fixed_in: str | None = None
     seen_rate: float | None = None
+    closed_reason: str | None = None
     gpus: Sequence[str] | None = None
     driver_versions: Sequence[str] | None = None
     sanitizer_versions: Sequence[str] | None = None
@@ -107,7 +110,7 @@ class Defect:
     @property
     def is_unseen(self) -> bool:
         """Whether only earlier runs showed it, and not the run of the report."""
-        return self.status in (Status.FIXED, Status.NOT_CHECKED)
+        return self.status in _UNSEEN
 
 
 def _grouped_findings(store: Store, run_id: str, fingerprint: str | None = None) -> list[Row]:
@@ -192,7 +195,7 @@ def unseen_defects(store: Store, changes: Sequence[Change]) -> list[Defect]:
             not_checked=change.reason,
         )
         for change in changes
-        if change.status in (Status.FIXED, Status.NOT_CHECKED)
+        if change.status in _UNSEEN
     ]
 
 
@@ -341,6 +344,7 @@ def defect_detail(store: Store, prefix: str) -> Defect:
         fixed_at=state.fixed_at if state else None,
         fixed_in=state.fixed_in if state else None,
         seen_rate=state.seen_rate if state else None,
+        closed_reason=state.closed_reason if state else None,
     )
 
 
@@ -358,6 +362,8 @@ def _change_in(store: Store, run: RunRow, defect: Defect) -> Change | None:
 
 def why_not_checked(store: Store, defect: Defect) -> str | None:
     """Say why the last run of its history neither showed the defect nor counted it as fixed."""
+    if defect.closed_reason:
+        return f"it was closed: {defect.closed_reason}"
     history = history_of(store, defect)
     if not history or defect.state == "fixed":
         return None

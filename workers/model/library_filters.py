@@ -5,6 +5,8 @@ costs time, but a skipped kernel of the project's hides defects. So a pattern ne
 namespace, one of its private types, or a whole generated name, and never just a telling word.
 """
 
+import re
+
 #: Each namespace as it is mangled: every part of it follows its own length.
 _NAMESPACES = (
     "2at6native",
@@ -48,3 +50,22 @@ PATTERNS = {
 
 #: Each is the value of one `--kernel-name-exclude`.
 EXCLUSIONS: tuple[str, ...] = tuple(f"regex=^{pattern}" for pattern in PATTERNS.values())
+
+#: A part of the demangled name of every kernel that a pattern matches. A record has only that name.
+_DEMANGLED = re.compile(
+    r"^(?:void )?(?:at::native|at::cuda|at_cuda_detail|pytorch_flash|cublasLt|internal::gemvx"
+    r"|cudnn|\w+__5x_cudnn|cusparse|cusolver)::"
+    r"|\bcublas\w+Params|\bcudnn(?:KernelDataType|GenericOp)_t\b|\bpersist_[fb]p_args<"
+    r"|\b(?:kernel_conv|conv_kernel_common)_params\b"
+    r"|\b(?:getrf|stedc)\w*_params_<|\brng_config<|\bPyTorchMemEffAttention\b"
+    r"|::softmax_warp_(?:for|back)ward<|\bcutlass_\d\d_"
+    r"|^sm\d+_xmma_\w+_tilesize|^nvjet_\w+x\d+_\d+x|^ampere_\w+_ldg8_"
+    r"|\b(?:regular|vector|prime)_fft\w*<|^nccl(?:Symk)?DevKernel_"
+)
+
+
+def may_skip(function: str) -> bool:
+    """Tell whether `EXCLUSIONS` may skip the kernel that a record's frame names so."""
+    if function.startswith("_Z"):
+        return any(re.match(pattern, function) for pattern in PATTERNS.values())
+    return bool(_DEMANGLED.search(function))

@@ -1,10 +1,16 @@
 -- Each defect that the run at $position showed, or that was unfixed before it.
 -- History 0 has the states before that run, and history 1 those after it.
+-- $run is its id, and $previous that of the run before it.
 WITH overall AS MATERIALIZED (
     SELECT fingerprint, min(first) AS first, max(last) AS last, bool_or(history = 0) AS was_known
     FROM known GROUP BY fingerprint
 ), unfixed_before AS MATERIALIZED (
-    SELECT fingerprint, test_key, lines, suppressed, line_count FROM known WHERE history = 0 AND unfixed
+    -- A defect that was closed before this run is reopened by it, and otherwise is listed once more.
+    SELECT fingerprint, test_key, lines, suppressed, line_count FROM known JOIN overall USING (fingerprint)
+    WHERE history = 0 AND unproven
+      AND coalesce(closure >= if(overall.last = $position, $run, $previous), true)
+), closed AS (
+    SELECT fingerprint, max(closure) AS closure FROM known WHERE history = 1 AND unproven GROUP BY ALL
 ), latest AS MATERIALIZED (
     SELECT fingerprint, test_key, of_one_test, lines, suppressed, line_count, tool, kind, severity, function, file, line
     FROM known SEMI JOIN overall USING (fingerprint, last) WHERE history = 1
@@ -29,8 +35,7 @@ WITH overall AS MATERIALIZED (
 ), lacking AS (
     SELECT fingerprint, list_sort(list(DISTINCT reason))[:3] AS reasons FROM (
         SELECT fingerprint, if(of_one_test, 'a test that showed it', 'the suite that showed it') AS what,
-               CASE WHEN not_launched = $position
-                        THEN what || ' ran, but ' || launch || ' was not launched and checked'
+               CASE WHEN rejected = $position THEN what || ' ran, but ' || objection
                     WHEN quiet > 0
                         THEN format('it showed in {:.0f}% of its runs, and has been quiet in {} of the {}'
                                     || ' that it takes to count as fixed', 100 * rate, quiet, needed)
@@ -46,14 +51,16 @@ SELECT fingerprint,
             WHEN had_lines AND lines_of_other_tests IS NOT NULL THEN lines_of_other_tests
             WHEN line_count > lines_before THEN coalesce(further_lines, [])
        END AS new_lines,
-       CASE WHEN NOT shows THEN if(reasons IS NULL, 'fixed', 'not-checked')
+       CASE WHEN NOT shows AND reasons IS NOT NULL THEN 'not-checked'
+            WHEN NOT shows THEN if(closure IS NULL, 'fixed', 'closed')
             WHEN NOT was_known OR new_lines IS NOT NULL THEN 'new'
             WHEN NOT was_unfixed OR (was_suppressed AND NOT suppressed) THEN 'reopened'
             ELSE 'persisting'
        END AS status,
-       first, last, array_to_string(reasons, '; ') AS reason,
+       first, last, array_to_string(reasons, '; ') AS reason, closure,
        tool, kind, severity, function, file, line, tests, if(shows, suppressed, was_suppressed)
 FROM (SELECT *, last = $position AS shows, lines_before IS NOT NULL AS was_unfixed
       FROM overall LEFT JOIN before USING (fingerprint))
 JOIN now USING (fingerprint) LEFT JOIN further USING (fingerprint) LEFT JOIN lacking USING (fingerprint)
+LEFT JOIN closed USING (fingerprint)
 WHERE shows OR was_unfixed

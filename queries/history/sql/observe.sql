@@ -29,6 +29,15 @@ WITH untested AS (
            coalesce(min(kernel), min(function) FILTER (kind = 'race')) AS launch,
            count(kernel) > 0 AS names_kernel, list(line) FILTER (line IS NOT NULL) AS lines
     FROM last_rows GROUP BY ALL
+), ways AS (
+    SELECT test_key, bit,
+           list_sort(list(DISTINCT {flags: sanitizer_args, needs_pools: needs_pools, expected: expected})) AS shown_with
+    FROM (SELECT run_id, test_key, sanitizer_args, needs_pools, expected
+          FROM results WHERE test_key IN (SELECT test_key FROM findings)
+          UNION ALL
+          SELECT run_id, untested.test_key, sanitizer_args, needs_pools, expected
+          FROM results JOIN untested USING (tool, suite) WHERE conclusive OR sanitizer_args IS NOT NULL)
+    JOIN positions USING (run_id) SEMI JOIN sightings USING (test_key, bit) GROUP BY ALL
 ), places AS (
     SELECT fingerprint, bit, count(*)::INTEGER AS line_count,
            unnest(arg_min({kind: kind, severity: severity, function: function, kernel: kernel,
@@ -41,9 +50,9 @@ WITH untested AS (
     UNION ALL BY NAME
     SELECT * EXCLUDE (bit)
     FROM sightings JOIN in_tests USING (fingerprint, test_key, bit) JOIN places USING (fingerprint, bit)
-    JOIN (SELECT bit, build FROM positions) USING (bit)
+    JOIN (SELECT bit, build FROM positions) USING (bit) LEFT JOIN ways USING (test_key, bit)
     LEFT JOIN (SELECT fingerprint, test_key, gpu, first, last, shown, missed, quiet, listed,
-                      last_unfiltered, not_launched FROM states) USING (fingerprint, test_key, gpu)
+                      last_unfiltered, rejected, objection FROM states) USING (fingerprint, test_key, gpu)
 )
 SELECT together.*, coalesce(listed_bits, 0) AS listed_bits,
        -- If it is not known which GPU showed a defect, a check on any will do.

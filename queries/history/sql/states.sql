@@ -8,19 +8,22 @@ CREATE TABLE no_states (
     -- The full checks since it last showed: all, those of that same build, and the first of another.
     quiet INTEGER, quiet_unchanged INTEGER, first_quiet INTEGER,
     -- The last run that had its test, the last unfiltered one that showed it, and the last that
-    -- checked its test in full but not its kernel.
-    listed INTEGER, last_unfiltered INTEGER, not_launched INTEGER,
+    -- checked its test in full but is no evidence, with the reason.
+    listed INTEGER, last_unfiltered INTEGER, rejected INTEGER, objection VARCHAR,
     -- The rest is as it last showed.
     build VARCHAR, tool VARCHAR, suite VARCHAR, of_one_test BOOLEAN, suppressed BOOLEAN,
     launch VARCHAR,  -- Its kernel or, for a race whose report names none, its function.
     names_kernel BOOLEAN,
     lines BIGINT[],
+    -- How its test, or the tests of its suite, were checked, so that its run need not be read again.
+    shown_with STRUCT(flags VARCHAR, needs_pools BOOLEAN, expected VARCHAR[])[],
     -- These are of the defect in all of its tests.
     line_count INTEGER,
     kind VARCHAR, severity VARCHAR, function VARCHAR, kernel VARCHAR, file VARCHAR, line BIGINT
 );
--- In one step, the quiet runs that did not launch a defect's kernel.
-CREATE TABLE unlaunched (fingerprint VARCHAR, test_key BIGINT, gpu VARCHAR, unlaunched_bits BIGINT);
+-- These stay empty unless the store has closures.
+CREATE TABLE closures (fingerprint VARCHAR, last_run VARCHAR);
+CREATE TABLE kept_runs (history INTEGER, position INTEGER, run_id VARCHAR);
 
 -- The share of its runs in which it showed, while it was there.
 CREATE MACRO seen_rate(shown, missed, quiet_unchanged) AS shown / (shown + missed + quiet_unchanged);
