@@ -305,7 +305,7 @@ def test_a_result_leads_to_its_defect(page, told):
 def test_the_conditions_stand_beside_passed(page, told):
     go(page, told.passed)
     assert texts(page, ".verdict :is(h1, .condition)") == [
-        "Passed under memcheck",
+        "Passed under memcheck, racecheck, initcheck",
         "only a part of the tests ran (Fill*)",
         "1 known defect was passed over",
     ]
