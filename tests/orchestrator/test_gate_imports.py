@@ -179,6 +179,11 @@ def test_a_log_may_begin_with_a_line_of_json():
     assert verdict('{"level": "info"}\n' + OVERRUN) == "findings"
 
 
+def test_a_nul_in_a_log_changes_no_defect():
+    padded = OVERRUN.replace("\n", "\0\n")
+    assert findings(padded)[0].fingerprint == findings(OVERRUN)[0].fingerprint
+
+
 def test_a_defect_closes_although_the_process_id_has_changed(bench):
     for commit, process_id, text in [("c1", 4711, OVERRUN), ("c2", 90210, CLEAN)]:
         log = bench.write(f"{commit}/unit.{process_id}.log", text)

@@ -113,7 +113,8 @@ def _read_text(stream: io.BufferedIOBase, start: bytes, secrets: Sequence[str]) 
         for chunk in _chunks(stream):
             log.write(chunk.encode())
             has_prefix = has_prefix or f"{DEFAULT_PREFIX} " in chunk
-            streams.feed(with_plain_spaces(chunk))
+            # Programs that write to one file at once can leave NULs in it.
+            streams.feed(with_plain_spaces(chunk).replace("\0", ""))
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         damage = f"the compressed file is damaged: {error}"
     sessions = streams.close(damage)
