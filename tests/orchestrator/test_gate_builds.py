@@ -26,6 +26,7 @@ from standins.launches import launch
 from standins.mixed_suite import library
 from standins.nights import night
 from standins.one_node import OneNode
+from standins.repository import Repository
 
 ONE_BY_ONE = ["--isolate", "--procs-per-gpu", 1, "--gpus", 1]
 #: Python without our hook stands for a C++ program that calls dlopen.
@@ -143,15 +144,25 @@ def test_which_files_are_of_the_projects_build(bench, name, is_own):
     assert is_own_code(str(bench.path / name), Project.at(str(root)), caches) is is_own
 
 
-def test_only_a_test_with_an_open_defect_records_its_launches(bench):
+def test_a_defect_stays_open_until_its_test_launches_the_kernel_cleanly(bench):
     (bench.state / "2026.4").touch()
     other = {"A.Other": launch("other")}
-    bench.gtest({"A.Faulty": [launch("faulty"), f"{OVERRUN}:faulty"], **other})
+    repo = Repository(bench)
+    repo.commit({"A.Faulty": [launch("faulty"), f"{OVERRUN}:faulty"], **other})
     command_on(bench, "submit", "suite", code=1)
     assert bench.latest("test", "launch_lists") == []
-    bench.gtest({"A.Faulty": launch("other"), **other})
+    repo.commit({"A.Faulty": launch("other"), **other})
     command_on(bench, "submit", "suite")
     assert bench.latest("test", "launch_lists") == [("A.Faulty",)]
+    (change,) = rows(bench.store, "diff")
+    assert change["status"] == "not-checked"
+    assert "faulty was not launched" in change["reason"]
+    assert bench.sql("SELECT status FROM defects") == [("open",)]
+
+    repo.commit({"A.Faulty": launch("faulty"), **other})
+    command_on(bench, "submit", "suite")
+    assert [change["status"] for change in rows(bench.store, "diff")] == ["fixed"]
+    assert bench.sql("SELECT status FROM defects") == [("fixed",)]
 
 
 def test_prune_keeps_runs_of_each_history_and_what_the_gate_compares_with(tmp_path):
