@@ -135,6 +135,11 @@ def _union(lists: Iterable[Iterable[T] | None]) -> list[T]:
     return list(dict.fromkeys(each for items in lists for each in items or ()))
 
 
+def _union_if_known(lists: Sequence[Iterable[T] | None]) -> list[T] | None:
+    """Old runs have None, which does not mean that the list was empty."""
+    return None if all(each is None for each in lists) else _union(lists)
+
+
 def _strictest(rules: Sequence[GateRules]) -> GateRules:
     strictest_first = get_args(FailOn)
     return GateRules(
@@ -197,6 +202,9 @@ def merged_row(runs: Sequence[RunRow], usual_rules: GateRules) -> RunRow:
         tools=_union(run.tools for run in runs),
         environment=_union(run.environment for run in runs),
         suppressions=list(suppressions.values()),
+        pools_kept=_union_if_known([run.pools_kept for run in runs]),
+        silenced=_union_if_known([run.silenced for run in runs]),
+        accepted_lines=_union_if_known([run.accepted_lines for run in runs]),
         timing=None,
         tuning=list(tunings.values()),
         fail_on_flaky=any(run.fail_on_flaky for run in runs),

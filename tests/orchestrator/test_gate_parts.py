@@ -269,3 +269,10 @@ def test_a_budget_counts_its_kernels_out_of_those_of_the_suite(bench):
         assert "checked 1 of at least 1 kernels" in project.submit(*flags)
         project.submit("suite", "--coverage")
         assert "checked 1 of 4 kernels" in project.submit(*flags)
+
+
+def test_a_merged_run_has_the_narrowing_settings_of_every_part(tmp_path):
+    shard(tmp_path, 1, pools_kept=[], silenced=[])
+    shard(tmp_path, 2, pools_kept=["unit"], silenced=[{"call": "cudaFree"}])
+    merge(tmp_path, code=0)
+    assert last_merge(tmp_path, "pools_kept, silenced[1].call", "runs") == [(["unit"], "cudaFree")]
