@@ -130,7 +130,8 @@ def test_a_suite_that_was_not_built_is_named_in_every_report(repo):
     bench.gtest(GOOD, "a_test")
     bench.gtest(GOOD, "b_test")
     repo.commit()
-    sweep(bench, settings=glob)
+    lenient = "fail_on_missing_suites = false\n"
+    sweep(bench, settings=lenient + glob)
     assert sweep(bench, "a_test").run.missing_suites is None
     (bench.path / "b_test").unlink()
     assert sweep(bench).code == 0
@@ -141,13 +142,15 @@ def test_a_suite_that_was_not_built_is_named_in_every_report(repo):
     strict = "fail_on_missing_suites = true\n"
     assert sweep(bench, settings=strict + glob).code == 3
     repo.commit()
-    assert sweep(bench).run.missing_suites == []
+    assert sweep(bench).run.missing_suites == ["b_test"]
+    removed = f"{strict}removed_suites = ['b_*']\n{glob}"
+    assert sweep(bench, settings=removed).run.missing_suites == []
     (bench.path / "a_test").rename(bench.path / "c_test")
     shutil.copy(bench.path / "a_test.tests", bench.path / "c_test.tests")
     for _ in range(2):
         repo.commit()
         assert sweep(bench).code == 3
-    assert sweep(bench, settings=f"{strict}removed_suites = ['a_*']\n{glob}").code == 0
+    assert sweep(bench, settings=f"{strict}removed_suites = ['a_*', 'b_*']\n{glob}").code == 0
 
 
 def test_a_red_and_a_green_shard_in_one_store_do_not_pass(repo):
