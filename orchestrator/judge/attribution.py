@@ -128,6 +128,36 @@ class Search:
         else:
             self._printed.update(_counts(result))
 
+    def clear_of_late_records(self, result: BatchResult) -> None:
+        """Clear the tests that skipped or crashed again of what preceding tests left behind.
+
+        This concerns preceding tests of another shard, or from before a `resume`. They answer for
+        their records in their own tries, of which this search knows nothing.
+        """
+        if result.request.preceding <= self._queue.work.tests.keys():
+            return
+        process = result.process
+        none_got_further = all(self._ended_as_before(*each) for each in process.tests.items())
+        own = []
+        for occurrence in process.occurrences:
+            test = occurrence.test or ""
+            names_none = not any(each in process.tests for each in occurrence.suspects)
+            if test in result.request.preceding or (not test and names_none and none_got_further):
+                continue
+            observed = process.tests.get(test)
+            may_be_theirs = self._may_be_late(occurrence) and test not in occurrence.suspects
+            if observed and may_be_theirs and self._ended_as_before(test, observed):
+                self._tests[test].cleared |= {_fingerprint(occurrence)}
+                observed.fault = None
+            else:
+                own.append(occurrence)
+        process.occurrences = own
+
+    def _ended_as_before(self, test: str, observed: Observation) -> bool:
+        """A failure does not tell, since it is also how a test ends after a fault of its own."""
+        before = {each.observed.outcome for each in self._tests[test].counted}
+        return observed.outcome in before & {Outcome.SKIPPED, Outcome.CRASHED}
+
     def _set_aside_records_of_preceding(self, result: BatchResult) -> None:
         """Those tests answer for their records in their own tries. A new record is still kept."""
         preceding = result.request.preceding

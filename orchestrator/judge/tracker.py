@@ -143,6 +143,7 @@ class Tracker:
     def on_result(self, result: BatchResult) -> None:
         process = result.process
         if process.ending is not Ending.CHANGED:
+            self.search.clear_of_late_records(result)
             self._record(result)
             self._adjust_conditions(result)
         if result.request.on_result:
