@@ -25,8 +25,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def seeds(text):
+    return range(*map(int, text.split(":", 1)))
+
+
 def pytest_addoption(parser):
-    parser.addoption("--cases", type=int, default=12, help="seeds for test_never_green.py")
+    parser.addoption(
+        "--cases",
+        type=seeds,
+        metavar="[START:]END",
+        help="the seeds of the property tests, from START or 0 up to but not including END",
+    )
 
 
 def pytest_collection_finish():

@@ -39,7 +39,7 @@ ENDS_ITS_PROCESS = {"segv": "kill -SEGV $PPID", "exit": "kill -TERM $PPID", "han
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("cases")))
+    metafunc.parametrize("seed", metafunc.config.getoption("cases") or range(12))
 
 
 @dataclass
