@@ -15,6 +15,7 @@ from typer.core import TyperGroup
 from cudasan_batch import __version__
 from cudasan_batch.orchestrator.errors import Exit
 
+from .close import close
 from .failures import CommandFailed, OutputError, guard_streams, report_failure
 from .fixing import bisect, verify
 from .imports import import_logs
@@ -92,6 +93,7 @@ for _command in (
     show,
     verify,
     bisect,
+    close,
     report,
     query,
     sql,

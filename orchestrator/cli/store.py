@@ -32,7 +32,7 @@ def merge(
         typer.Argument(
             metavar="SOURCE...",
             parser=store_directory,
-            help="Stores. Each gives its latest run, and any other shards of that run.",
+            help="Stores. Each gives its latest run, and the other jobs of its sweep.",
         ),
     ],
     commit: Annotated[str | None, typer.Option(help="Take only runs of this commit.")] = None,

@@ -102,7 +102,7 @@ def _dry_run(flags: "SweepRequest", store: "Store", format: Format) -> NoReturn:
         print_rows(column_names(ChosenTest), map(vars, tests), format)
     else:
         plan, suites, forecast = preview(request, store, flags.gpus)
-        print_rows(column_names(PlannedSuite), map(vars, suites), format)
+        print_rows(column_names(PlannedSuite), map(vars, request.secrets.masked(suites)), format)
     tell("\n".join([*(note.sentence for note in plan.notes), forecast]))
     for problem in plan.problems:
         warn(problem.sentence)

@@ -156,7 +156,7 @@ class Plan:
             self._any_selected = True
         has_test_binaries = any(group.entries and not _is_one_test(group) for _, group in selected)
         first_new = len(added.work)
-        for listing, group in self._selection.in_shard(selected):
+        for listing, group, whole in self._selection.in_shard(selected):
             _, suite = request.suites[listing.source]
             # A CTest directory's scripts and fixtures need not use the GPU if its binaries do.
             is_script = has_test_binaries and _is_one_test(group)
@@ -167,7 +167,7 @@ class Plan:
                 self._listing_problems.append(problem)
             for tool in request.tools_of(suite):
                 if tool not in group.taken_tools:
-                    self._add_group(added, listing, suite, group, tool)
+                    self._add_group(added, listing, suite, group, whole, tool)
         set_order(added.work[first_new:], request.tools)
 
     def _skip_of_unlisted(self, suite: Suite, group: Group) -> str | None:
@@ -178,15 +178,18 @@ class Plan:
         return skips[0] if skips and all(skips) else None
 
     def _add_group(
-        self, added: Planned, listing: Listing, suite: Suite, group: Group, tool: str
+        self, added: Planned, listing: Listing, suite: Suite, group: Group, whole: Group, tool: str
     ) -> None:
-        """Plan one group under one tool. The tests that are treated alike become one work."""
+        """Plan one group under one tool. The tests that are treated alike become one work.
+
+        `whole` is the group with the tests of the other shards too.
+        """
         template = self._work_without_tests(listing, suite, group, tool)
         key = template.key
         accepted_skips = replace(template, skip_accepted=True)
         is_fixture = bool(group.constraints.sets_up or group.constraints.cleans_up)
         runs_again = False
-        runnable = []
+        runnable = self._runnable(suite, whole, tool)
         tests_by_treatment: dict[Treatment, dict[str, Test]] = defaultdict(dict)
         self.size += len(group.tests)
         treatments = self._request.treatments(suite, group, tool)
@@ -200,7 +203,6 @@ class Plan:
                     added.settled.append((work, test.name, not_run))
                 continue
             self._with_tests_to_run.add(key)
-            runnable.append(test)
             if not has_result:
                 tests_by_treatment[treatment][test.name] = test
             elif is_fixture:  # The tests that are left after a `resume` need it again.
@@ -209,6 +211,16 @@ class Plan:
         for treatment, tests in tests_by_treatment.items():
             work = self._treated(template, suite, treatment)
             added.work.append(replace(work, tests=tests, unrecorded=runs_again, runnable=runnable))
+
+    def _runnable(self, suite: Suite, group: Group, tool: str) -> list[Test]:
+        variant = group.variants.get(tool)
+        treatments = self._request.treatments(suite, group, tool)
+        return [
+            test
+            for test, treatment in zip(group.tests, treatments, strict=True)
+            if not (treatment.skip or test.skip or test.broken)
+            if not variant or test.own_name in variant.names
+        ]
 
     def _why_not_run(
         self, suite: Suite, group: Group, tool: str, test: Test, treatment: Treatment
@@ -257,7 +269,9 @@ class Plan:
         return replace(
             template,
             program=replace(program, env={**program.env, **own_env}),
-            checks=replace(checks, timeout=treatment.timeout),
+            checks=replace(
+                checks, timeout=treatment.timeout, timeout_is_firm=treatment.timeout_is_firm
+            ),
             isolate=treatment.isolate or Trait.ISOLATES in traits(program.kind),
             stated_env=frozenset(stated),
             known_failure=treatment.known_failure,

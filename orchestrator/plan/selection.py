@@ -22,13 +22,16 @@ def _has_match(group: Group, glob: str) -> bool:
 
 def _with_their_fixtures(
     listed: Sequence[ListedGroup], picked: Sequence[tuple[Test, ...]]
-) -> list[ListedGroup]:
-    """Cut each group down to its picked tests, but keep the fixtures that those tests need."""
+) -> list[tuple[Listing, Group, Group]]:
+    """Cut each group down to its picked tests, but keep the fixtures that those tests need.
+
+    Each group that is kept is followed by the whole one.
+    """
     constraints = [group.constraints for _, group in listed]
     with_picked_tests = {index for index, tests in enumerate(picked) if tests}
     needed = with_fixtures(constraints, with_picked_tests)
     return [
-        (listing, replace(group, tests=picked[index] or group.tests))
+        (listing, replace(group, tests=picked[index] or group.tests), group)
         for index, (listing, group) in enumerate(listed)
         if index in needed
     ]
@@ -60,7 +63,7 @@ class Selection:
             for group in masked_groups(listing.groups, self._request.secrets)
         ]
         picked = [self._pick(listing, group) for listing, group in listed]
-        return _with_their_fixtures(listed, picked)
+        return [(listing, group) for listing, group, _ in _with_their_fixtures(listed, picked)]
 
     def _pick(self, listing: Listing, group: Group) -> tuple[Test, ...]:
         named_suites = self._request.secrets.masked(self._request.choice.only(listing.source))
@@ -95,11 +98,14 @@ class Selection:
             if not (matches(group.suite, override.suite) and _has_match(group, override.test))
         }
 
-    def in_shard(self, selected: list[ListedGroup]) -> list[ListedGroup]:
-        """Return this shard's tests, with their fixtures and whatever could not be listed."""
+    def in_shard(self, selected: list[ListedGroup]) -> list[tuple[Listing, Group, Group]]:
+        """Return this shard's tests, with their fixtures and whatever could not be listed.
+
+        Each group is followed by the whole one that it was cut from.
+        """
         shard = self._request.shard
         if not shard:
-            return selected
+            return [(listing, group, group) for listing, group in selected]
         picked = []
         for _, group in selected:
             held = (

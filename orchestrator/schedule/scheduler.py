@@ -79,7 +79,8 @@ def _start_order(batch: RunningBatch) -> Start:
     paths = files_of(work.program, tests) & work.files.keys()
     files = {path: work.files[path] for path in paths}
     checks = work.checks.under(batch.request.conditions)
-    to_run = Batch(batch.id, work.program, tests, checks, more_uuids, files, preceding=preceding)
+    positions = frozenset(index for index, test in enumerate(tests) if test.name in preceding)
+    to_run = Batch(batch.id, work.program, tests, checks, more_uuids, files, preceding=positions)
     return Start(first_gpu.id, to_run)
 
 

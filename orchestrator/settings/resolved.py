@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from cudasan_batch.orchestrator.errors import UsageError
+from cudasan_batch.workers.frameworks.registry import selects_some_tests
 from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.secrets import Secrets, is_secret
 from cudasan_batch.workers.model.test import Group
 from cudasan_batch.workers.python.programs import is_python
-from cudasan_batch.workers.sanitizer.checks import TOOLS, Checks, Option
+from cudasan_batch.workers.sanitizer.checks import NATIVE_LIMIT_FACTOR, TOOLS, Checks, Option
 from cudasan_batch.workers.sanitizer.flags import parse_options
 from cudasan_batch.workers.suites.model import Source
 
@@ -34,6 +35,8 @@ class Treatment:
     skip: str | None
     isolate: bool
     timeout: float
+    #: Whether it holds even for a test that has a longer limit of its own.
+    timeout_is_firm: bool
     #: The variables that overrides add.
     env: tuple[tuple[str, str], ...] = ()
     #: The arguments that overrides add.
@@ -184,7 +187,7 @@ class ResolvedSettings:
 
     @property
     def _partial_suites(self) -> list[str]:
-        return [each for each in self.flags.suites if "::" in each or "--gtest_filter" in each]
+        return [each for each in self.flags.suites if selects_some_tests(each)]
 
     @property
     def lists_everything(self) -> bool:
@@ -355,16 +358,16 @@ class ResolvedSettings:
         isolate = _first_set(
             *(each.isolate for each in overrides), self._most_specific(suite, tool, "isolate")
         )
-        timeout = _first_set(
+        stated = _first_set(
             self.flags.timeout,
             *(each.timeout for each in overrides),
             suite.for_tool(tool).timeout,
             suite.timeout,
-            group.timeout,
-            self.settings.for_tool(tool).timeout,
-            self.settings.timeout,
-            Checks.timeout,
         )
+        general = _first_set(
+            self.settings.for_tool(tool).timeout, self.settings.timeout, Checks.timeout
+        )
+        scaled = NATIVE_LIMIT_FACTOR * (group.timeout or 0)
         env: dict[str, str] = {}
         sanitizer_args: list[str] = []
         for override in reversed(overrides):  # The first override is applied last, so it wins.
@@ -373,7 +376,8 @@ class ResolvedSettings:
         return Treatment(
             skip=_first_set(*(each.skip for each in overrides)),
             isolate=self.flags.isolate or bool(isolate),
-            timeout=timeout,
+            timeout=stated or max(general, scaled),
+            timeout_is_firm=bool(stated or self.flags.budget),
             env=tuple(env.items()),
             sanitizer_args=tuple(sanitizer_args),
             known_failure=_first_set(*(each.known_failure for each in overrides)),

@@ -270,7 +270,7 @@ class Settings(Scope):
     fail_on_flaky: bool = False
     coverage: bool = False
     unrelated_files: tuple[str, ...] = ()
-    fail_on_missing_suites: bool = False
+    fail_on_missing_suites: bool = True
     removed_suites: tuple[str, ...] = ()
     main_branches: tuple[str, ...] = ()
     sanitizer: str | None = None

@@ -58,6 +58,13 @@ def test_the_confirming_run_has_the_tests_that_come_before(bench):
     assert not swept.results["A.Overruns"].flaky
 
 
+def test_a_shard_runs_the_earlier_test_that_another_shard_holds(bench):
+    cases = {"A.Prepares": [CLEAN, "prepare"]}
+    suite = bench.gtest(cases | {f"A.{n}": ["skip-unprepared", CLEAN] for n in range(8)})
+    shards = [submit(bench, suite, "--shard", f"{n}/2") for n in (1, 2)]
+    assert [each for shard in shards for each in shard.values()] == [PASSED] * 9
+
+
 def test_many_honest_skips_cost_a_bounded_number_of_tries(bench, monkeypatch):
     monkeypatch.setattr(order, "MIN_ALLOWANCE", 300)
     cases = {f"A.{n}": "skip no such device" for n in range(1500)}
@@ -108,8 +115,8 @@ def test_options_in_the_settings_select_and_a_stated_time_out_cuts_an_expected_f
     bench.write("cudasan.toml", "env.PYTEST_ADDOPTS = '-p no:hypothesispytest -k hangs'")
     tests = "def test_other(): pass\n@pytest.mark.xfail\n@pytest.mark.timeout(0.1)\n"
     bench.write("test_a.py", CUDA + tests + "def test_hangs(): cuda(); time.sleep(60)")
-    assert submit(bench, "test_a.py", "--timeout", "3", code=3) == {
-        "test_hangs": ("timeout", "unchecked", False, "timed out after 3 s")
+    assert submit(bench, "test_a.py", "--timeout", "1", code=3) == {
+        "test_hangs": ("timeout", "unchecked", False, "timed out after 1 s")
     }
 
 
@@ -200,7 +207,7 @@ def test_ctest_entries_run_their_own_shards_and_tell_why_they_skip(bench):
     counted = {f"A.{n}": [CLEAN, f"sh echo {n} >> ../ran"] for n in range(5)}
     suite = bench.gtest({"A.DISABLED_T": CLEAN, **counted})
     entries = [
-        f'add_test(s{n} "{suite}")\nset_tests_properties(s{n} PROPERTIES TIMEOUT 100'
+        f'add_test(s{n} "{suite}")\nset_tests_properties(s{n} PROPERTIES TIMEOUT 0.001'
         f' ENVIRONMENT "GTEST_TOTAL_SHARDS=3;GTEST_SHARD_INDEX={n}")'
         for n in (0, 1)
     ]

@@ -238,6 +238,29 @@ def test_changed_runs_the_tests_that_require_a_ctest_fixture_which_launches_the_
     assert set(project.chosen("build")) == {"up", "more", "use"}
 
 
+SHARED_FIXTURE = f"""
+import os, pytest
+
+def cue(text): os.write(int(os.environ["STANDIN_FD"]), f"{{text}}\\n".encode())
+
+@pytest.fixture(scope="module")
+def scanned(): cue("{launch("scan")}")
+
+def test_first(scanned): cue("{launch("sort")}")
+def test_second(scanned): cue("@cuda")
+"""
+
+
+def test_changed_runs_the_tests_that_share_a_pytest_fixture_which_launches_the_kernel(bench):
+    project = Project(bench)
+    project.change("tests/test_a.py", SHARED_FIXTURE)
+    project.submit("tests", "--coverage", "--procs-per-gpu=1")
+    project.change("kernels.cu", KERNELS.replace("= 2", "= 5"))
+    assert list(project.chosen("tests")) == ["tests/test_a.py::test_first"]
+    project.change_scan()
+    assert "the source of scan" in project.chosen("tests")["tests/test_a.py::test_second"]
+
+
 def test_a_budget_does_not_pass_a_change_that_it_did_not_get_through(bench):
     project = Project(bench)
     slow = [launch("scan"), "sh test ! -e slow || (touch began && sleep 600)"]

@@ -37,7 +37,8 @@ def test_an_entry_is_run_and_judged_as_its_properties_say(bench):
         """
         cue(placed "test -f cases -a $A$B = 1xy" WORKING_DIRECTORY "${CMAKE_SOURCE_DIR}"
             ENVIRONMENT "A=1x" ENVIRONMENT_MODIFICATION "B=string_append:y")
-        cue(slow "sleep 60" TIMEOUT 1)
+        cue(slow "sleep 60" TIMEOUT 0.1)
+        cue(slowed "sleep 1.2" TIMEOUT 1)
         cue(off "false" DISABLED ON)
         cue(inverted "false" WILL_FAIL ON)
         cue(not_inverted "true" WILL_FAIL ON)
@@ -48,9 +49,11 @@ def test_an_entry_is_run_and_judged_as_its_properties_say(bench):
         add_test(NAME wrapped COMMAND sh -c "exec \\"$0\\" --gtest_filter=A.Two" "${SUITE}")
         """,
     )
-    swept = sweep(bench, settings=f'[[suite]]\npath = "{build}"\nexclude_labels = ["night"]')
+    settings = f'timeout = 1\n[[suite]]\npath = "{build}"\nexclude_labels = ["night"]'
+    swept = sweep(bench, settings=settings)
     assert swept.verdicts == {
         "placed": PASSED,
+        "slowed": PASSED,
         "slow": ("timeout", "unchecked"),
         "off": ("skipped", "skipped"),
         "inverted": PASSED,

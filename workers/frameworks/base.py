@@ -13,9 +13,6 @@ from cudasan_batch.workers.python.programs import files_run_by
 #: The name of the pipe, in a process's scratch directory, that holds a byte for each test.
 TOKENS = "tokens"
 
-#: A skip's reason is cut to this many characters.
-_REASON_CHARS = 300
-
 LISTING_THREADS = min(8, usable_cores())
 
 
@@ -46,13 +43,20 @@ class NativeLimit:
 
 
 @dataclass(frozen=True, slots=True)
+class SharedFixture:
+    """The code of a fixture that several tests share begins or ends, inside one of those tests."""
+
+    begins: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Trouble:
     """The framework failed outside any test."""
 
     reason: str
 
 
-TestEvent = Started | Ended | NativeLimit | Trouble
+TestEvent = Started | Ended | NativeLimit | SharedFixture | Trouble
 
 #: Takes one line of a process's output, and returns the event that the line reports.
 EventReader = Callable[[str], TestEvent | None]
@@ -143,8 +147,8 @@ def listing_failed(status: int, output: str) -> Unlistable:
 
 
 def as_reason(lines: Sequence[str]) -> str | None:
-    """Make one short line of the message that a test skipped with."""
-    return " ".join(" ".join(lines).split())[:_REASON_CHARS] or None
+    """Make one line of the message that a test skipped with."""
+    return " ".join(" ".join(lines).split()) or None
 
 
 def with_unique_names(read: EventReader, tests: Sequence[Test]) -> EventReader:

@@ -23,6 +23,7 @@ from .base import (
     EventReader,
     Framework,
     NativeLimit,
+    SharedFixture,
     Started,
     Target,
     TestEvent,
@@ -34,6 +35,7 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 #: An event's word is followed by the test's name and perhaps a reason, as JSON strings.
 _EVENT = re.compile(rf"##cudasan## (\w+) ({_STRING})(?: ({_STRING}))?\s*$")
 _LIMIT = re.compile(r"##cudasan## limit (\d{1,9}(?:\.\d+)?)\s*$")
+_FIXTURE = re.compile(r"##cudasan## fixture (begins|ends)\s*$")
 _ENDINGS = {
     "passed": Ended(None, Outcome.PASSED),
     "flaky": Ended(None, Outcome.PASSED, failed_at_first=True),
@@ -160,6 +162,8 @@ def read_event(line: str) -> TestEvent | None:
         return None
     if limit := _LIMIT.search(line):
         return NativeLimit(float(limit[1]))
+    if fixture := _FIXTURE.search(line):
+        return SharedFixture(begins=fixture[1] == "begins")
     match = _EVENT.search(line)
     if not match:
         return None

@@ -23,8 +23,8 @@ class Batch:
     more_gpus: tuple[str, ...] = ()
     #: The files that it runs, as they were when its tests were listed.
     files: Mapping[str, FileState] = field(default_factory=dict)
-    #: Those of its tests that run only because later ones may depend on them.
-    preceding: frozenset[str] = frozenset()
+    #: The positions of the tests that run only because later ones may depend on them.
+    preceding: frozenset[int] = frozenset()
 
     @property
     def runs_past_faults(self) -> bool:

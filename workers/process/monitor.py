@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from cudasan_batch.workers.frameworks.base import Ended, NativeLimit, Started, Trouble
+from cudasan_batch.workers.frameworks.base import Ended, NativeLimit, SharedFixture, Started, Trouble
 from cudasan_batch.workers.frameworks.capabilities import FindsTestsInStacks
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Condition, Occurrence
@@ -54,6 +54,8 @@ _TOO_LITTLE_MEMORY = re.compile(
 #: How much of its output is quoted when a process starts no test.
 _QUOTED_LINES = 3
 _QUOTED_CHARS = 300
+#: A reason is cut to this length once it is masked, so that no part of a secret is left.
+_REASON_CHARS = 400
 
 
 class OutputMonitor:
@@ -84,6 +86,7 @@ class OutputMonitor:
         self._follower = Follower(self.parser, self._session)
         self._annotator = Annotator(batch)
         self._flood = FloodLimit(batch.checks)
+        self._preceding = {batch.tests[position].name for position in batch.preceding}
         self._not_started = {test.name for test in batch.tests}
         #: The names of finished tests and the occurrences that `progress` has yet to pass on.
         self._news: deque[str | Occurrence] = deque()
@@ -100,6 +103,8 @@ class OutputMonitor:
         self._since = time.monotonic()
         self._limit = self._checks.timeout
         self._spoke_of_memory = False
+        #: One shared fixture may ask for another while it is set up.
+        self._shared_fixtures_running = 0
         self._flood.reset()
 
     def progress(self) -> BatchProgress:
@@ -108,7 +113,7 @@ class OutputMonitor:
         for _ in range(len(self._news)):
             news = self._news.popleft()
             test = news if isinstance(news, str) else news.test
-            if test in self._batch.preceding:
+            if test in self._preceding:
                 continue
             if isinstance(news, str):
                 progress.finished[news] = self.result.tests[news]
@@ -130,6 +135,8 @@ class OutputMonitor:
                 self._end_test(running, ended)
             case NativeLimit(seconds) if running and not self._checks.timeout_is_firm:
                 self._limit = max(self._limit, NATIVE_LIMIT_FACTOR * seconds)
+            case SharedFixture(begins):
+                self._shared_fixtures_running += 1 if begins else -1
             case Trouble(reason) if not running:
                 self.result.outside.outcome = Outcome.FAILED
                 self.result.outside.reason = reason
@@ -162,7 +169,7 @@ class OutputMonitor:
             observed.ended_early = ended.ended_early
             observed.skipped_by_mark = ended.skipped_by_mark
             observed.failed_at_first = ended.failed_at_first
-            observed.reason = ended.reason and self.secrets.mask(ended.reason)
+            observed.reason = ended.reason and self.secrets.mask(ended.reason)[:_REASON_CHARS]
             observed.seconds = time.monotonic() - self._since
             self._news.append(test)
         self._follower.end_all()
@@ -227,6 +234,8 @@ class OutputMonitor:
     def launch(self, launch: Launch, place: str | None) -> None:
         if self._checks.records_launches and not self._ignoring:
             self._follower.add_launch(launch, place)
+            if place and self._shared_fixtures_running > 0:  # It is for other tests too.
+                self._follower.add_launch(launch, None)
 
     def notice(self, notice: Notice, text: str, place: str | None) -> None:
         if self._ignoring:

@@ -214,6 +214,19 @@ class Runner(Collector):
         _write(f"##cudasan## limit {settings.timeout:f}")
         return True
 
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Iterator[None]:
+        """Mark the setup and the teardown of each fixture that outlives a test."""
+        if fixturedef.scope == "function":
+            yield
+            return
+        # Finalizers run in reverse order, so these two surround the fixture's own.
+        fixturedef.addfinalizer(lambda: _write("##cudasan## fixture ends"))
+        _write("##cudasan## fixture begins")
+        yield
+        _write("##cudasan## fixture ends")
+        fixturedef.addfinalizer(lambda: _write("##cudasan## fixture begins"))
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: Any) -> bool | None:
         options = session.config.option
