@@ -68,7 +68,7 @@ for case in sys.argv[1:] or CASES:
             while written < size:
                 written += log.write(next(pieces))
                 count += 1
-        cost = measure(bench, "import", "big.log")
+        cost = measure(bench, "import", "big.log", code=None)
         assert bench.sql("SELECT count(*), sum(occurrences) FROM findings") == [(defects, count)]
         print(
             f"{case}: {written / 1e6:,.0f} MB and {count:,} records in {cost.seconds:.1f} s:"

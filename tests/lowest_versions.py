@@ -36,7 +36,7 @@ def test_a_sweep_on_ray_and_every_kind_of_query(bench):
 
     command(store, "sql", "FROM results", "--output", bench.path / "results.parquet")
     assert pyarrow.parquet.read_table(bench.path / "results.parquet").num_rows == 12
-    command(store, "import", DATA / "recordings/2025.3/memcheck.leak.log")
+    command(store, "import", DATA / "recordings/2025.3/memcheck.leak.log", code=1)
     assert connect(store).sql("SELECT count(*) FROM runs").fetchall() == [(3,)]
     command(store, "prune", "--keep", "1", "--runs", "--yes")
     assert len(rows(store, "runs")) == 1

@@ -32,7 +32,10 @@ def import_logs(
     store: StorePath = DEFAULT_STORE,
     format: OutputFormat = Format.TABLE,
 ) -> None:
-    """Store existing text logs or XML reports as one run."""
+    """Store existing text logs or XML reports as one run.
+
+    It exits as submit does.
+    """
     from cudasan_batch.orchestrator.runs import storing
     from cudasan_batch.orchestrator.runs.imports import first_row, store_logs
     from cudasan_batch.orchestrator.runs.log_files import read_logs
@@ -43,7 +46,7 @@ def import_logs(
     logs = read_logs(files, settings, warn)
     storing.prepare(store)
     run = store_logs(store, logs, run, settings, suite, tool)
-    code = Exit(run.exit_code or 0) if fail_on else Exit.OK
+    code = Exit(run.exit_code or 0)
     failure = storing.upload(store, run.run_id)
     if failure:
         tell(f"error: {failure}")

@@ -109,7 +109,7 @@ def test_show_and_diff(bench):
         ("c2", log),
         ("c3", log),
     ]:
-        bench.run("import", "-", "--commit", commit, input=text)
+        bench.run("import", "-", "--commit", commit, input=text, code=1 if text == log else 0)
     third, second, first = (row["run_id"] for row in bench.json("runs"))
     (row,) = bench.json("diff")
     assert (row["status"], row["first_run"]) == ("persisting", second)
@@ -138,7 +138,7 @@ def test_import_takes_directories_gzip_and_xml_as_one_run(bench):
     (bench.path / "logs/race.xml.gz").write_bytes(
         gzip.compress((RECORDINGS / "racecheck.gtest.xml").read_bytes())
     )
-    assert "skipped logs/notes.txt" in bench.run("import", "logs", "--label", "old")[1]
+    assert "skipped logs/notes.txt" in bench.run("import", "logs", "--label", "old", code=1)[1]
     assert bench.latest("label, source, status", "runs") == [("old", "import", "finished")]
     assert bench.latest("tool, suite, test, line, attribution", "findings") == [
         ("initcheck", "rés umé", "Buffers.Uninitialized", 6, "stream"),
@@ -174,7 +174,7 @@ def test_prune_shows_before_it_removes(bench):
 def test_commands_that_need_no_ray_do_not_import_it(bench):
     bench.script("check", "")
     commands = [
-        ["import", str(RECORDINGS / "memcheck.leak.log")],
+        ["import", str(RECORDINGS / "memcheck.clean.log")],
         ["runs"],
         ["summary"],
         ["diff"],

@@ -96,7 +96,7 @@ def test_imports_are_judged_alike(bench, name, ending, settings, code):
     text = re.sub("## (passed|failed)", f"## {ending}", recorded(name))
     text += "========= ERROR SUMMARY: 3 errors\n" * ("SUMMARY" not in text)
     log, config = bench.write("night.log", text), bench.write("cudasan.toml", settings)
-    command(bench.store, "import", log, "--config", config)
+    command(bench.store, "import", log, "--config", config, code=code)
     assert bench.latest("exit_code", "runs") == [(code,)]
     assert bench.latest("count(*)", "findings") == [(code,)]
     assert code or bench.latest("verdict, complete", "results") == [("clean", True)]

@@ -31,9 +31,7 @@ NOT_FOUND = "run.sh: line 3: compute-sanitizer: command not found\n"
 
 def imported(bench, *arguments, code):
     """Returns standard output and standard error."""
-    printed = command_on(bench, "import", *arguments, code=code if "--fail-on" in arguments else 0)
-    assert bench.latest("exit_code", "runs") == [(code,)]
-    return printed
+    return command_on(bench, "import", *arguments, code=code)
 
 
 def statuses(bench):

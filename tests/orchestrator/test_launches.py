@@ -222,7 +222,7 @@ def test_import_reads_launches(tmp_path):
 def test_launches_in_a_summary_hide_no_missing_record(tmp_path, ending):
     launches = (MORE / "memcheck.launches.log").read_text().rpartition("=========")[0]
     (tmp_path / "a.log").write_text(launches + prefixed(*ending))
-    command(tmp_path, "import", tmp_path / "a.log")
+    command(tmp_path, "import", tmp_path / "a.log", code=3)
     assert rows(tmp_path, "sql", "SELECT exit_code FROM runs") == [{"exit_code": 3}]
     assert rows(tmp_path, "sql", "SELECT DISTINCT checked FROM launches") == [{"checked": False}]
 

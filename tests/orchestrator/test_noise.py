@@ -71,7 +71,7 @@ def test_defects_in_closed_libraries_are_apart_and_one_rule_accepts_them(bench):
     closed = (DATA / "wild-logs/leaks-two-line-frames.log").read_text().split("========= \n")[0]
     own = (DATA / "recordings/2025.3/memcheck.global_write.log").read_text()
     log = bench.write("night.log", f"{closed}========= \n{own}")
-    command(bench.store, "import", log)
+    command(bench.store, "import", log, code=1)
     assert [each["nvidia_library"] for each in rows(bench.store, "summary")] == [None, "libcublas"]
     command(bench.store, "report", "--markdown", bench.path / "report.md")
     for text in command(bench.store, "summary")[0], (bench.path / "report.md").read_text():
@@ -79,7 +79,7 @@ def test_defects_in_closed_libraries_are_apart_and_one_rule_accepts_them(bench):
         assert "invalid-access" in before and "open_backend" in after
     assert bench.latest("len(failing)", "runs") == [(2,)]
     config = bench.write("cudasan.toml", "[[suppress]]\nnvidia_library = '*'\nreason = 'theirs'")
-    command(bench.store, "import", log, "--config", config)
+    command(bench.store, "import", log, "--config", config, code=1)
     assert bench.latest("kind, suppressed_by", "findings") == [
         ("invalid-access", None),
         ("leak", "nvidia_library=*"),

@@ -49,7 +49,9 @@ def of_findings(store, *findings, **run):
     ids=lambda patterns: patterns[-1],
 )
 def test_every_recording_and_wild_log_meets_githubs_rules(tmp_path, patterns):
-    command(tmp_path, "import", *(path for each in patterns for path in sorted(DATA.glob(each))))
+    command(
+        tmp_path, "import", *(path for each in patterns for path in sorted(DATA.glob(each))), code=1
+    )
     found = by_fingerprint(written(tmp_path))
     stored = connect(tmp_path).sql("FROM findings").to_arrow_table().to_pylist()
     assert found.keys() == {row["fingerprint"] for row in stored} != set()

@@ -60,7 +60,7 @@ def test_an_imported_log_is_stored_without_them(bench):
     bench.write("cudasan.toml", SETTINGS + 'racecheck.env = {API_KEY = "hunter2-of-a-tool"}')
     log = (DATA / "recordings" / "2025.3" / "racecheck.gtest.log").read_text()
     bench.write("job.log", f"visible hunter2-inherited hunter2-stated hunter2-of-a-tool\n{log}")
-    command_on(bench, "import", "job.log")
+    command_on(bench, "import", "job.log", code=1)
     text = everything(bench)
     assert "hunter2" not in text and f"visible *** *** ***\n{log}" in text
 

@@ -68,7 +68,7 @@ def test_an_import_is_judged_as_a_sweep_is(bench, steps, tool, settings, verdict
     swept = sweep(bench, suite, tools=[tool], settings=settings)
     (row,) = swept.rows
     log = bench.store / row.log
-    command(bench.store, "import", log, "--config", bench.path / "cudasan.toml")
+    command(bench.store, "import", log, "--config", bench.path / "cudasan.toml", code=code)
     assert (row.verdict, swept.code) == (verdict, code)
     assert bench.latest("verdict, checked", "results") == [(verdict, row.checked)]
     assert bench.latest("exit_code", "runs") == [(code,)]
@@ -146,7 +146,8 @@ def test_when_every_test_leaks_none_is_clean(bench):
 def test_an_imported_leak_of_no_known_test_leaves_none_clean(bench):
     lines = (DATA / "recordings/2025.3/memcheck.leak.log").read_text().splitlines(True)
     tests = "".join(f"[ RUN      ] A.{n}\n[       OK ] A.{n} (0 ms)\n" for n in range(2))
-    command(bench.store, "import", bench.write("a.log", lines[0] + tests + "".join(lines[1:])))
+    log = bench.write("a.log", lines[0] + tests + "".join(lines[1:]))
+    command(bench.store, "import", log, code=1)
     assert bench.latest("verdict", "results") == [("findings",)] * 2
 
 

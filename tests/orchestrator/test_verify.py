@@ -326,7 +326,7 @@ def test_a_merged_run_leads_to_the_suites_of_all_its_parts(bench):
 def test_an_imported_defect_is_sought_in_the_suite_that_is_named(bench):
     log = (DATA / "recordings" / "2025.3" / "memcheck.global_write.log").read_text()
     log = log.replace("SANITIZER\n", "SANITIZER\n[ RUN      ] A.T\n", 1)
-    command_on(bench, "import", bench.write("old.log", log))
+    command_on(bench, "import", bench.write("old.log", log), code=1)
     fingerprint = rows(bench.store, "summary")[0]["fingerprint"]
     assert "name it after the fingerprint" in verify(bench, fingerprint, CANNOT_TELL)["reasons"][0]
     verify(bench, fingerprint, STILL_THERE, bench.gtest({"A.T": OVERRUN}))

@@ -95,7 +95,7 @@ def converted(table, stored):
 @pytest.mark.parametrize("suffix", ["log", "xml"])
 def test_todays_record_and_fingerprint_follow_from_what_was_stored(tmp_path, suffix):
     logs = sorted((DATA / "recordings/2025.3").glob(f"*.{suffix}"))
-    command(tmp_path, "import", *logs)
+    command(tmp_path, "import", *logs, code=1)
     today = connect(tmp_path).sql("FROM findings").to_arrow_table().to_pylist()
     assert {"race", "api-error", "leak", "barrier"} <= {row["kind"] for row in today}
 

@@ -42,7 +42,7 @@ LOST = "its node was lost"
 
 def recorded(scratch):
     """One finding of each log."""
-    command(scratch, "import", *(DATA / name for name in LOGS.values()))
+    command(scratch, "import", *(DATA / name for name in LOGS.values()), code=1)
     rows = connect(scratch).sql("FROM findings ORDER BY nvidia_library DESC NULLS FIRST")
     findings = [from_plain(FindingRow, row) for row in rows.to_arrow_table().to_pylist()]
     return {

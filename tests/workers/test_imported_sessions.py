@@ -56,7 +56,7 @@ def test_a_test_that_ran_both_ways_is_checked():
 def test_a_native_test_is_stored_under_the_logs_tool_and_owns_no_finding(bench):
     summary = prefixed("RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)")
     bench.write("job.log", BANNER + RACE + summary + gtest("A.After"))
-    bench.run("import", "job.log")
+    bench.run("import", "job.log", code=1)
     assert bench.latest("tool, test, verdict, complete", "results") == [
         ("racecheck", "A.After", "unchecked", False),
         ("racecheck", "job", "findings", True),

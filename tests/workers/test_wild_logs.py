@@ -12,6 +12,7 @@ from standins.logs import findings, occurrences, prefixed, sessions, verdict
 MORE = DATA / "wild-logs/more"
 ANSWERS = json.loads((MORE / "expected.json").read_text())
 READABLE = [name for name, answer in ANSWERS.items() if not answer.get("refused")]
+EXIT_CODES = {"clean": 0, "findings": 1, "unchecked": 3}
 FORMATS = {
     "suppressions-as-report.xml": "a suppression file",
     "notebook.ipynb": "a Jupyter notebook",
@@ -24,7 +25,7 @@ def test_every_log_has_an_answer():
 
 @pytest.mark.parametrize("name", READABLE)
 def test_a_log_gives_its_answer(bench, name):
-    command(bench.store, "import", MORE / name)
+    command(bench.store, "import", MORE / name, code=EXIT_CODES[ANSWERS[name]["verdict"]])
     tests, verdicts, complete = zip(
         *bench.latest("test, verdict, complete", "results"), strict=True
     )
