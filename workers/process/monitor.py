@@ -10,7 +10,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from cudasan_batch.workers.frameworks.base import Ended, NativeLimit, SharedFixture, Started, Trouble
+from cudasan_batch.workers.frameworks.base import (
+    Ended,
+    NativeLimit,
+    SharedFixture,
+    Started,
+    Trouble,
+)
 from cudasan_batch.workers.frameworks.capabilities import FindsTestsInStacks
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Condition, Occurrence
