@@ -19,6 +19,10 @@ jobs:
       RAY_AUTH_MODE: token
     steps:
       - uses: actions/checkout@v5
+        with:
+          # All commits, without their files, so that a force push cannot make a defect known.
+          fetch-depth: 0
+          filter: blob:none
       - name: Build the tests
         run: |
           cmake -B build -DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_CUDA_FLAGS=-lineinfo

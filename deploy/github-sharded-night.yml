@@ -26,6 +26,10 @@ jobs:
       SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
     steps:
       - uses: actions/checkout@v5
+        with:
+          # All commits, without their files, so that a force push cannot make a defect known.
+          fetch-depth: 0
+          filter: blob:none
       - name: Build the tests
         run: |
           cmake -B build -DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_CUDA_FLAGS=-lineinfo
@@ -51,6 +55,10 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v5
+        with:
+          # All commits, without their files, so that a force push cannot make a defect known.
+          fetch-depth: 0
+          filter: blob:none
       - uses: aws-actions/configure-aws-credentials@v5
         with:
           role-to-assume: ${{ vars.CUDASAN_WRITE_ROLE }}

@@ -19,6 +19,7 @@ from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.files import store_directory
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.queries.store.transfer import upload_was_begun
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.errors import NotFound, OptionError
 
@@ -72,9 +73,9 @@ def _open(store: Path, on_event: Listener) -> Store:
 
 
 def _upload_and_return(
-    store: Path, run_id: str, code: Exit, resources: Resources, on_event: Listener
+    store: Path, run_id: str, code: Exit, on_event: Listener, *, upload: bool
 ) -> RunResult:
-    failure = storing.upload(store, run_id) if resources.upload else None
+    failure = storing.upload(store, run_id) if upload else None
     if failure:
         on_event(Incident(failure))
         code = storing.exit_after_failed_upload(code)
@@ -120,7 +121,7 @@ def run_sweep(
     with closing(begin_run(store, resolved, run)) as writer:
         until = Stop(request.max_duration, stop)
         code = Sweep(writer, resolved, placement, on_event, until).run()
-    return _upload_and_return(store, writer.run.run_id, code, request, on_event)
+    return _upload_and_return(store, writer.run.run_id, code, on_event, upload=request.upload)
 
 
 @_usage_errors()
@@ -134,14 +135,16 @@ def resume_sweep(
     """Run what a run still lacks. For a run that has finished, only return its result."""
     store = store_directory(store)
     stored = _open(store, on_event).run(run)
+    directory = store.absolute() / "runs" / stored.run_id
     if stored.status == "finished":
         code = Exit.UNCHECKED if stored.exit_code is None else Exit(stored.exit_code)
-        return _upload_and_return(store, stored.run_id, code, resources, on_event)
-    directory = store.absolute() / "runs" / stored.run_id
+        upload = resources.upload and upload_was_begun(directory)
+        return _upload_and_return(store, stored.run_id, code, on_event, upload=upload)
     plan = read_plan(directory)
     resolved = ResolvedSettings.from_json(plan.request)
     placement = _placement(resolved, resources)
     until = Stop(resources.max_duration, stop)
     with closing(RunWriter.reopen(directory, resolved.secrets)) as writer:
         code = Sweep(writer, resolved, placement, on_event, until, plan).run()
-    return _upload_and_return(store, stored.run_id, code, resources, on_event)
+    upload = resources.upload and resolved.flags.upload
+    return _upload_and_return(store, stored.run_id, code, on_event, upload=upload)

@@ -76,7 +76,7 @@ def _on_this_machine(setup: Setup, stated_sanitizer: str | None, limit: int | No
         path = locate(stated_sanitizer, os.environ)
         sanitizer = describe([path], os.environ)
         for checks in setup.checks:
-            sanitizer.flags(checks)  # This raises if the release lacks an option.
+            sanitizer.require_support(checks)
     except SanitizerError as error:
         if stated_sanitizer and not path:
             raise UsageError(str(error)) from None

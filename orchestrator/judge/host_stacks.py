@@ -39,7 +39,7 @@ def _selections(process: ProcessResult, started: list[str]) -> list[list[str]]:
     """Return the tests of each repeat to try. Those that printed a record may do by themselves."""
     printing = {each.test for each in process.occurrences}
     selections = [started] * _TRIES
-    if not (process.flooded or None in printing or printing == set(started)):
+    if not process.flooded and printing < set(started):
         selections.insert(0, [test for test in started if test in printing])
     return selections
 

@@ -293,8 +293,12 @@ def most_severe(rows: Sequence[ResultRow]) -> ResultRow:
     ended_early = any(row.ended_early for row in rows)
     # History follows a defect on the GPU model that showed it.
     with_findings = next((row for row in rows if row.verdict == Verdict.FINDINGS), worst)
+    # One job's accepted failure must not excuse what went wrong in another.
+    troubled = [row for row in rows if row.fails_run or not row.checked] or [worst]
     return replace(
         worst,
+        own_failure=all(row.own_failure for row in troubled),
+        known_failure=worst.known_failure if all(row.known_failure for row in troubled) else None,
         verdict=verdict,
         complete=complete,
         ended_early=ended_early,

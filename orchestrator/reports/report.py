@@ -138,6 +138,7 @@ class Report:
         return [
             *sentences.left_out(self.run),
             *sentences.passed_over(self.unsuppressed_defects),
+            *sentences.still_open(self.unseen_defects),
             *sentences.excused(self.to_look_at["excused"]),
             *sentences.flaky(self.to_look_at["flaky"]),
         ]

@@ -78,6 +78,13 @@ def passed_over(defects: Sequence[Defect]) -> Iterator[str]:
             yield f"{_were(number, noun)} passed over"
 
 
+def still_open(unseen: Sequence[Defect]) -> Iterator[str]:
+    """Tell of the earlier defects that a run neither showed nor proved to be fixed."""
+    number = sum(each.status is Status.NOT_CHECKED and not each.suppressed_by for each in unseen)
+    if number:
+        yield f"{_were(number, 'earlier defect')} not shown to be fixed"
+
+
 # Warnings and problems.
 
 
@@ -139,25 +146,24 @@ def _other_run_warnings(store: Store, run: RunRow) -> Iterator[str]:
 
 def _baseline_warnings(store: Store, run: RunRow) -> Iterator[str]:
     if run.git_dirty and has_main_history(store, run):
-        yield "Tracked files differed from the commit, so this run changes no defect's status."
+        cause = "Tracked files differed from the commit"
+        if run.untracked_sources:
+            cause = f"Git does not track {listed(run.untracked_sources, EXAMPLES_SHOWN)}"
+        yield f"{cause}, so this run changes no defect's status."
     fails_on_new = run.gate is not None and run.gate.fail_on == "new"
-    if not fails_on_new or run.baseline:
+    if not (fails_on_new and run.failing) or run.baseline or base_runs(store, run):
         return
     label = "with this label " if run.label else ""
-    if run.failing and not base_runs(store, run):
-        base = run.against or "a commit that this one builds on"
-        yield f"The store has no run {label}of {base}, so every defect counts as new."
-    elif run.on_main is False and not run.against and not has_main_history(store, run):
-        yield (
-            f"The store has no run {label}of a main branch ({', '.join(run.main_branches or ())}),"
-            " so a defect that an earlier commit of any branch had counts as known."
-        )
+    base = run.against or "a commit that this one builds on"
+    if run.on_main is False and not run.against and not has_main_history(store, run):
+        base = f"a main branch (main_branches has {', '.join(run.main_branches or ())})"
+    yield f"The store has no run {label}of {base}, so every defect counts as new."
 
 
 def _upload_warnings(store: Store, run: RunRow) -> Iterator[str]:
     if store.bucket and awaits_upload(store.path / "runs" / run.run_id):
-        url = shlex.quote(store.bucket.url)
-        yield f"This run is on this machine alone. `cudasan-batch upload --store {url}` sends it."
+        command = f"cudasan-batch upload {run.run_id} --store {shlex.quote(store.bucket.url)}"
+        yield f"This run is on this machine alone. `{command}` sends it."
 
 
 def problems(run: RunRow) -> list[str]:

@@ -96,6 +96,7 @@ def _facts(defect: Defect) -> dict[str, str]:
         "seen after": defect.after_fault and f"the fault {defect.after_fault}: fix that first",
         "may be false": _known_false_report(defect),
         "status": defect.state or "seen on no main branch",
+        "closed because": defect.closed_reason,
         "not checked": defect.not_checked,
         "suppressed by": defect.suppressed_by,
         "brought by": brought_by(defect),
@@ -290,4 +291,5 @@ def as_row(report: DefectReport) -> Row:
         "issue": defect.issue,
         "bisection": asdict(defect.bisection) if defect.bisection else None,
         "known_false_report": _known_false_report(defect),
+        "closed_reason": defect.closed_reason,
     }

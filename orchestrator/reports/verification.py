@@ -56,6 +56,8 @@ def _gone(verifier: Verifier, result: Verification) -> Iterator[str]:
             f"It is expected to show in {verifier.rate:.0%} of tries, so the chance that it was"
             f" only missed is {max(verifier.chance_of_a_miss, _SMALLEST_CHANCE):.1%} at most."
         )
+    if result.launches_unknown:
+        yield "This sanitizer is too old to tell whether the kernel is still launched."
     untried = sorted(set(verifier.defect.gpus or ()) - result.gpus)
     if untried:
         yield f"It also showed on {', '.join(untried)}, which was not tried."

@@ -8,7 +8,7 @@ from cudasan_batch.orchestrator.plan.work import SuiteKey
 from cudasan_batch.orchestrator.settings.rules import unused_notes
 from cudasan_batch.orchestrator.settings.schema import Expect, Settings
 from cudasan_batch.queries.store.errors import WriteError
-from cudasan_batch.queries.store.records import GateRules, RunRow, SuppressionUse
+from cudasan_batch.queries.store.records import GateRules, RunRow, SilenceRule, SuppressionUse
 from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.note import Note, NoteKind
 
@@ -51,6 +51,13 @@ def gate_rules(settings: Settings, fail_on: str) -> GateRules:
         fail_on_missing_suites=settings.fail_on_missing_suites,
         removed_suites=list(settings.removed_suites),
     )
+
+
+def stated_silences(settings: Settings) -> list[SilenceRule]:
+    return [
+        SilenceRule(call=rule.call, error=rule.pattern.error, library=rule.library)
+        for rule in settings.silence
+    ]
 
 
 def conclude(run: RunRow, facts: RunFacts, history: History) -> RunRow:

@@ -23,6 +23,7 @@ from cudasan_batch.workers.model.attempt import Attempt, Observation, ProcessInf
 from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.launches import Launched, Launches
 from cudasan_batch.workers.model.note import Note, NoteKind
+from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.process.follower import Session
 from cudasan_batch.workers.sanitizer.checks import Checks
@@ -30,7 +31,7 @@ from cudasan_batch.workers.sanitizer.notices import Notice
 
 from .ci_run import current_ci_run
 from .comparison import History
-from .conclusion import RunFacts, conclude, gate_rules
+from .conclusion import RunFacts, conclude, gate_rules, stated_silences
 from .log_files import LogFiles
 from .provenance import repository_root, with_provenance
 from .rows import LaunchRows, finding_row, folded, result_row
@@ -164,6 +165,7 @@ def first_row(
         git_branch=branch,
         main_branches=list(settings.main_branches) or None,
         root=root,
+        silenced=stated_silences(settings),
         gate=gate_rules(settings, fail_on or settings.fail_on),
     )
     return _placed_in_history(run, Git(root))
@@ -178,7 +180,7 @@ def store_logs(
     tool: str | None,
 ) -> RunRow:
     """Store the logs as one run, and return that run with its verdict."""
-    writer = RunWriter.create(store, run)
+    writer = RunWriter.create(store, run, Secrets(os.environ, *settings.environments))
     imported = Imported(settings)
     notes = []
     for name, log in files.logs:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from cudasan_batch.orchestrator.judge.gate import Tally
+from cudasan_batch.orchestrator.settings.suite_choice import leads_to_a_file
 from cudasan_batch.queries.history.branches import same_revision
 from cudasan_batch.queries.history.narrowing import narrower
 from cudasan_batch.queries.read.baseline import Baseline, ComparedTests
@@ -38,7 +39,8 @@ def less_checking(
     if expects_every_suite:
         had = [(suite, binding) for tool, suite, binding in earlier if tool in (run.tools or ())]
         owed = {suite for suite, binding in had if binding} | _still_owed(run, baseline)
-        missing = owed - tally.suites
+        if not any(_chose_other_suites(run, last) for last in baseline.last_runs.values()):
+            missing = owed - tally.suites
         gone = missing | ({suite for suite, _ in had} - tally.suites)
         if gone:
             notes.append(Note(NoteKind.SUITES_GONE, names=sorted(gone)))
@@ -52,6 +54,18 @@ def less_checking(
         examples = kernels[:EXAMPLES_SHOWN]
         notes.append(Note(NoteKind.FEWER_KERNELS, names=examples, number=len(kernels)))
     return LessChecking(notes=notes, missing_suites=missing)
+
+
+def _chose_other_suites(run: RunRow, last: RunRow) -> bool:
+    """Tell whether the command line has dropped a suite that it could still have named.
+
+    A shell's glob also drops a program that was not built, and that is no choice.
+    """
+    if not (run.submitted and last.submitted):
+        return False
+    dropped = set(last.submitted.suites) - set(run.submitted.suites)
+    directories = {run.submitted.cwd, last.submitted.cwd}
+    return any(leads_to_a_file(argument, cwd) for argument in dropped for cwd in directories)
 
 
 def _still_owed(run: RunRow, baseline: Baseline) -> set[str]:

@@ -71,7 +71,9 @@ def find_parts(sources: Sequence[Store], destination: Store, wanted: Wanted) -> 
         objection = _objection_to(job.run, candidates, used)
         if not objection:
             jobs.append(job)
-        elif job.run.run_id not in settled or _is_last_in_its_store(job, candidates):
+            continue
+        is_settled = job.run.run_id in settled or _is_earlier_whole_pass(job.run, candidates)
+        if not is_settled or _is_last_in_its_store(job, candidates):
             notes.append(Note(objection, job.run.run_id, detail=job_name(job.run)))
 
     tries = [*_tries_on_same_build(jobs), *_last_red_merge(destination, merges, jobs, wanted)]
@@ -166,6 +168,13 @@ def _is_of_earlier_sweep(merge: RunRow, jobs: Sequence[JobRun]) -> bool:
         if merged_tries and _passed(merged_tries[0]):
             return True
     return False
+
+
+def _is_earlier_whole_pass(run: RunRow, jobs: Sequence[JobRun]) -> bool:
+    """Tell whether a run was a sweep of its own, whose tools later jobs have all used again."""
+    later = [job.run for job in jobs if job.run.run_id > run.run_id]
+    later_tools = {tool for each in later for tool in each.tools or ()}
+    return _passed(run) and not run.filter and later_tools.issuperset(run.tools or ())
 
 
 def _objection_to(run: RunRow, oldest_first: Sequence[JobRun], used: set[str]) -> NoteKind | None:

@@ -205,6 +205,7 @@ def merged_row(runs: Sequence[RunRow], usual_rules: GateRules) -> RunRow:
         pools_kept=_union_if_known([run.pools_kept for run in runs]),
         silenced=_union_if_known([run.silenced for run in runs]),
         accepted_lines=_union_if_known([run.accepted_lines for run in runs]),
+        failed_before=_union_if_known([run.failed_before for run in runs]),
         timing=None,
         tuning=list(tunings.values()),
         fail_on_flaky=any(run.fail_on_flaky for run in runs),

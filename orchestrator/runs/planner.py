@@ -88,8 +88,8 @@ class Planner:
     def take(self, lister: Lister, wait: float = 0) -> list[SuiteQueue]:
         """Return a queue for each piece of work that has become ready since the last call."""
         queues = self._take(lister, wait)
-        for queue in queues:
-            record_launches(queue, self._open_defects.result())
+        if queues:
+            record_launches(queues, self._open_defects.result())
         return queues
 
     def _take(self, lister: Lister, wait: float) -> list[SuiteQueue]:

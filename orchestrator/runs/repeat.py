@@ -9,10 +9,10 @@ from cudasan_batch.workers.frameworks.ctest import ctest_repeat
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import ProcessInfo
 from cudasan_batch.workers.model.invocation import Invocation, Variable
+from cudasan_batch.workers.model.library_filters import EXCLUSIONS
 from cudasan_batch.workers.model.secrets import Secrets, is_secret, reference_to
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.node.masking import secrets_of
-from cudasan_batch.workers.python.library_kernels import EXCLUSIONS
 from cudasan_batch.workers.suites.masking import as_listed
 
 #: CTest goes back through CUB's wrapper, which this variable would have start a second sanitizer.

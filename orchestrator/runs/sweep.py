@@ -20,7 +20,7 @@ from cudasan_batch.orchestrator.execute.turns import Turns
 from cudasan_batch.orchestrator.schedule.scheduler import Scheduler
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import RunRow, SilenceRule, Verdict
+from cudasan_batch.queries.store.records import RunRow, Verdict
 from cudasan_batch.queries.store.writer import RunWriter, utc_now
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.note import Note, NoteKind
@@ -28,7 +28,7 @@ from cudasan_batch.workers.model.secrets import MASK, is_secret
 
 from .ci_run import current_ci_run
 from .comparison import History
-from .conclusion import RunFacts, conclude, gate_rules
+from .conclusion import RunFacts, conclude, gate_rules, stated_silences
 from .loop import EarlyEnd, Loop, SweepState
 from .planner import Planner, StoredPlan
 from .progress import Timekeeper
@@ -64,10 +64,7 @@ def first_row(request: ResolvedSettings) -> RunRow:
         submitted=submitted(request),
         coverage=request.coverage,
         environment=_recorded_environment(request.settings.record_env),
-        silenced=[
-            SilenceRule(call=rule.call, error=rule.pattern.error, library=rule.library)
-            for rule in request.settings.silence
-        ],
+        silenced=stated_silences(request.settings),
     )
 
 

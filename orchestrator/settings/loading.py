@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from cudasan_batch.orchestrator.errors import UsageError
+from cudasan_batch.queries.store.location import up_to_repository_root
 
 from .schema import Settings
 
@@ -207,10 +208,8 @@ def find_settings(stated: Path | None, start: Path | None = None) -> SettingsFil
     start = start or Path.cwd()
     if stated:
         return _load(start / stated)
-    for directory in (start, *start.parents):
+    for directory in up_to_repository_root(start):
         path = _settings_in(directory)
         if path:
             return _load(path)
-        if (directory / ".git").exists():
-            break
     return SettingsFile(str(start / OWN_FILE))

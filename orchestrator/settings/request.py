@@ -97,6 +97,7 @@ class SweepRequest(Resources):
     def to_json(self) -> dict[str, Any]:
         """Return the fields that a resumed run keeps. Its plan holds the settings themselves."""
         given_anew = {"store", "config", *(each.name for each in fields(Resources))}
+        given_anew.remove("upload")  # A run that began with --no-upload stays on its machine.
         return {name: value for name, value in asdict(self).items() if name not in given_anew}
 
     def options_to_repeat(self) -> list[str]:

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.workers.frameworks.registry import selects_some_tests
+from cudasan_batch.workers.frameworks.registry import runs_python, selects_some_tests
 from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.secrets import Secrets, is_secret
 from cudasan_batch.workers.model.test import Group
-from cudasan_batch.workers.python.programs import is_python
 from cudasan_batch.workers.sanitizer.checks import NATIVE_LIMIT_FACTOR, TOOLS, Checks, Option
 from cudasan_batch.workers.sanitizer.flags import parse_options
 from cudasan_batch.workers.suites.model import Source
@@ -315,7 +314,7 @@ class ResolvedSettings:
         """Return `checks`, with what is known only once the suite has been listed."""
         return replace(
             self.checks(suite, tool, overriding),
-            python=bool(group.program.argv) and is_python(group.program.argv),
+            python=runs_python(group.program),
             suppressed=self.suppressions.patterns_in(group.suite),
             expected=expected_in(self.settings.expect, group.suite),
         )

@@ -138,7 +138,14 @@ def _has_another_meaning(argument: str, cwd: str) -> bool:
     """Tell whether an argument is a path, a node id, a command or a glob."""
     if argument.startswith(("/", "./", "../", "~/")) or "::" in argument:
         return True
-    return _is_command(argument, cwd) or bool(glob.glob(argument, root_dir=cwd, recursive=True))
+    return leads_to_a_file(argument, cwd)
+
+
+def leads_to_a_file(argument: str, cwd: str) -> bool:
+    """Tell whether an argument is a path, a command or a glob of something that exists."""
+    if os.path.exists(os.path.join(cwd, argument)) or _is_command(argument, cwd):
+        return True
+    return bool(glob.glob(argument, root_dir=cwd, recursive=True))
 
 
 def _is_command(argument: str, cwd: str) -> bool:

@@ -35,6 +35,13 @@ class _Ancestors:
         return run.commit_time is None or run.commit_time <= self.since
 
 
+def _is_sibling(earlier: RunRow, run: RunRow) -> bool:
+    """Tell whether `earlier` builds on all that `run` does, as a commit that was amended did."""
+    own, *built_on = run.ancestors or [""]
+    its_own, *its_ancestors = earlier.ancestors or [""]
+    return bool(built_on) and own != its_own and set(built_on) <= set(its_ancestors)
+
+
 def of_ancestors(history: Sequence[RunRow], run: RunRow) -> list[RunRow]:
     """Leave out the runs of commits that `run` does not build on, as after a force push.
 
@@ -48,4 +55,8 @@ def of_ancestors(history: Sequence[RunRow], run: RunRow) -> list[RunRow]:
     for earlier in reversed(history):
         if ancestors.lists(earlier):
             ancestors.add_those_of(earlier)
-    return [earlier for earlier in history if ancestors.may_include(earlier)]
+    return [
+        earlier
+        for earlier in history
+        if ancestors.may_include(earlier) and not _is_sibling(earlier, run)
+    ]

@@ -20,6 +20,9 @@ _LACKS_A_PART = frozenset(
         NoteKind.MISSING_SHARD,
         NoteKind.MISSING_SHARDS,
         NoteKind.NOTHING_TO_MERGE,
+        NoteKind.PART_OF_OTHER_CI_RUN,
+        NoteKind.PART_OF_OTHER_BUILD,
+        NoteKind.PART_USED_BEFORE,
     }
 )
 

@@ -121,6 +121,30 @@ def open_tests(store: Store, runs: Sequence[RunRow]) -> set[int]:
     return {key for (key,) in states_after(store, [runs]).ask(sql)}
 
 
+@dataclass(frozen=True)
+class OpenTest:
+    suite: str
+    tool: str
+    key: int
+    #: Whether other tests may stand in for it. That ends once a full run has lacked it to no avail.
+    is_replaceable: bool
+
+
+#: A leak or an API error has no kernel, so no launch bears on it.
+_OPEN_IN_A_KERNEL = """
+SELECT suite, tool, test_key,
+       bool_or(of_one_test AND (history > 0 OR quiet > 0 OR greatest(listed, last) >= $last_full))
+FROM known WHERE unfixed AND NOT suppressed AND launch IS NOT NULL GROUP BY ALL"""
+
+
+def tests_with_open_kernels(store: Store, histories: Sequence[Sequence[RunRow]]) -> list[OpenTest]:
+    """Return the tests with an open defect in a kernel. The first history is the run's own."""
+    full_runs = (position for position, run in enumerate(histories[0]) if not run.filter)
+    states = states_after(store, histories)
+    rows = states.ask(_OPEN_IN_A_KERNEL, last_full=max(full_runs, default=0))
+    return [OpenTest(*row) for row in rows]
+
+
 _DEFECTS_IN_EACH_RUN = """
 SELECT run_id, count(DISTINCT fingerprint) FROM findings WHERE suppressed_by IS NULL GROUP BY ALL"""
 

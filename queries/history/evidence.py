@@ -76,6 +76,9 @@ class Way:
         )
 
 
+_UNKNOWN_WAY = Way(flags=None, needs_pools=None, expected=None)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Question:
     """Whether `run` is evidence about a defect that `shown_in` was the last to show."""
@@ -139,9 +142,7 @@ class Evidence:
             way = Way(*columns)
             result = _Result(gpu, bool(conclusive), way.in_run(runs[run_id], suite))
             results[run_id, key].add(result)
-            if (
-                conclusive or way.flags
-            ):  # A test that was skipped tells nothing of its suite's checks.
+            if conclusive or way.flags:  # A skipped test tells nothing of its suite's checks.
                 results[run_id, tool, suite].add(result)
         return results
 
@@ -150,11 +151,14 @@ class Evidence:
         return {result.checks for result in self._results[run.run_id, *place]}
 
     def _checks_that_showed_it(self, question: Question) -> set[CheckedWith]:
+        run = question.shown_in
+        suite = question.subject.suite
         if question.shown_with is None:
-            return self._checks(question.subject, question.shown_in)
-        return {
-            way.in_run(question.shown_in, question.subject.suite) for way in question.shown_with
-        }
+            checks = self._checks(question.subject, run)
+        else:
+            checks = {way.in_run(run, suite) for way in question.shown_with}
+        # A run that was killed may have stored a finding, and no result.
+        return checks or {_UNKNOWN_WAY.in_run(run, suite)}
 
     def _finding(self, question: Question) -> FindingRow | None:
         run_id = question.shown_in.run_id
@@ -168,7 +172,7 @@ class Evidence:
     def _what_hides(self, question: Question, now: CheckedWith) -> list[str]:
         """The tests of a suite may differ in their checks. Matching those of one is enough."""
         earlier = self._checks_that_showed_it(question)
-        if not earlier or now in earlier:
+        if now in earlier:
             return []
         finding = self._finding(question)
         if not finding:

@@ -31,6 +31,11 @@ JOIN (SELECT DISTINCT kernel_key, function FROM kernels) USING (kernel_key)
 WHERE count > 0 GROUP BY ALL"""
 
 
+_TEST_WITHOUT_A_RECORD = """
+SELECT 1 FROM results ANTI JOIN launch_lists USING (test_key)
+WHERE tool = $tool AND suite = $suite AND conclusive LIMIT 1"""
+
+
 def has_launches(store: Store, run: RunRow) -> bool:
     """A run without coverage may still have recorded the launches of some tests."""
     stored = store.catalog.runs.get(run.run_id)
@@ -84,8 +89,11 @@ class KernelChecks:
         key = run_id, tool, suite
         if key not in self._in_suites:
             sql = _CHECKED.format(key="suite", condition="tool = $tool AND suite = $suite")
-            rows = self.store.only([run_id], LAUNCH_TABLES).rows(sql, tool=tool, suite=suite)
-            self._in_suites[key] = _stable(rows[0][1]) if rows else None
+            reader = self.store.only([run_id], ["results", *LAUNCH_TABLES])
+            rows = reader.rows(sql, tool=tool, suite=suite)
+            # The launches of a few tests do not tell that their suite left a kernel out.
+            is_whole = rows and not reader.rows(_TEST_WITHOUT_A_RECORD, tool=tool, suite=suite)
+            self._in_suites[key] = _stable(rows[0][1]) if is_whole else None
         return self._in_suites[key]
 
     def _checked(self, run: RunRow, kernel: DefectKernel) -> set[str] | None:
@@ -94,10 +102,7 @@ class KernelChecks:
             return None
         if kernel.test_key is not None:
             return self._checked_in_test(run.run_id, kernel.test_key)
-        # The launches of a few tests do not tell that their suite left a kernel out.
-        return (
-            self._checked_in_suite(run.run_id, kernel.tool, kernel.suite) if run.coverage else None
-        )
+        return self._checked_in_suite(run.run_id, kernel.tool, kernel.suite)
 
     def tests_that_checked(self, kernel: DefectKernel, run: RunRow) -> set[int]:
         """Return the keys of the tests, in any suite, that are recorded to have launched it."""

@@ -362,10 +362,8 @@ def _change_in(store: Store, run: RunRow, defect: Defect) -> Change | None:
 
 def why_not_checked(store: Store, defect: Defect) -> str | None:
     """Say why the last run of its history neither showed the defect nor counted it as fixed."""
-    if defect.closed_reason:
-        return f"it was closed: {defect.closed_reason}"
     history = history_of(store, defect)
-    if not history or defect.state == "fixed":
+    if not history or defect.state in (Status.FIXED, Status.CLOSED):
         return None
     latest = history[-1]
     if latest.run_id == defect.last_run:

@@ -5,7 +5,8 @@ from pathlib import Path
 STORE_NAME = ".cudasan"
 
 
-def _up_to_repository_root(start: Path) -> list[Path]:
+def up_to_repository_root(start: Path) -> list[Path]:
+    """Return the directories in which a project's settings may be, the nearest first."""
     directories = []
     for directory in (start, *start.parents):
         directories.append(directory)
@@ -26,7 +27,7 @@ def project_store(start: Path) -> Path:
 
     A project without settings has the nearest store in its repository, or else one in `start`.
     """
-    directories = _up_to_repository_root(start)
+    directories = up_to_repository_root(start)
     for directory in directories:
         if _holds_settings(directory):
             return directory / STORE_NAME

@@ -92,7 +92,7 @@ def test_commands_whose_standard_output_cannot_be_written(bench, kind):
         **dict.fromkeys(["runs", "summary", "diff", "show a", "query trend", "prune --keep 0"], 3),
         **dict.fromkeys(["doctor", "submit --dry-run ./check", "--help", "--version"], 3),
         "sql 'FROM range(100000)' --format csv": 3,
-        f"import '{DATA}/recordings/2025.3/memcheck.leak.log'": 3,
+        f"import '{DATA}/recordings/2025.3/memcheck.leak.log' --fail-on never": 3,
     }
     with unwritable(kind) as output:
         process = subprocess.run(

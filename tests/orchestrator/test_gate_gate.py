@@ -85,6 +85,17 @@ def test_a_suite_that_is_not_built_fails_every_night_until_it_is_removed(bench):
     assert submit(bench)[0] == PASSED
 
 
+def test_a_suite_that_the_command_line_drops_is_missing_only_if_its_file_is_gone(bench):
+    for name in ("a_test", "b_test"):
+        bench.gtest({"A.One": CLEAN}, name)
+    submit(bench, "a_test")
+    assert submit(bench, "b_test")[0] == f"{PASSED}, but 1 suite did not run (a_test)"
+    submit(bench, "a_test", "b_test")
+    (bench.path / "b_test").unlink()
+    for _ in range(2):
+        submit(bench, "a_test", code=3)
+
+
 def test_tests_that_begin_to_skip_fail_every_night_until_an_override_accepts_that(bench):
     names = [f"A.T{number:02}" for number in range(50)]
     suite = bench.gtest(dict.fromkeys(names, CLEAN))

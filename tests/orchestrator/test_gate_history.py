@@ -95,11 +95,21 @@ def commit(name, day, parents=None):
     [
         ([commit("a", 1, ""), commit("b", 2, "a")], commit("c", 3, "b"), "ab"),
         ([commit("a", 1, ""), commit("b", 2, "a")], commit("c", 3, "a"), "a"),
+        ([commit("b", 2, "a")], commit("c", 3, "a"), ""),
+        ([commit("b", 2, "a")], commit("b", 2, "a"), "b"),
         ([commit("a", 1, ""), commit("b", 2, "a"), commit("c", 3, "a")], commit("d", 4, "c"), "ac"),
         ([commit("a", 1, ""), commit("b", 2, "a")], commit("z", 9, "y"), "ab"),
         ([commit("a", 1), commit("b", 2)], commit("c", 3), "ab"),
     ],
-    ids=["in line", "amended", "amended earlier", "commits without runs between", "no git"],
+    ids=[
+        "in line",
+        "amended",
+        "amended, with no run of the parent",
+        "retried",
+        "amended earlier",
+        "commits without runs between",
+        "no git",
+    ],
 )
 def test_shallow_checkouts_tell_of_a_force_push_together(history, run, kept):
     assert "".join(each.git_commit for each in of_ancestors(history, run)) == kept
@@ -118,6 +128,7 @@ def statuses(store):
     [
         (NoteKind.MISSING_SHARD, "new"),
         (NoteKind.UNFINISHED_PART, "new"),
+        (NoteKind.PART_OF_OTHER_BUILD, "new"),
         (NoteKind.MERGED, "persisting"),
     ],
 )
@@ -185,6 +196,33 @@ def test_a_test_that_stops_launching_the_kernel_fixes_nothing_without_coverage(r
     assert not swept.run.coverage
     reason = "a test that showed it ran, but zoo::write_past_end was not launched and checked"
     assert changes(repo.bench.store) == [("not-checked", reason)]
+    assert "but 1 earlier defect was not shown to be fixed" in repo.summary().splitlines()[0]
+
+
+def test_the_defect_of_a_renamed_test_is_fixed_without_coverage(repo):
+    for cases in ({"A.Old": [launch(ZOO), OVERRUN]}, {"A.New": launch(ZOO)}):
+        repo.commit(cases)
+        covered(repo.bench, "suite", coverage=False)
+    assert statuses(repo.bench.store) == ["fixed"]
+
+
+def test_a_suite_records_its_launches_only_on_the_first_night_that_it_lacks_a_test(repo):
+    recorded = []
+    for cases in ({"A.Old": [launch(ZOO), OVERRUN]}, *[{"A.New": launch("another")}] * 2):
+        repo.commit(cases)
+        swept = covered(repo.bench, "suite", coverage=False)
+        recorded.append("--dump-kernel-launches" in swept.first_log)
+    assert (recorded, statuses(repo.bench.store)) == ([False, True, False], ["open"])
+
+
+def test_a_leak_of_a_run_that_stored_no_result_is_not_fixed_without_leak_checks(tmp_path):
+    writer = begin(tmp_path)
+    writer.add([], [finding("t", "a", kind="leak", kernel=None, device_stack=[])])
+    finish(writer)
+    writer = begin(tmp_path)
+    writer.add([result("t", sanitizer_args="--tool=memcheck --leak-check=no")], [])
+    finish(writer)
+    assert statuses(tmp_path) == ["open"]
 
 
 def test_the_defect_of_a_deleted_test_is_fixed_once_another_checks_its_kernel(repo):

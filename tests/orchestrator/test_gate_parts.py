@@ -13,7 +13,7 @@ from cudasan_batch.queries import connect
 from standins.bench import CLEAN, OVERRUN, RACE
 from standins.commands import command, command_on
 from standins.launches import launch
-from standins.nights import night
+from standins.nights import begin, finish, night, result
 from standins.repository import Repository
 from standins.suites import ctest_directory
 
@@ -299,3 +299,20 @@ def test_a_merged_run_has_the_narrowing_settings_of_every_part(tmp_path):
     shard(tmp_path, 2, pools_kept=["unit"], silenced=[{"call": "cudaFree"}])
     merge(tmp_path, code=0)
     assert last_merge(tmp_path, "pools_kept, silenced[1].call", "runs") == [(["unit"], "cudaFree")]
+
+
+@pytest.mark.parametrize(("filter", "code"), [(None, 0), ("A.*", 3)])
+def test_a_whole_sweep_that_passed_on_an_earlier_build_is_no_missing_part(tmp_path, filter, code):
+    night(tmp_path, {"t": "clean"}, git_commit="c1", listing="tests", content="A", filter=filter)
+    for number in (1, 2):
+        shard(tmp_path, number, build="B", unsharded_filter="--changed")
+    merge(tmp_path, code=code)
+
+
+@pytest.mark.parametrize(("other", "code"), [({"own_failure": True}, 0), ({}, 3)])
+def test_a_known_crash_in_one_job_excuses_no_loss_of_checking_in_another(tmp_path, other, code):
+    for name, columns in (("one", {"own_failure": True}), ("two", other)):
+        writer = begin(tmp_path / name, git_commit="c1")
+        writer.add([result("t", "timeout", known_failure="old", **columns), result("u")], [])
+        finish(writer)
+    merge(tmp_path, tmp_path / "one", tmp_path / "two", code=code)

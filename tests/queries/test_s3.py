@@ -206,3 +206,22 @@ def test_a_bucket_that_does_not_exist_is_not_an_empty_history(fleet):
 @pytest.mark.parametrize("url", ["s3://", "s3://a b/c", "s3://a/../b", "gs://a/b"])
 def test_a_bad_address_is_refused(url):
     assert "s3://BUCKET/PREFIX" in command(url, "runs", code=2)[1]
+
+
+def test_resume_does_not_upload_a_run_that_began_with_no_upload(fleet):
+    fleet.bench.gtest({"A.Waits": [CLEAN, "sh test -e go || sleep 600"]})
+    stopped = fleet.sweep(upload=False, until=lambda event: isinstance(event, BatchStarted))
+    assert stopped.run.status == "interrupted"
+    fleet.bench.write("go", "")
+    for _ in range(2):
+        with standing_in(fleet.bench):
+            assert resume_sweep(fleet.url, resources=Resources(in_process=True)).exit_code == 0
+    assert "it has no runs" in fleet.new_runner().command("runs", code=2)[1]
+
+
+def test_a_defect_that_one_runner_closes_is_closed_for_the_others(fleet):
+    fleet.bench.gtest({"A.T": OVERRUN})
+    (found,) = fleet.sweep().findings
+    fleet.new_runner().command("close", found.fingerprint, "--reason", "Its kernel is gone")
+    closed = fleet.new_runner().rows("sql", "SELECT status, closed_reason FROM defects")
+    assert closed == [{"status": "closed", "closed_reason": "Its kernel is gone"}]

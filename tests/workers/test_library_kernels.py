@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from cudasan_batch.workers.python.library_kernels import EXCLUSIONS, hides_own_kernels
+from cudasan_batch.workers.model.library_filters import EXCLUSIONS
+from cudasan_batch.workers.python.library_kernels import hides_own_kernels
 
 ELEMENTWISE = (
     "_ZN2at6native29vectorized_elementwise_kernelILi2ENS0_10AbsFunctorIaEESt5arrayIPcLm2EELb0EEEv"

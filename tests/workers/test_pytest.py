@@ -38,6 +38,7 @@ def resource():
         status, events = suites.run_natively(bench, group.program, [c, gone, a, b])
         left = pipe.read(9) or b""
     names = [f"test_a.py::test_{n}" for n in ran]
+    events = [event for event in events if isinstance(event, Started | Ended)]
     assert events == [e for name in names for e in (Started(name), Ended(name, Outcome.PASSED))]
     assert (status, len(left)) == (0, max(0, tokens - 4))
     assert (bench.path / "torn down").exists() == bool(ran)

@@ -81,7 +81,7 @@ class Worker:
             self._gpu = visible_gpus(gpu_id)[0]
         self._sanitizer = describe(command, environment)
         for checks in setup.checks:
-            self._sanitizer.flags(checks)  # It raises for an option that this release lacks.
+            self._sanitizer.require_support(checks)
         unsupported = why_unsupported(self._sanitizer.version, self._gpu)
         if unsupported:
             raise GpuError(unsupported)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from cudasan_batch.workers.model.attempt import Condition, Doubt, LibraryUse, Pools
 from cudasan_batch.workers.model.finding import Finding
+from cudasan_batch.workers.model.library_filters import EXCLUSIONS
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python.hook.cudasan_libraries import AUTOTUNE_VARIABLE
-from cudasan_batch.workers.python.library_kernels import EXCLUSIONS, hides_own_kernels
+from cudasan_batch.workers.python.library_kernels import hides_own_kernels
 from cudasan_batch.workers.python.report import REPORT_VARIABLE, HookReport, read_report
 from cudasan_batch.workers.python.switches import switches_for
 from cudasan_batch.workers.sanitizer.checks import Checks

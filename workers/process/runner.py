@@ -110,7 +110,8 @@ def run_batch(
             flags = sanitizer.flags(checks, libraries.kernel_exclusions)
             stream_flags = sanitizer.stream_flags(checks, PREFIX)
             argv = (*sanitizer.command, *flags, *stream_flags, *program.argv)
-            log.write(restore(f"$ {shlex.join(argv)[:_COMMAND_CHARS]}\n".encode(errors="replace")))
+            command = monitor.secrets.mask(shlex.join(argv))[:_COMMAND_CHARS]
+            log.write(restore(f"$ {command}\n".encode(errors="replace")))
 
             monitor.result.flags = tuple(flags)
             monitor.result.recorded_launches = checks.records_launches and sanitizer.dumps_launches

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from cudasan_batch.workers.model.library_filters import EXCLUSIONS as EXCLUSIONS
 from cudasan_batch.workers.model.library_filters import PATTERNS
 
 # Each pattern is searched for alone, because `re` is only fast when it starts with plain text.

@@ -66,7 +66,7 @@ class Checks:
     #: Records that do not count towards that.
     suppressed: tuple[Pattern, ...] = ()
     expected: tuple[ExpectedError, ...] = ()
-    #: Whether launches are recorded.
+    #: Whether all launches are recorded, if the sanitizer can do that.
     coverage: bool = False
     #: Whether the suite's tests run in Python.
     python: bool = False

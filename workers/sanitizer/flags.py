@@ -127,14 +127,19 @@ class Sanitizer:
         """Tell whether this release never frees its own share of a stream-ordered buffer."""
         return checks.tracks_writes and leaks_stream_ordered_memory(self.version)
 
-    def flags(self, checks: Checks, kernel_exclusions: Sequence[str] = ()) -> list[str]:
-        """Return the flags that say what is checked. Raises OptionError for a bad option."""
+    def require_support(self, checks: Checks) -> None:
+        """Raise OptionError if this release lacks something that the user has asked for."""
         if checks.coverage and not self.dumps_launches:
             raise OptionError(
                 f"coverage needs compute-sanitizer 2026.3 or later, and {self.command[-1]} is"
                 f" {self.version}: install 'nvidia-cuda-sanitizer-api>=13.4.92' with pip, and"
                 " name its compute-sanitizer with --sanitizer if another comes first"
             )
+        for name, _ in checks.options:
+            self._known(name)
+
+    def flags(self, checks: Checks, kernel_exclusions: Sequence[str] = ()) -> list[str]:
+        """Return the flags that say what is checked. Raises OptionError for a bad option."""
         defaults = [each for each in checks.default_options.items() if each[0] in self.options]
         stated = [(self._known(name), value) for name, value in checks.options]
         if checks.tracks_writes and _TRACKS_FILTERED not in self.options:
