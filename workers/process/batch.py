@@ -9,6 +9,7 @@ from cudasan_batch.workers.model.attempt import Condition, LibraryUse, Observati
 from cudasan_batch.workers.model.finding import Finding
 from cudasan_batch.workers.model.gpu import Memory
 from cudasan_batch.workers.model.test import Outcome, Program, Test
+from cudasan_batch.workers.python.overheads import Overhead
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.suites.files import FileState, LoadedFile
 
@@ -102,4 +103,6 @@ class ProcessResult:
     #: How often each record was printed, by its `likeness`. Those that a rule silences count too.
     printed: Counter[object] = field(default_factory=Counter)
     seconds: float = 0.0
+    #: The shares of those seconds that the start-up hook has timed.
+    overheads: list[Overhead] = field(default_factory=list)
     log: bytes = b""
