@@ -148,7 +148,7 @@ class Pytest(Framework):
     def body_of(self, test: Test) -> str | None:
         without_parameters = test.own_name.partition("[")[0]
         function = without_parameters.rpartition("::")[2]
-        return f"{Path(test.file).name}:{function}"
+        return f"{os.path.basename(test.file)}:{function}"
 
     def body_in(self, host_stack: Stack) -> str | None:
         for frame, caller in itertools.pairwise(host_stack):

@@ -9,11 +9,18 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from cudasan_batch.workers.model.errors import NotFound
-from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.model.test import Program, Test
 from cudasan_batch.workers.python.programs import is_python
 
 from .base import Framework
-from .capabilities import DetectsPrograms, KnowsFilters, Trait, UndoesRepeat, traits_of
+from .capabilities import (
+    DetectsPrograms,
+    FindsTestsInStacks,
+    KnowsFilters,
+    Trait,
+    UndoesRepeat,
+    traits_of,
+)
 from .cases import CASES, Cases
 from .catch2 import Catch2
 from .command import COMMAND, Command
@@ -108,6 +115,18 @@ def _detector(kind: str) -> DetectsPrograms | None:
     """Check the protocol once, since that is slow and a build may have thousands of entries."""
     found = framework(kind)
     return found if isinstance(found, DetectsPrograms) else None
+
+
+@cache
+def _finder_of_bodies(kind: str) -> FindsTestsInStacks | None:
+    found = framework(kind)
+    return found if isinstance(found, FindsTestsInStacks) else None
+
+
+def function_of(program: Program, test: Test) -> str:
+    """Return a name that all cases of one test function share, and that seldom fits another."""
+    finder = _finder_of_bodies(program.kind)
+    return (finder and finder.body_of(test)) or test.name
 
 
 def detect(argv: Sequence[str], stated: str | None = None) -> str:
