@@ -1,4 +1,4 @@
-"""Counts a run's results, and concludes its verdict from them."""
+"""Counts a run's results and findings, and derives the run's exit code from the counts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Sequence
@@ -19,13 +19,15 @@ from cudasan_batch.queries.store.records import (
 
 from .results import EXERCISED
 
+#: The verdicts of a test that gave the sanitizer nothing to check.
 _IDLE = frozenset({Verdict.SKIPPED, Verdict.NO_CUDA})
 
 
-def _checking(row: ResultRow) -> Checking:
-    # A failure, a fault and an unchecked test are each reported as what they are.
-    is_reported = row.fails_run or row.faulted or not row.checked
-    in_doubt = not is_reported and (not row.complete or bool(row.ended_early))
+def _how_checked(row: ResultRow) -> Checking:
+    """Describe how a test was checked, so that a run can be compared with its baseline."""
+    may_hide_a_defect = not row.complete or bool(row.ended_early)
+    is_reported_anyway = row.fails_run or row.faulted or not row.checked
+    in_doubt = may_hide_a_defect and not is_reported_anyway
     return Checking(
         tool=row.tool,
         suite=row.suite,
@@ -43,41 +45,54 @@ def is_unexpectedly_flaky(row: ResultRow) -> bool:
 
 
 def is_excused(row: ResultRow, failed_before: Container[int]) -> bool:
-    """Tell whether a test's failure, crash or time-out is passed over."""
-    return bool(row.own_failure) and (bool(row.known_failure) or row.test_key in failed_before)
+    """Tell whether the run may pass although this test failed, crashed or timed out.
+
+    It may if the settings give the test a `known_failure`, or if the test's key is in
+    `failed_before`, which holds the tests that failed in the same way in the baseline.
+    """
+    if not row.own_failure:
+        return False
+    return bool(row.known_failure) or row.test_key in failed_before
 
 
 def outgrown_rules(run: RunRow) -> dict[str, AcceptedLines]:
-    """Return the suppressed defects that show on more lines than were accepted, by fingerprint."""
+    """Return the suppressed defects that have outgrown their rules, by fingerprint.
+
+    A rule accepts a defect on a certain number of source lines. A defect that appears on more lines
+    than that is no longer treated as suppressed.
+    """
     counts = run.accepted_lines or ()
     return {each.fingerprint: each for each in counts if each.shown > each.accepted}
 
 
 class Tally:
-    """All that the verdict needs to know of a run's rows, which may be millions."""
+    """Running totals of a run's rows, so that the verdict need not read millions of rows again."""
 
     def __init__(self) -> None:
         self.verdicts: Counter[Verdict] = Counter()
         #: How many findings each rule suppressed.
         self.suppressed: Counter[str] = Counter()
-        #: The unsuppressed fingerprints of the leaks that come in every process.
+        #: The fingerprints of unsuppressed leaks that occur once per process, whatever its tests.
         self.process_leaks: set[str] = set()
         #: Every other unsuppressed fingerprint.
         self.defects: set[str] = set()
-        #: The rules that declared an error as expected.
+        #: The names of the `[[expect]]` rules that matched an error.
         self.expected: set[str] = set()
-        #: The source lines on which each rule suppressed each fingerprint.
+        #: The source lines of the suppressed findings, by rule and fingerprint.
         self.suppressed_lines: dict[tuple[str, str], set[int]] = defaultdict(set)
-        #: The tests that failed, crashed or timed out by their own doing, and are no known failure.
+        #: The results whose only trouble is the test's own failure, crash or time-out, except those
+        #: with a `known_failure`. They are kept as rows, since the baseline may yet excuse them.
         self.own_failures: list[ResultRow] = []
-        # These three count the other results that can keep a run from passing.
+        #: How many results are unchecked, and how many failed, among those that cannot be excused.
         self.unchecked = 0
         self.failed = 0
+        #: How many results are flaky and have no `known_failure`.
         self.flaky = 0
         #: The names of the tests, by how they were checked.
         self.tests: dict[Checking, list[str]] = defaultdict(list)
-        #: The verdicts that each tool gave in each suite.
+        #: The verdicts that occurred, by tool and suite.
         self._by_suite: dict[tuple[str, str], set[Verdict]] = defaultdict(set)
+        #: The pairs of a tool and a suite in which some test was incomplete or ended early.
         self._incomplete: set[tuple[str, str]] = set()
 
     def add(self, results: Sequence[ResultRow], findings: Sequence[FindingRow]) -> None:
@@ -93,7 +108,7 @@ class Tally:
                 self.defects.add(finding.fingerprint)
         for row in results:
             self.verdicts[row.verdict] += 1
-            self.tests[_checking(row)].append(row.test)
+            self.tests[_how_checked(row)].append(row.test)
             self._by_suite[row.tool, row.suite].add(row.verdict)
             if not row.own_failure:
                 self.unchecked += not row.checked
@@ -107,7 +122,8 @@ class Tally:
 
     @property
     def exercised(self) -> bool:
-        return not EXERCISED.isdisjoint(self.verdicts)
+        """Whether the sanitizer saw the kernels of at least one test."""
+        return any(verdict in EXERCISED for verdict in self.verdicts)
 
     @property
     def suites(self) -> set[str]:
@@ -116,9 +132,10 @@ class Tally:
     def idle_suites(
         self, exempt: Collection[str] = (), skipped: Collection[tuple[str, str]] = ()
     ) -> list[str]:
-        """Return the suites that gave some tool nothing to check.
+        """Return the suites in which, under some tool, every test skipped or made no CUDA call.
 
-        `skipped` holds the pairs of a suite and a tool that were skipped on purpose.
+        The suites in `exempt` are left out. So are the pairs of a suite and a tool in `skipped`,
+        which were skipped on purpose.
         """
         idle = (
             suite
@@ -137,22 +154,28 @@ class Tally:
 
 
 def gating_defects(run: RunRow, tally: Tally) -> set[str]:
-    """Return the fingerprints that fail the run, unless history knows them."""
+    """Return the fingerprints that can fail the run.
+
+    Under `--fail-on new`, the caller then removes those that the baseline has too.
+    """
     rules = run.gate or GateRules()
     if rules.fail_on == "never":
         return set()
-    return tally.defects | tally.process_leaks if rules.fail_on_batch_leaks else tally.defects
+    if rules.fail_on_batch_leaks:
+        return tally.defects | tally.process_leaks
+    return tally.defects
 
 
 def _exit_code(run: RunRow, tally: Tally, failing: Collection[str]) -> Exit:
     if failing:
         return Exit.FINDINGS
     failed_before = set(run.failed_before or ())
-    failures = [row for row in tally.own_failures if not is_excused(row, failed_before)]
-    any_unchecked = tally.unchecked or not all(row.checked for row in failures)
-    if any_unchecked or any(note.is_problem for note in run.remarks or ()):
+    unexcused = [row for row in tally.own_failures if not is_excused(row, failed_before)]
+    any_unchecked = tally.unchecked or any(not row.checked for row in unexcused)
+    any_problem = any(note.is_problem for note in run.remarks or ())
+    if any_unchecked or any_problem:
         return Exit.UNCHECKED
-    if tally.failed or failures or (run.fail_on_flaky and tally.flaky):
+    if tally.failed or unexcused or (run.fail_on_flaky and tally.flaky):
         return Exit.TEST_FAILED
     return Exit.OK
 
@@ -165,7 +188,10 @@ def concluded(
     *,
     interrupted: bool = False,
 ) -> RunRow:
-    """Return the run with its verdict. `failing` holds the fingerprints that fail it."""
+    """Return the run with its exit code. `failing` holds the fingerprints that fail the run.
+
+    This is the last step of `conclude` in runs/conclusion.py, which first consults the history.
+    """
     return replace(
         run,
         exit_code=Exit.INTERRUPTED if interrupted else _exit_code(run, tally, failing),

@@ -1,12 +1,16 @@
-"""The one place that says what a test's facts prove. Sweeps, imports and merges all come here.
+"""Turns a test's attempts and findings into its result, for sweeps, imports and merges alike.
+
+A test is *checked* if the sanitizer watched it to its end, or to a device fault that it reported.
+It is *complete* if it is checked, and nothing suggests that a further defect is hidden.
 
 1. Whether a test was checked never depends on whether its findings are new, known or suppressed.
-   Only a reported device fault explains the crash or the failure that follows it.
+   A crash or a failure is put down to a finding only if that finding is a device fault.
 2. Evidence only accumulates: a later attempt erases no record, fault or crash.
 3. Every test that was asked for gets a verdict, if only `unchecked`.
-4. What the sanitizer says of itself is a loss of checking or a remark, and no finding.
+4. A message about the sanitizer itself is not a finding. It may leave the test unchecked.
 5. A test that ended early is no evidence that a defect is fixed.
-6. A declared error is no finding of a test that passed, nor is a lack of memory that it handled.
+6. In a test that passed, an error is not a finding if an `[[expect]]` rule declares it, or if it
+   is an out-of-memory error.
 """
 
 from collections.abc import Sequence
@@ -28,6 +32,7 @@ from cudasan_batch.workers.sanitizer.rules import ExpectedError, is_out_of_memor
 
 from .facts import AttributedFinding, TestFacts
 
+#: `Result.expected` has this in place of a rule's name, for an out-of-memory error.
 HANDLED = "a lack of memory that the test handled"
 #: The verdicts of a test whose kernels the sanitizer saw.
 EXERCISED = frozenset({Verdict.CLEAN, Verdict.FINDINGS})
@@ -44,7 +49,7 @@ _DOUBTS = {
     Doubt.CONFIGS_LEFT_OUT: "some autotune configurations were not launched",
 }
 
-#: A finding, or the number of an error in the driver's log.
+#: A finding, or a CUDA error code from the log of NVIDIA's driver.
 _Error = Finding | int
 
 
@@ -59,7 +64,7 @@ class Result:
     reason: str | None
     #: The findings that are left once the expected errors are set aside.
     findings: Sequence[FindingRow]
-    #: What made those errors expected.
+    #: The names of the `[[expect]]` rules that matched an error, and `HANDLED` if that applies.
     expected: Sequence[str]
     #: Whether it failed with its pool allocators off, and passed with them on.
     needs_pools: bool
@@ -71,60 +76,77 @@ class Result:
 
     @property
     def fails_run(self) -> bool:
-        observed = self.attempt.observed
-        return observed.outcome is Outcome.FAILED and not observed.fault
+        """Whether the test failed with no device fault to explain it. Findings play no part."""
+        return _failed_without_fault(self.attempt)
 
     @property
     def conclusive(self) -> bool:
         return _is_conclusive(self.verdict, complete=self.complete, ended_early=self.ended_early)
 
 
+def _failed_without_fault(attempt: Attempt) -> bool:
+    return attempt.observed.outcome is Outcome.FAILED and not attempt.observed.fault
+
+
 def _is_conclusive(verdict: Verdict, *, complete: bool, ended_early: bool) -> bool:
-    """Tell whether a result is evidence that a defect which it did not show is not there."""
+    """Tell whether a result can serve as evidence that a defect is fixed."""
     return verdict in EXERCISED and complete and not ended_early
 
 
 def _unsuitable_allocators(attempts: Sequence[Attempt]) -> set[Conditions]:
-    """Return the allocators that a test fails under, if it passes under an unusual one."""
+    """Return the allocators that are to blame for a test's failures.
+
+    A sweep replaces the pool allocators of GPU libraries, which breaks some tests. If the test
+    passed on a retry with another allocator, each allocator that it never passed with is to blame.
+    """
     passing = {
         attempt.process.allocator
         for attempt in attempts
         if attempt.counts and attempt.observed.outcome is Outcome.PASSED
     }
-    if passing <= {USUAL}:
+    passed_with_another_allocator = any(allocator != USUAL for allocator in passing)
+    if not passed_with_another_allocator:
         return set()
-    return {attempt.process.allocator for attempt in attempts} - passing
+    tried = {attempt.process.allocator for attempt in attempts}
+    return tried - passing
 
 
 def own_findings(facts: TestFacts) -> list[AttributedFinding]:
-    """Return a test's findings, less the API errors that only our choice of allocator caused."""
+    """Return a test's findings, without the API errors that the sweep's allocator caused."""
     if not facts.findings:
         return []
     unsuitable = _unsuitable_allocators(facts.attempts)
 
-    def is_ours(found: AttributedFinding) -> bool:
+    def is_caused_by_allocator(found: AttributedFinding) -> bool:
         record = found.finding.record
-        harmless = record.kind is Kind.API_ERROR and not is_fault(record)
-        return harmless and found.allocators <= unsuitable
+        is_nonfatal_api_error = record.kind is Kind.API_ERROR and not is_fault(record)
+        return is_nonfatal_api_error and found.allocators.issubset(unsuitable)
 
-    return [found for found in facts.findings.values() if not is_ours(found)]
+    return [found for found in facts.findings.values() if not is_caused_by_allocator(found)]
 
 
-def _with_a_say(attempts: Sequence[Attempt]) -> Sequence[Attempt]:
-    """Return the attempts that count, less the failures that our choice of allocator caused."""
+def _deciding_attempts(attempts: Sequence[Attempt]) -> Sequence[Attempt]:
+    """Return the attempts from which a test's outcome is taken.
+
+    That leaves out those that only gathered findings or were withdrawn (`Attempt.counts` is false),
+    and the failures that the sweep's allocator caused.
+    """
     if len(attempts) == 1:
         return attempts
     unsuitable = _unsuitable_allocators(attempts)
 
-    def failed_because_of_us(attempt: Attempt) -> bool:
-        failed = attempt.observed.outcome is Outcome.FAILED and not attempt.observed.fault
-        return failed and attempt.process.allocator in unsuitable
+    def failed_from_allocator(attempt: Attempt) -> bool:
+        return _failed_without_fault(attempt) and attempt.process.allocator in unsuitable
 
-    return [each for each in attempts if each.counts and not failed_because_of_us(each)]
+    return [each for each in attempts if each.counts and not failed_from_allocator(each)]
 
 
 def _precedence(attempt: Attempt) -> tuple[bool, ...]:
-    """A fault outweighs all else. A skip does not make up for a failure or a crash."""
+    """Rank an attempt. The one that ranks highest stands for its test.
+
+    The criteria are in order of weight, so a device fault outranks everything, and a skip never
+    outranks a failure or a crash.
+    """
     outcome = attempt.observed.outcome
     watched = not attempt.unchecked_reason
     return (
@@ -133,24 +155,35 @@ def _precedence(attempt: Attempt) -> tuple[bool, ...]:
         watched and outcome is Outcome.FAILED,
         outcome in BAD_OUTCOMES,
         watched,
-        # A framework that catches a signal reports a failure, and only then does its process die.
+        # A crash outranks a failure, since a framework may report a fatal signal as a failure.
         outcome in (Outcome.CRASHED, Outcome.TIMEOUT),
         outcome is not Outcome.NOT_RUN,
         Condition.POOLS_KEPT not in attempt.process.conditions,
     )
 
 
+def _representative(attempts: Sequence[Attempt]) -> Attempt:
+    """Return the attempt that ranks highest. The latest one wins a tie."""
+    if len(attempts) == 1:
+        return attempts[0]
+    return max(reversed(attempts), key=_precedence)
+
+
 def _disagreement(attempts: Sequence[Attempt], chosen: Attempt, *, faulted: bool) -> str | None:
-    """Describe a try that ended otherwise than the chosen one, which makes the test flaky."""
+    """Describe an attempt whose outcome contradicts the chosen one's, which makes the test flaky.
+
+    `faulted` says that the chosen attempt had a device fault that was not expected.
+    """
     outcome = chosen.observed.outcome
-    disagreeing = BAD_OUTCOMES
     if outcome in BAD_OUTCOMES and not faulted:
         disagreeing = (BAD_OUTCOMES | {Outcome.PASSED}) - {outcome}
+    else:
+        disagreeing = BAD_OUTCOMES
     for attempt in attempts:
         observed = attempt.observed
-        # A fault explains how its own try ended, and not how a try without a fault did.
-        explained = faulted and observed.fault
-        if observed.outcome in disagreeing and not explained:
+        # Two attempts that both faulted agree, even if one then failed and the other crashed.
+        both_faulted = faulted and observed.fault
+        if observed.outcome in disagreeing and not both_faulted:
             detail = observed.reason or observed.unchecked_reason
             return f"another try: {observed.outcome}" + (f" ({detail})" if detail else "")
     return None
@@ -165,12 +198,16 @@ class _Expectations:
     rules: Sequence[ExpectedError]
 
     def reasons_for(self, error: _Error) -> list[str]:
-        """Return why an error is expected. Nothing is, of a test that went wrong on any try."""
+        """Return the reasons why an error is expected, or an empty list if it is not.
+
+        No error is expected in a test that failed, crashed or timed out on any attempt.
+        """
         outcomes = {attempt.observed.outcome for attempt in self.attempts}
         if outcomes & BAD_OUTCOMES:
             return []
         declared = [rule.name for rule in self.rules if rule.covers(self.test, error)]
-        # A log of a whole program does not tell how that ended. Only a rule can speak for it.
+        # An imported log may not say how its program ended. A rule still applies then, but an
+        # out-of-memory error cannot be assumed to have been handled.
         if declared and outcomes & {Outcome.PASSED, Outcome.UNKNOWN}:
             return declared
         ended_early = any(attempt.observed.ended_early for attempt in self.attempts)
@@ -179,15 +216,21 @@ class _Expectations:
         return [HANDLED] if coped and lacked_memory else []
 
     def cover_every_fault(self, reported: Sequence[Finding]) -> bool:
-        """Tell whether the cause of each device fault is known, and is expected."""
-        logged = [
+        """Tell whether the cause of each device fault is known, and is expected.
+
+        A cause is one of the faults that the sanitizer `reported`, or a sticky error in the log of
+        NVIDIA's driver.
+        """
+        codes_per_fault = [
             [code for code in attempt.observed.logged_errors if code in STICKY_ERRORS]
             for attempt in self.attempts
             if attempt.observed.fault
         ]
-        if not (reported or all(logged)):
+        causes_are_known = bool(reported) or all(codes_per_fault)
+        if not causes_are_known:
             return False
-        causes: list[_Error] = [*reported, *(code for codes in logged for code in codes)]
+        logged_codes = [code for codes in codes_per_fault for code in codes]
+        causes: list[_Error] = [*reported, *logged_codes]
         return all(self.reasons_for(cause) for cause in causes)
 
 
@@ -196,6 +239,7 @@ def _verdict(
 ) -> Verdict:
     if any(not row.suppressed_by for row in findings):
         return Verdict.FINDINGS
+    # Suppressed or suspected findings come second, so that they cannot hide an unchecked test.
     if not checked:
         return Verdict.UNCHECKED
     if findings or suspected:
@@ -225,9 +269,13 @@ def settle(
     *,
     suspected: bool = False,
 ) -> Result:
-    """Turn a test's facts into its result. At least one of the attempts must count."""
-    attempts = _with_a_say(attempts)
-    chosen = attempts[0] if len(attempts) == 1 else max(reversed(attempts), key=_precedence)
+    """Turn a test's attempts and findings into its result.
+
+    At least one attempt must have `counts` set. `suspected` says that the test's batch had a
+    finding that could not be attributed, and that may be this test's.
+    """
+    attempts = _deciding_attempts(attempts)
+    chosen = _representative(attempts)
     observed = chosen.observed
 
     expectations = _Expectations(test, attempts, rules)
@@ -242,24 +290,25 @@ def settle(
         for code in attempt.observed.logged_errors:
             expected.update(expectations.reasons_for(code))
 
-    fault = None
+    unexpected_fault = None
     if observed.fault:
         reported = [row.finding for row in findings if is_fault(row.finding.record)]
         if not expectations.cover_every_fault(reported):
-            fault = f"a device fault ended the checks: {observed.fault}"
+            unexpected_fault = f"a device fault ended the checks: {observed.fault}"
 
-    # A fault that the sanitizer reported is a finding. Any other hides what the test did next.
+    # An unexpected fault always leaves the test incomplete. If no finding reports the fault, the
+    # test is unchecked too, or else nothing would keep the run from passing.
     why_unchecked = chosen.unchecked_reason
-    if fault and not any(is_fault(row.finding.record) for row in unexpected):
-        why_unchecked = why_unchecked or fault
+    if unexpected_fault and not any(is_fault(row.finding.record) for row in unexpected):
+        why_unchecked = why_unchecked or unexpected_fault
 
     passed = observed.outcome is Outcome.PASSED and not observed.fault
     needs_pools = passed and Condition.POOLS_KEPT in chosen.process.conditions
     doubt = _doubt(chosen, needs_pools=needs_pools, suspected=suspected)
-    why_incomplete = why_unchecked or fault or doubt
+    why_incomplete = why_unchecked or unexpected_fault or doubt
 
     reason = why_incomplete or observed.reason
-    disagreement = _disagreement(attempts, chosen, faulted=bool(fault))
+    disagreement = _disagreement(attempts, chosen, faulted=bool(unexpected_fault))
     if disagreement:
         reason = f"{reason}; {disagreement}" if reason else disagreement
 
@@ -279,7 +328,7 @@ def settle(
 def most_severe(rows: Sequence[ResultRow]) -> ResultRow:
     """Join the results that several jobs or logs have for one test.
 
-    They are not tries of one another, so none makes up for another.
+    These are not retries, so a pass in one job does not cancel a failure in another.
     """
     if len(rows) == 1:
         return rows[0]
@@ -291,8 +340,8 @@ def most_severe(rows: Sequence[ResultRow]) -> ResultRow:
     verdict = max((row.verdict for row in rows), key=BY_SEVERITY.index)
     complete = all(row.complete for row in rows)
     ended_early = any(row.ended_early for row in rows)
-    # History follows a defect on the GPU model that showed it.
-    with_findings = next((row for row in rows if row.verdict == Verdict.FINDINGS), worst)
+    # Keep the GPU model that showed the defect, since only that model can show it to be fixed.
+    first_with_findings = next((row for row in rows if row.verdict == Verdict.FINDINGS), worst)
     # One job's accepted failure must not excuse what went wrong in another.
     troubled = [row for row in rows if row.fails_run or not row.checked] or [worst]
     return replace(
@@ -306,7 +355,7 @@ def most_severe(rows: Sequence[ResultRow]) -> ResultRow:
         faulted=not worst.fails_run and any(row.faulted for row in rows),
         fails_run=any(row.fails_run for row in rows),
         flaky=any(row.flaky for row in rows),
-        gpu_name=with_findings.gpu_name,
+        gpu_name=first_with_findings.gpu_name,
         reason=worst.reason or next((row.reason for row in rows if row.reason), None),
         expected=sorted({name for row in rows for name in row.expected or ()}) or None,
     )

@@ -1,6 +1,6 @@
-"""What there is to say about one run. The terminal and the report files only lay this out.
+"""The content of a run's report. Each layout, such as the terminal's or SARIF, only formats it.
 
-A report reads the verdict that its run stored, and judges nothing.
+A report reads the verdict that its run stored, and never computes one.
 """
 
 from collections import defaultdict
@@ -34,7 +34,7 @@ _OUTCOMES: dict[int | None, str] = {
     Exit.TEST_FAILED: "Failed: tests failed",
 }
 
-#: What corrupts memory or ends the program, then what gives wrong results, then what only wastes.
+#: First the kinds that corrupt memory or end the program, then wrong results, then wasted memory.
 _MOST_SEVERE_FIRST = (
     Kind.INVALID_ACCESS,
     Kind.MISALIGNED_ACCESS,
@@ -53,7 +53,11 @@ _KIND_RANKS: dict[str, int] = {kind: rank for rank, kind in enumerate(_MOST_SEVE
 
 
 def _priority(defect: Defect) -> tuple[int, ...]:
-    """The user's own defects come first, and of those the ones that fail the run."""
+    """Return a defect's sort key.
+
+    Suppressed defects come last, and those inside NVIDIA's libraries just before them. Within each
+    group, the defects that fail the run come first, and then the most severe kinds.
+    """
     return (
         defect.suppressed_by is not None,
         defect.nvidia_library is not None,
@@ -63,13 +67,13 @@ def _priority(defect: Defect) -> tuple[int, ...]:
     )
 
 
-def _is_new_and_own(defect: Defect) -> bool:
+def _is_new_in_user_code(defect: Defect) -> bool:
     return defect.is_new and not defect.suppressed_by and not defect.nvidia_library
 
 
 @dataclass(frozen=True)
 class ResultGroup:
-    """Results to look at that ended in the same way, for the same reason."""
+    """The results of one category of `Report.to_look_at` that share an outcome and a reason."""
 
     #: "unchecked", "failed", "flaky" or "excused".
     category: str
@@ -78,27 +82,32 @@ class ResultGroup:
     rows: Sequence[ResultRow]
 
 
+def _group_priority(group: ResultGroup) -> tuple[int, ...]:
+    """Return a group's sort key.
+
+    Failures, crashes and time-outs come first, and small groups before large ones, so that one
+    crash is not lost among 600 tests that never ran. In a tie, a failure comes last.
+    """
+    return (
+        group.outcome not in (Outcome.TIMEOUT, Outcome.CRASHED, Outcome.FAILED),
+        len(group.rows),
+        group.outcome == Outcome.FAILED,
+    )
+
+
 def _group_results(categories: Mapping[str, Sequence[ResultRow]]) -> list[ResultGroup]:
-    """Small groups come first, so that one crash is not lost among 600 tests that never ran."""
     alike: dict[tuple[str, str, str | None], list[ResultRow]] = defaultdict(list)
     for category, rows in categories.items():
         for row in rows:
             alike[category, row.outcome, row.reason].append(row)
     groups = [ResultGroup(*key, rows) for key, rows in alike.items()]
-    return sorted(
-        groups,
-        key=lambda group: (
-            group.outcome not in (Outcome.TIMEOUT, Outcome.CRASHED, Outcome.FAILED),
-            len(group.rows),
-            group.outcome == Outcome.FAILED,
-        ),
-    )
+    return sorted(groups, key=_group_priority)
 
 
 def repeat_command(
     what: Defect | FindingRow | ResultRow, root: str | None, *, here: bool = False
 ) -> str | None:
-    """Return the command that repeats it from the root of a checkout.
+    """Return the command that repeats a defect, a finding or a result, from a checkout's root.
 
     With `here`, the command may name a program by its path on this machine.
     """
@@ -109,7 +118,7 @@ def repeat_command(
 
 
 class Report:
-    """Each fact is read from the store once, when a layout first asks for it."""
+    """One run's verdict, defects and results. Each is read from the store when first needed."""
 
     def __init__(self, store: Store, run: RunRow) -> None:
         self._store = store
@@ -132,7 +141,8 @@ class Report:
         return f"{ending} under {', '.join(self.run.tools)}" if self.run.tools else ending
 
     @cached_property
-    def _conditions_of_a_pass(self) -> list[str]:
+    def _caveats(self) -> list[str]:
+        """What the run left out and, if it passed, all that it passed in spite of."""
         if not self.passed:
             return list(sentences.left_out(self.run))
         return [
@@ -150,12 +160,15 @@ class Report:
 
     @property
     def conditions(self) -> list[str]:
-        """What the outcome does not cover. Each phrase can follow "Passed, but"."""
-        return [*self.checked_less, *self._conditions_of_a_pass]
+        """All caveats to the outcome, as phrases that can follow "Passed, but"."""
+        return [*self.checked_less, *self._caveats]
 
     @property
     def headline(self) -> str:
-        """The outcome. A pass comes with all of its conditions, and any run with less checking."""
+        """The outcome in one line.
+
+        A pass is followed by all of `conditions`, and any other outcome only by `checked_less`.
+        """
         if self.passed and self.conditions:
             return f"{self.outcome}, but {', and '.join(self.conditions)}"
         return ", and ".join([self.outcome, *self.checked_less])
@@ -167,7 +180,7 @@ class Report:
 
     @property
     def problems(self) -> list[str]:
-        """What keeps the run from passing, whatever its results."""
+        """The reasons, other than its results, why the run cannot pass, such as a missing suite."""
         return sentences.problems(self.run)
 
     @cached_property
@@ -184,7 +197,8 @@ class Report:
 
     @cached_property
     def defects(self) -> list[Defect]:
-        """The defects that the run showed, in the order in which to take them on."""
+        """The defects that the run showed, the most urgent first."""
+        # A defect that appears on more lines than its rule accepts is shown as unsuppressed.
         outgrown = outgrown_rules(self.run)
         defects = [
             replace(defect, suppressed_by=None) if defect.fingerprint in outgrown else defect
@@ -194,7 +208,7 @@ class Report:
 
     @cached_property
     def known_false_reports(self) -> dict[str, str]:
-        """Why NVIDIA's release notes call the report of a defect false, by its fingerprint."""
+        """The defects that NVIDIA's release notes call false positives: a reason by fingerprint."""
         return runs.known_false_reports(self._store, self.run.run_id)
 
     @cached_property
@@ -204,7 +218,7 @@ class Report:
     @property
     def defects_new_first(self) -> list[Defect]:
         """`defects`, with the new ones in the user's own code ahead of all others."""
-        return sorted(self.defects, key=lambda defect: not _is_new_and_own(defect))
+        return sorted(self.defects, key=lambda defect: not _is_new_in_user_code(defect))
 
     @cached_property
     def unseen_defects(self) -> list[Defect]:
@@ -217,7 +231,10 @@ class Report:
         return {defect.fingerprint for defect in self.defects if defect.fails_run}
 
     def with_findings(self, defects: Sequence[Defect]) -> list[Defect]:
-        """Stacks are large, so a layout asks for them only for the defects that it shows."""
+        """Fill in the findings of these defects, with their stacks.
+
+        Stacks are large, so a layout passes only the defects that it shows.
+        """
         return with_findings(self._store, defects)
 
     def with_owners(self, defects: Sequence[Defect]) -> list[Defect]:
@@ -237,12 +254,16 @@ class Report:
 
     @cached_property
     def to_look_at(self) -> dict[str, list[ResultRow]]:
-        """The "unchecked", the "failed", the "flaky" and the "excused" results."""
+        """The results that need attention for a reason other than a finding, by category.
+
+        "excused" has the failures that do not fail the run. A "flaky" result may be in another
+        category too.
+        """
         rows = runs.results_to_look_at(self._store, self.run.run_id)
-        standing = [row for row in rows if not self.excuse_for(row)]
+        unexcused = [row for row in rows if not self.excuse_for(row)]
         return {
-            "unchecked": [row for row in standing if not row.checked],
-            "failed": [row for row in standing if row.checked and row.fails_run],
+            "unchecked": [row for row in unexcused if not row.checked],
+            "failed": [row for row in unexcused if row.checked and row.fails_run],
             "flaky": [row for row in rows if row.flaky],
             "excused": [
                 replace(row, reason=self.excuse_for(row)) for row in rows if self.excuse_for(row)
@@ -254,7 +275,7 @@ class Report:
         return set(self.run.failed_before or ())
 
     def excuse_for(self, row: ResultRow) -> str | None:
-        """Say how a test went wrong and why that is passed over, if it is."""
+        """Say how a test went wrong and why the run may pass anyway. None if it is not excused."""
         if not is_excused(row, self._failed_before):
             return None
         why = f"known failure: {row.known_failure}" if row.known_failure else "as in the baseline"
@@ -262,7 +283,7 @@ class Report:
 
     @property
     def failures_without_a_rule(self) -> list[ResultRow]:
-        """The results that `known_failure` would accept."""
+        """The failures that have no `known_failure` in the settings, and that one would excuse."""
         categories = ("unchecked", "failed", "excused")
         rows = (row for category in categories for row in self.to_look_at[category])
         return [row for row in rows if row.own_failure and not row.known_failure]
@@ -287,9 +308,8 @@ class Report:
     def findings_by_test(self) -> dict[TestId, list[FindingRow]]:
         """The unsuppressed findings, without their stacks."""
         by_test = defaultdict(list)
-        for row in runs.unsuppressed_findings(
-            self._store, self.run.run_id, outgrown_rules(self.run)
-        ):
+        outgrown = outgrown_rules(self.run)
+        for row in runs.unsuppressed_findings(self._store, self.run.run_id, outgrown):
             by_test[row.id].append(row)
         return dict(by_test)
 
@@ -329,7 +349,7 @@ class Report:
 
     @cached_property
     def commits(self) -> str | None:
-        """The commits that the run checked, and that earlier runs had not."""
+        """A line that names the run's commit, or the range of commits since the previous run."""
         return sentences.commits(self._store, self.run)
 
     @cached_property

@@ -1,4 +1,7 @@
-"""A run for the terminal, and its defects as rows for JSON and CSV."""
+"""Lays out a run's report as lines for the terminal, and its defects as rows for JSON and CSV.
+
+Each `Line` is a pair of a text and a style, and the empty style is plain.
+"""
 
 from collections.abc import Iterator
 
@@ -13,9 +16,10 @@ from .report import Report, ResultGroup, repeat_command
 _DEFECTS_SHOWN = 50
 _GROUPS_SHOWN = 10
 _TESTS_NAMED = 3
+_LOGS_SHOWN = 3
 _BLANK_LINE = ("", "")
 
-#: Each is a field of `Defect`, unless `defect_row` computes it.
+#: The columns of JSON and CSV. Each is a field of `Defect`, unless `defect_row` computes it.
 COLUMNS = (
     "fingerprint",
     "status",
@@ -49,15 +53,15 @@ def defect_row(defect: Defect) -> Row:
     return {name: computed[name] if name in computed else getattr(defect, name) for name in COLUMNS}
 
 
-def _defect(defect: Defect, report: Report) -> Iterator[Line]:
-    what = f"{defect.tool} {defect.kind} ({defect.severity})"
+def _defect_lines(defect: Defect, report: Report) -> Iterator[Line]:
+    title = f"{defect.tool} {defect.kind} ({defect.severity})"
     style = "bold red" if defect.severity == "error" else "bold yellow"
-    yield f"{defect.fingerprint}  {defect.status}  {what}", style
+    yield f"{defect.fingerprint}  {defect.status}  {title}", style
     where = place(defect, defect.root)
     other_lines = [str(line) for line in defect.lines if line != defect.line]
     if other_lines:
         where += f", also lines {', '.join(other_lines)}"
-    facts = {
+    details = {
         "in": where,
         "inside": defect.nvidia_library,
         "what": defect.message,
@@ -68,26 +72,28 @@ def _defect(defect: Defect, report: Report) -> Iterator[Line]:
         "issue": defect.issue,
         "repeat": repeat_command(defect, defect.root, here=True),
     }
-    for name, text in facts.items():
+    for label, text in details.items():
         if text:
-            yield f"  {name:8}{text}", "dim" if name == "repeat" else ""
+            style = "dim" if label == "repeat" else ""
+            yield f"  {label:8}{text}", style
     yield _BLANK_LINE
 
 
-def _defects(report: Report) -> Iterator[Line]:
+def _all_defect_lines(report: Report) -> Iterator[Line]:
     defects = report.unsuppressed_defects
     shown = report.with_owners(defects[:_DEFECTS_SHOWN])
+    # The defects inside NVIDIA's libraries are sorted last, so one heading covers them all.
     first_in_a_library = next((defect for defect in shown if defect.nvidia_library), None)
     for defect in shown:
         if defect is first_in_a_library:
             yield f'{INSIDE_NVIDIA} (suppress them with nvidia_library = "*"):\n', "bold"
-        yield from _defect(defect, report)
+        yield from _defect_lines(defect, report)
     more = len(defects) - len(shown)
     if more:
         yield f"and {more:,} more defects, which `summary --format csv` lists\n", ""
 
 
-def _result_group(report: Report, group: ResultGroup) -> Iterator[Line]:
+def _group_lines(report: Report, group: ResultGroup) -> Iterator[Line]:
     names = list(dict.fromkeys(f"{row.test} ({row.suite})" for row in group.rows))
     tests = listed(names, _TESTS_NAMED)
     if len(names) > _TESTS_NAMED:
@@ -95,7 +101,7 @@ def _result_group(report: Report, group: ResultGroup) -> Iterator[Line]:
     tools = ", ".join(sorted({row.tool for row in group.rows}))
     yield f"  {tests} under {tools}: {group.reason or group.outcome}", ""
     logs = list(dict.fromkeys(row.log for row in group.rows if row.log))
-    for log in logs[:_TESTS_NAMED]:
+    for log in logs[:_LOGS_SHOWN]:
         yield f"    log {report.log_location(log)}", "dim"
 
 
@@ -106,7 +112,7 @@ def _tests_to_look_at(report: Report) -> Iterator[Line]:
             continue
         yield f"{category.capitalize()} tests:", "bold yellow"
         for group in groups[:_GROUPS_SHOWN]:
-            yield from _result_group(report, group)
+            yield from _group_lines(report, group)
         more = sum(len(group.rows) for group in groups[_GROUPS_SHOWN:])
         if more:
             yield f"  and {more:,} more, which `report --html` lists", ""
@@ -128,14 +134,14 @@ def _hints(report: Report) -> Iterator[str]:
 
 
 def summary_lines(report: Report) -> Iterator[Line]:
-    """The verdict comes first and also last, where a terminal shows it after a long list."""
+    """Yield the summary. The verdict is repeated at the end, since the top may scroll away."""
     verdict_style = "bold green" if report.passed else "bold red"
     yield report.headline, verdict_style
     yield from ((warning, "bold yellow") for warning in report.warnings)
     yield from ((problem, "red") for problem in report.problems)
     yield from ((total, "") for total in report.totals)
     yield _BLANK_LINE
-    yield from _defects(report)
+    yield from _all_defect_lines(report)
     yield from _tests_to_look_at(report)
     yield from ((hint, "dim") for hint in _hints(report))
     yield from ((note, "dim") for note in report.notes)

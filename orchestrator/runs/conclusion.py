@@ -1,4 +1,8 @@
-"""Concludes a run. A sweep, a merge and an import all end here, and only supply the facts."""
+"""Compares an ended run with its baseline, and gives it its status, notes and exit code.
+
+A sweep, a merge and an import each fill in `RunFacts` and call `conclude`. The baseline is the
+earlier runs that a run is compared with. The parts of a merge are the runs that it joins.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +20,8 @@ from .accepted_lines import FingerprintRules
 from .comparison import History
 from .less_checking import LessChecking
 
-_MADE_UP_FOR_BY_OTHER_PARTS = (NoteKind.SUITES_GONE, NoteKind.TOOL_DROPPED)
+#: One part of a merge may lack a suite or a tool that another part has.
+_NOTES_ABOUT_ONE_PART_ONLY = (NoteKind.SUITES_GONE, NoteKind.TOOL_DROPPED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +29,11 @@ class RunFacts:
     """What is known at the end of a run, besides its row."""
 
     tally: Tally
-    #: The notes and problems that only the run's source can know of.
+    #: The notes, problems included, that the sweep, the merge or the import has gathered itself.
     notes: Sequence[Note] = ()
-    #: The rules that were in force. Their uses are counted from the tally.
+    #: The `[[suppress]]` rules. `conclude` fills in how often each was used.
     suppressions: Sequence[SuppressionUse] = ()
-    #: The `[[expect]]` rules, if all of the tests that they could match were meant to run.
+    #: The `[[expect]]` rules. Each one that matched no error gets a note.
     expectations: Sequence[Expect] = ()
     #: The suites that may pass without having used the GPU.
     may_be_idle: Collection[str] = ()
@@ -36,7 +41,7 @@ class RunFacts:
     skipped_on_purpose: Collection[SuiteKey] = ()
     #: Whether the run, unless it has a filter, should have every suite of the last full run.
     expects_every_suite: bool = False
-    #: The reasons why work is left undone.
+    #: Why the run ended with tests still to run. Empty if it finished.
     obstacles: Sequence[str] = ()
     #: Whether a signal, the caller or a time limit asked the run to stop.
     asked_to_stop: bool = False
@@ -54,6 +59,7 @@ def gate_rules(settings: Settings, fail_on: str) -> GateRules:
 
 
 def stated_silences(settings: Settings) -> list[SilenceRule]:
+    """Return the `[[silence]]` rules of the settings, in the form in which a run stores them."""
     return [
         SilenceRule(call=rule.call, error=rule.pattern.error, library=rule.library)
         for rule in settings.silence
@@ -72,13 +78,13 @@ def conclude(run: RunRow, facts: RunFacts, history: History) -> RunRow:
         run = _with_accepted_lines(run, facts, history)
         if failing and only_new_defects_fail:
             failing = failing - history.known_defects(run)
-    except WriteError as error:  # The store's server is away.
+    except WriteError as error:  # The history is on a server that cannot be reached.
         if not facts.can_resume:
             raise
-        run = _noting(run, Note(NoteKind.STOPPED, detail=str(error)))
+        run = _with_added_notes(run, Note(NoteKind.STOPPED, detail=str(error)))
         run = replace(run, status="interrupted")
         if only_new_defects_fail:
-            failing = set()  # `resume` asks again which of them are new.
+            failing = set()  # `resume` will work out which defects are new.
     if _rules_of(run).fail_on != "never":
         failing = failing | outgrown_rules(run).keys()
     interrupted = bool(facts.obstacles) and facts.asked_to_stop
@@ -89,7 +95,7 @@ def _rules_of(run: RunRow) -> GateRules:
     return run.gate or GateRules()
 
 
-def _noting(run: RunRow, *notes: Note) -> RunRow:
+def _with_added_notes(run: RunRow, *notes: Note) -> RunRow:
     return run.with_remarks([*(run.remarks or ()), *notes])
 
 
@@ -102,35 +108,43 @@ def _with_status_and_notes(run: RunRow, facts: RunFacts) -> RunRow:
 
 
 def _with_idle_suites(run: RunRow, facts: RunFacts) -> RunRow:
-    """Record the suites that gave some tool nothing to check."""
+    """Record the suites in which, under some tool, every test skipped or made no CUDA call."""
     idle = facts.tally.idle_suites(facts.may_be_idle, facts.skipped_on_purpose)
     if run.shard:  # Only all shards together tell whether a suite used the GPU.
         return replace(run, unexercised=idle)
-    if facts.obstacles:  # The tests that are left may yet use it.
+    if facts.obstacles:  # The tests that have not run yet may use the GPU.
         return run
-    return _noting(run, *(Note(NoteKind.UNEXERCISED_SUITE, suite) for suite in idle))
+    notes = [Note(NoteKind.UNEXERCISED_SUITE, suite) for suite in idle]
+    return _with_added_notes(run, *notes)
 
 
 def _with_less_checking(run: RunRow, facts: RunFacts, history: History) -> RunRow:
     """Record where the run checked less than its baseline."""
-    if facts.obstacles:  # The tests that are left may yet make up for it.
+    if facts.obstacles:  # An unfinished run always checks less, so comparing it says nothing.
         return run
     expects_every_suite = facts.expects_every_suite and not run.filter
-    less = history.less_checking(run, facts.tally, expects_every_suite=expects_every_suite)
-    kept = [note for note in run.remarks or () if not _is_superseded(note, less)]
-    run = run.with_remarks([*kept, *(less.notes if less else ())])
+    comparison = history.less_checking(run, facts.tally, expects_every_suite=expects_every_suite)
+    kept_notes = [note for note in run.remarks or () if not _is_superseded(note, comparison)]
+    new_notes = comparison.notes if comparison else ()
+    run = run.with_remarks([*kept_notes, *new_notes])
     if not expects_every_suite:
         return run
-    return _with_missing_suites(run, less.missing_suites if less else ())
+    return _with_missing_suites(run, comparison.missing_suites if comparison else ())
 
 
-def _is_superseded(note: Note, less: LessChecking | None) -> bool:
-    """Tell whether a merge drops a note of one of its parts, which had a baseline of its own."""
-    if note.kind in _MADE_UP_FOR_BY_OTHER_PARTS:
+def _is_superseded(note: Note, comparison: LessChecking | None) -> bool:
+    """Tell whether a merge drops a note that it took over from one of its parts.
+
+    Each part was compared with its own baseline. The merge's `comparison` replaces those
+    comparisons, unless it is None because the merge has no baseline.
+    """
+    if note.kind in _NOTES_ABOUT_ONE_PART_ONLY:
         return True
-    if less is None:
+    if comparison is None:
         return False
-    is_restated = any((each.kind, each.subject) == (note.kind, note.subject) for each in less.notes)
+    is_restated = any(
+        new.kind == note.kind and new.subject == note.subject for new in comparison.notes
+    )
     return note.is_less_checking or is_restated
 
 
@@ -142,7 +156,7 @@ def _with_missing_suites(run: RunRow, lacking: Collection[str]) -> RunRow:
         if not any(matches(suite, glob) for glob in rules.removed_suites)
     ]
     if missing and rules.fail_on_missing_suites:
-        run = _noting(run, Note(NoteKind.MISSING_SUITES, names=missing))
+        run = _with_added_notes(run, Note(NoteKind.MISSING_SUITES, names=missing))
     return replace(run, missing_suites=missing)
 
 
@@ -152,17 +166,19 @@ def _with_old_failures(run: RunRow, facts: RunFacts, history: History) -> RunRow
     if not failures or _rules_of(run).fail_on != "new":
         return replace(run, failed_before=None)
     keys = history.failed_before(run, failures)
-    if keys is None:  # A merge with no baseline of its own keeps the answers of its parts.
+    if keys is None:  # There is no baseline. A merge then keeps what its parts recorded.
         return run
     return replace(run, failed_before=sorted(keys))
 
 
 def _with_accepted_lines(run: RunRow, facts: RunFacts, history: History) -> RunRow:
+    """Record on how many source lines each suppressed defect appears, and how many are accepted."""
     rules = FingerprintRules(facts.suppressions)
-    earlier = history.accepted_lines(run) if rules.need_history else {}
+    from_baseline = history.accepted_lines(run) if rules.need_history else {}
     # A part of a merge may have had a baseline that the merge lacks.
-    of_parts = {name: each.accepted for name, each in outgrown_rules(run).items()}
-    return replace(run, accepted_lines=rules.accepted_lines(facts.tally, of_parts | earlier))
+    from_parts = {fingerprint: lines.accepted for fingerprint, lines in outgrown_rules(run).items()}
+    accepted_before = from_parts | from_baseline
+    return replace(run, accepted_lines=rules.accepted_lines(facts.tally, accepted_before))
 
 
 def _suppression_uses(facts: RunFacts) -> list[SuppressionUse]:

@@ -1,4 +1,4 @@
-"""The driver's loop: the workers' events go to the scheduler, and its orders go back to them."""
+"""The driver's loop: it passes the workers' events to the scheduler, and sends out its orders."""
 
 import logging
 import time
@@ -43,7 +43,7 @@ _TICK_SECONDS = 0.05
 _PROGRESS_SECONDS = 0.25
 _RESIZE_SECONDS = 0.25
 
-#: How long a stop waits for the processes' results and logs.
+#: How long a sweep that is stopping waits for the results and logs of its processes.
 _STOP_SECONDS = 10
 
 
@@ -52,7 +52,7 @@ class EarlyEnd:
     """Why a sweep ended with tests still to run."""
 
     reason: str
-    #: A sweep that has spent its budget is finished. Any other can be resumed.
+    #: Whether `--budget` ran out. The run then counts as finished. Otherwise it can be resumed.
     budget_spent: bool = False
 
 
@@ -65,11 +65,17 @@ def _stopped_by(stop: Stop) -> EarlyEnd | None:
 class SweepState:
     """The parts of a sweep that exist before its workers start, and after they have ended."""
 
+    #: Turns the suites into queues of tests, as their listings arrive.
     planner: Planner
+    #: Decides which tests share a process, on which GPU, and when.
     scheduler: Scheduler
+    #: Decide, when a process ends, which of its tests have a result and which must run again.
     trackers: Trackers
+    #: Writes results, findings and logs to the store.
     recorder: Recorder
+    #: Measures progress, and where the time goes.
     timekeeper: Timekeeper
+    #: Tells whether a signal, the caller or a time limit has asked the sweep to stop.
     stop: Stop
     emit: Listener
     #: A sentence for each GPU that was left out or lost.
@@ -77,6 +83,12 @@ class SweepState:
 
 
 class Loop:
+    """Runs a sweep's tests on its workers. Each worker has one GPU, so an `id` stands for both.
+
+    `turns` shares the GPUs with other sweeps on this machine. `gpu_wait` is how many seconds an
+    idle loop waits for a GPU to join.
+    """
+
     def __init__(
         self,
         state: SweepState,
@@ -108,7 +120,7 @@ class Loop:
         self._last_resize = 0.0
 
     def run(self) -> EarlyEnd | None:
-        """Run until every test is decided, or else return why some are not."""
+        """Return None once every test has a result, or the reason why the sweep ended earlier."""
         try:
             return self._run()
         finally:
@@ -120,13 +132,14 @@ class Loop:
             if self._stop.reason:  # Most stops come while we wait for events.
                 break
             self._queue_new_work()
-            waits_for_turn = self._turns.apply(self._scheduler)
+            waits_for_other_sweep = self._turns.apply(self._scheduler)
             self._send_orders()
             self._resize_cluster()
             self._store_and_report()
-            if self._planner.all_listed and not self._scheduler.queues:
+            all_tests_have_results = self._planner.all_listed and not self._scheduler.queues
+            if all_tests_have_results:
                 return None
-            if waits_for_turn or self._is_busy():
+            if waits_for_other_sweep or self._is_busy():
                 self._last_busy = time.monotonic()
             elif not self._is_worth_waiting():
                 return EarlyEnd(self._why_stuck())
@@ -140,6 +153,7 @@ class Loop:
             self._handle(event)
 
     def _handle(self, event: WorkerEvent) -> None:
+        # The lister sees every event. It objects if a node's suites differ from the others'.
         unfit_because = self._lister.on_event(event)
         match event:
             case Joined(id, name, node, worker):
@@ -150,7 +164,7 @@ class Loop:
             case Left():
                 self._on_left(event)
             case Updated(id, update) if id in self._scheduler.gpus:
-                self._notice_rebuilds(update)
+                self._mark_rebuilt_files(update)
                 unfit_because = unfit_because or self._wrong_file_in(update)
                 if unfit_because:
                     self._leave_out(id, unfit_because)
@@ -163,15 +177,16 @@ class Loop:
         self._incidents.append(incident)
         self._emit(Incident(incident))
         if event.id in self._scheduler.gpus:
-            death = event.cause if event.died else None
-            self._trackers.on_ended(self._scheduler.remove_gpu(event.id, death=death))
+            cause_of_death = event.cause if event.died else None
+            ended = self._scheduler.remove_gpu(event.id, death=cause_of_death)
+            self._trackers.on_ended(ended)
 
     def _leave_out(self, id: int, cause: str) -> None:
         self._executor.retire(id)
         self._handle(Left(id, self._gpu_names[id], cause, died=False))
 
-    def _notice_rebuilds(self, update: WorkerUpdate) -> None:
-        """Mark each process that loaded another build than the rest of the run."""
+    def _mark_rebuilt_files(self, update: WorkerUpdate) -> None:
+        """Mark each process that loaded a different build of a file than earlier processes did."""
         for result in update.results:
             if result.changed_file:
                 continue
@@ -184,15 +199,19 @@ class Loop:
                 result.changed_file = rebuilt
 
     def _wrong_file_in(self, update: WorkerUpdate) -> str | None:
-        """Describe a file that differs on the worker's node, unless it was rebuilt here too."""
+        """Describe a file of which the worker's node has a different version than the driver.
+
+        A file that has changed on the driver's machine too was rebuilt, and the node is not to
+        blame for it.
+        """
         if not self._on_cluster:
             return None
         for result in update.results:
             path = result.changed_file
             if not path:
                 continue
-            listed = with_libraries(self._scheduler.work_of(result.batch_id).files)
-            if not was_rebuilt(path, self._planner.build.files | listed):
+            suite_files = with_libraries(self._scheduler.work_of(result.batch_id).files)
+            if not was_rebuilt(path, self._planner.build.files | suite_files):
                 return f"{path} has other content there, or is missing"
         return None
 
@@ -223,6 +242,7 @@ class Loop:
             self._executor.send(order)
             if isinstance(order, Start):
                 self._announce_start(order)
+        # Under `--budget`, tests are queued a few at a time, and spare room is a cue for more.
         if self._planner.chosen:
             self._planner.chosen.spare_room = self._scheduler.has_spare_room(now)
 
@@ -231,6 +251,7 @@ class Loop:
         batch = self._scheduler.running[order.batch.id]
         work = batch.queue.work
         tests = batch.request.tests
+        concurrency = 1 if batch.exclusive else batch.tuner.concurrency
         _log.info(
             "batch %d: %d tests of %s under %s on %s, at level %d",
             batch.id,
@@ -238,7 +259,7 @@ class Loop:
             work.suite,
             work.tool,
             self._gpu_names[order.worker],
-            1 if batch.exclusive else batch.tuner.concurrency,
+            concurrency,
         )
         self._emit(BatchStarted(batch.id, work, tests, batch.gpus[0].worker))
 
@@ -249,8 +270,9 @@ class Loop:
             return
         self._last_resize = now
         demand = demand_of(self._scheduler, self._planner.all_listed, now)
-        worth_keeping = self._elastic.want(self._recent_demand.after(demand, now))
-        for id in spare_gpus(self._scheduler, worth_keeping):
+        recent_peak = self._recent_demand.after(demand, now)
+        gpus_to_keep = self._elastic.want(recent_peak)
+        for id in spare_gpus(self._scheduler, gpus_to_keep):
             _log.info("%s is given back, since no work is left for it", self._gpu_names[id])
             self._scheduler.remove_gpu(id, death=None)
             self._elastic.give_back(id)
@@ -276,7 +298,9 @@ class Loop:
         """Return whether a GPU may yet join in time."""
         if self._idle_seconds() > self._gpu_wait:
             return False
-        return self._executor.expecting or (self._executor.can_grow and not self._incidents)
+        if self._executor.expecting:  # A worker has been requested, and has not joined yet.
+            return True
+        return self._executor.can_grow and not self._incidents
 
     def _why_stuck(self) -> str:
         if self._scheduler.gpus and self._scheduler.queues:
@@ -292,7 +316,7 @@ class Loop:
         """End every process, and keep what each has found so far."""
         deadline = time.monotonic() + _STOP_SECONDS
         while self._scheduler.running and time.monotonic() < deadline:
-            # The orders are sent on every pass, since one may overtake its batch's start.
+            # Repeat the orders, since one may reach its worker before the batch has started there.
             for order in self._scheduler.orders_to_stop():
                 self._executor.send(order)
             self._handle_events()
