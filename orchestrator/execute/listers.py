@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.node.worker import masked_listings
@@ -88,9 +89,11 @@ class ClusterLister(Lister):
         self._tried_nodes: set[str] = set()
         self._listing_worker: int | None = None
         self._ready: list[Listing] = []
-        #: How many listings there are, and the indices of those that have been accepted.
+        #: How many candidates there are, and the indices of those that have been accepted whole.
         self._total = 0
         self._accepted: set[int] = set()
+        #: For each candidate of which a part has been accepted, the worker that listed each suite.
+        self._listed_by: dict[int, dict[str, int | None]] = {}
         #: The listings that failed, by index. They are accepted if no node does better.
         self._failed: dict[int, Listing] = {}
         self._first_error: NotFound | None = None
@@ -122,7 +125,7 @@ class ClusterLister(Lister):
     def _on_listing(self, listing: Listing) -> str | None:
         """Keep a listing, or return why its node must be left out."""
         if listing.total != self._total:
-            if self._accepted:
+            if self._listed_by:
                 return "it has other suites than the node that listed first"
             self._total = listing.total
             self._failed = {}
@@ -135,9 +138,17 @@ class ClusterLister(Lister):
         return None
 
     def _accept(self, listing: Listing) -> None:
-        if listing.index not in self._accepted:
+        """Pass a listing on, less the suites that a worker which has since left has listed."""
+        if listing.index in self._accepted:
+            return
+        if listing.is_last:
             self._accepted.add(listing.index)
-            self._ready.append(listing)
+        listed_by = self._listed_by.setdefault(listing.index, {})
+        worker = self._listing_worker
+        for group in listing.groups:
+            listed_by.setdefault(group.suite, worker)
+        new = tuple(group for group in listing.groups if listed_by[group.suite] == worker)
+        self._ready.append(replace(listing, groups=new))
 
     @property
     def _all_listed(self) -> bool:

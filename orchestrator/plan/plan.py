@@ -63,7 +63,9 @@ class Plan:
         #: How many more it would have if all of the withheld tests were admitted.
         self.withheld = 0
         self._selection = Selection(request)
-        self._listings_added = 0
+        self._candidates_added = 0
+        #: The indices of the CTest directories of which a test binary has been selected.
+        self._with_test_binaries: set[int] = set()
         self._any_selected = False
         self._notes: dict[Note, None] = {}
         self._listing_problems: list[Note] = []
@@ -125,8 +127,8 @@ class Plan:
         self.work += added.work
         if any(work.checks.python and work.checks.omits_leaks for work in added.work):
             self.note([Note(NoteKind.NO_LEAK_CHECK)])
-        self._listings_added += len(listings)
-        if listings and self._listings_added == listings[-1].total:
+        self._candidates_added += sum(listing.is_last for listing in listings)
+        if listings and self._candidates_added == listings[-1].total:
             self.note(self._selection.notes())
             unknown = self._selection.unknown_names
             if unknown and not self.size:
@@ -154,7 +156,11 @@ class Plan:
         self.note(note for listing, _ in selected for note in listing.notes)
         if selected:
             self._any_selected = True
-        has_test_binaries = any(group.entries and not _is_one_test(group) for _, group in selected)
+        # A directory's scripts are in its last listing, and its binaries may have come before.
+        directory = listings[0].index
+        if any(group.entries and not _is_one_test(group) for _, group in selected):
+            self._with_test_binaries.add(directory)
+        has_test_binaries = directory in self._with_test_binaries
         first_new = len(added.work)
         for listing, group, whole in self._selection.in_shard(selected):
             _, suite = request.suites[listing.source]

@@ -23,7 +23,7 @@ from cudasan_batch.queries.store.records import KernelRow, RunRow, TestId
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.attempt import Attempt
 from cudasan_batch.workers.suites.files import LoadedFile
-from cudasan_batch.workers.suites.listing import Listing
+from cudasan_batch.workers.suites.listing import Listing, in_order
 
 from .builds import LoadedBuild
 from .open_defects import find_open_defects, record_launches
@@ -83,7 +83,8 @@ class Planner:
         self._contents = Contents()
         self._compiled = CompiledKernels()
         self._unplanned: list[Listing] = []
-        self._listings_received = 0
+        #: How much has been listed of each candidate, by its index.
+        self._shares: dict[int, float] = {}
 
     def take(self, lister: Lister, wait: float = 0) -> list[SuiteQueue]:
         """Return a queue for each piece of work that has become ready since the last call."""
@@ -102,7 +103,7 @@ class Planner:
         if self._resumed:
             self._check_unchanged(self._resumed)
             self._writer.withdraw()
-        listings = self._unplanned
+        listings = in_order(self._unplanned)
         self._unplanned = []
         self.all_listed = lister.done
         self._save_plan()
@@ -126,8 +127,8 @@ class Planner:
         self._contents.add(listing)
         self._compiled.add(listing)
         self._unplanned.append(listing)
-        self._listings_received += 1
-        self.share_listed = self._listings_received / listing.total
+        self._shares[listing.index] = listing.share
+        self.share_listed = sum(self._shares.values()) / listing.total
 
     def _can_plan_early(self) -> bool:
         """Return whether some suite can be planned while others are still being listed."""

@@ -20,7 +20,7 @@ from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.model.wording import count, duration
-from cudasan_batch.workers.suites.listing import Listing
+from cudasan_batch.workers.suites.listing import Listing, in_order
 
 
 @dataclass
@@ -53,7 +53,7 @@ def _list_here(request: ResolvedSettings) -> list[Listing]:
     with listing_here(request.sources(), dict(os.environ)) as lister:
         while not lister.done:
             listings += lister.take(wait=0.02)
-    return sorted(listings, key=lambda each: each.index)
+    return in_order(listings)
 
 
 def _gpus_to_expect(stated: int | None, last: LastSweep | None) -> int:

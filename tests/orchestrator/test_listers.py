@@ -1,5 +1,6 @@
 """Which node's listing a cluster uses."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -56,6 +57,23 @@ def test_a_worker_that_dies_while_it_lists_costs_no_suite_and_doubles_none(liste
     assert (lister.take(), lister.asked) == ([listing(0)], [1, 2])
     hear(lister, 2, listing(0), listing(1), None)
     assert (lister.take(), lister.done) == ([listing(1)], True)
+
+
+@pytest.mark.parametrize("rest", ["A.T", UNLISTED])
+def test_a_worker_that_dies_between_the_parts_of_a_directory_doubles_no_suite(lister, rest):
+    def part(share, *suites):
+        whole = listing(0, rest if share == 1 else "A.T", total=1)
+        groups = tuple(replace(whole.groups[0], suite=suite) for suite in suites)
+        return replace(whole, groups=groups, share=share)
+
+    def suites_taken():
+        return [group.suite for each in lister.take() for group in each.groups]
+
+    hear(lister, 1, part(0.25, "one", "one"), part(0.5, "two"))
+    lister.on_event(Left(1, "name", "it died", died=True))
+    assert (suites_taken(), lister.done) == (["one", "one", "two"], False)
+    hear(lister, 2, part(0.25, "three"), part(0.5, "one", "one"), part(1, "two", "build"), None)
+    assert (suites_taken(), lister.done) == (["three", "build"], True)
 
 
 def test_a_node_with_other_suites_or_other_content_is_refused(lister, tmp_path):

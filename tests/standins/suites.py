@@ -10,7 +10,7 @@ import pytest
 
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.process.launcher import Processes
-from cudasan_batch.workers.suites.listing import list_suites
+from cudasan_batch.workers.suites.listing import in_order, list_suites
 from cudasan_batch.workers.suites.model import Source
 
 from .bench import CLEAN, OVERRUN, compiled
@@ -68,17 +68,18 @@ def listings(bench, *paths):
         for each in paths
     ]
     with closing(Processes(bench.env)) as processes:
-        return sorted(
-            list_suites(sources, bench.env, processes.capture), key=lambda each: each.index
-        )
+        return in_order(list_suites(sources, bench.env, processes.capture))
+
+
+def groups(bench, *paths):
+    return [group for listing in listings(bench, *paths) for group in listing.groups]
 
 
 def listed(bench, *paths):
     """Return the names of each suite's tests."""
     names = {}
-    for listing in listings(bench, *paths):
-        for group in listing.groups:
-            names.setdefault(group.suite, []).extend(test.name for test in group.tests)
+    for group in groups(bench, *paths):
+        names.setdefault(group.suite, []).extend(test.name for test in group.tests)
     return names
 
 

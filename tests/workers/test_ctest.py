@@ -183,7 +183,7 @@ def test_entries_of_one_name_in_several_directories_each_have_a_test(bench, comm
     for directory in "abcd":
         bench.write(f"source/{directory}/CMakeLists.txt", f"add_test(NAME same COMMAND {command})")
     build = suites.ctest_directory(bench, "".join(f"add_subdirectory({d})\n" for d in "abcd"))
-    groups = suites.listings(bench, build)[0].groups
+    groups = suites.groups(bench, build)
     assert [(g.suite, Path(g.program.cwd).name, *(t.name for t in g.tests)) for g in groups] == [
         (suite, "a", test),
         (f"{suite}[same]", "b", test),

@@ -70,7 +70,8 @@ def test_suite_names_do_not_depend_on_which_is_listed_first(bench, capture, slow
         return answer
 
     listings = list_suites(sources(bench, *paths), bench.env, delayed)
-    assert {each.index: each.groups[0].suite for each in listings} == dict(enumerate(expected))
+    names = {each.index: group.suite for each in listings for group in each.groups}
+    assert names == dict(enumerate(expected))
 
 
 def test_a_missing_suite_is_refused_before_anything_is_listed(bench, capture):

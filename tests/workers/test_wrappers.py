@@ -24,7 +24,7 @@ def test_a_binary_gets_what_its_wrapper_would_give_it(bench):
         set_tests_properties(unit PROPERTIES ENVIRONMENT STATED=a)
     """
     build = projects.rapids(bench, listfile, wrapper + projects.RAPIDS_WRAPPER)
-    _, group = suites.listings(bench, build)[0].groups
+    group, _ = suites.groups(bench, build)
     assert group.program.argv == (f"{bench.path}/source/unit", "two words", "--late")
     assert group.program.env == {"STATED": "a", "ADDED": "a b", "UNWANTED": None}
     assert [test.name for test in group.tests] == [*TWO]
@@ -64,7 +64,7 @@ def test_env_is_seen_through(bench):
         add_test(NAME a COMMAND env A=1 ${CMAKE_COMMAND} -E env --unset=B C=x=y ../source/unit)
         add_test(NAME b COMMAND env -i ../source/unit)
     """
-    batched, kept = suites.listings(bench, projects.configure(bench, listfile))[0].groups
+    batched, kept = suites.groups(bench, projects.configure(bench, listfile))
     assert (batched.suite, batched.program.env) == ("unit", {"A": "1", "B": None, "C": "x=y"})
     assert [test.name for test in kept.tests] == ["b"]
 

@@ -1,30 +1,23 @@
 """A CTest build directory, as groups of tests that may share a process."""
 
-import contextlib
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from cudasan_batch.workers.model.errors import Unlistable
+from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Expectation, Group, Program, Test, numbered
 
-from .base import (
-    LISTING_THREADS,
-    Capture,
-    Framework,
-    ListRequest,
-    Target,
-    may_be_named,
-    suite_names,
-)
+from .base import Capture, Framework, ListRequest, Target, may_be_named, suite_names
 from .capabilities import NamesEntrySuites, SplitsEntries, Trait, traits_of
 from .ctest_entries import Entry, read_entries
 from .ctest_wrappers import Detect
 from .expectations import compile_regex
+from .parts import Parts
 
 _FrameworkOf = Callable[[str], Framework]
 
@@ -48,22 +41,14 @@ class CTest(Framework):
             return None
         return replace(target.program(target.which("ctest")), cwd=str(target.path))
 
-    def list_groups(self, request: ListRequest) -> list[Group]:
+    def list_parts(self, request: ListRequest) -> Parts:
         binaries = _TestBinaries(request.capture, self._framework_of)
         entries = [
             entry
             for entry in read_entries(request, self._detect)
             if entry.is_plain_command or may_be_named(binaries.suite_of(entry), request.only)
         ]
-        binaries.list_ahead([entry for entry in entries if entry.was_wrapped])
-
-        depended_on = {name for entry in entries for name in entry.constraints.depends}
-        merger = _Merger()
-        for entry in entries:
-            stands_alone = entry.is_plain_command or entry.name in depended_on
-            merger.add(entry.name, _group_of(entry, request, binaries), stands_alone=stands_alone)
-        merged = [binaries.with_count(group) for group in merger.groups()]
-        return [part for group in merged for part in group.separated()]
+        return _Directory(entries, request, binaries).parts()
 
 
 def ctest_repeat(entries: Iterable[str]) -> list[str]:
@@ -101,17 +86,6 @@ class _TestBinaries:
             tests = [test for tests in self._cases_of(program).values() for test in tests]
         return Group(self._suite_name(program, entry.name), program, tuple(tests))
 
-    def list_ahead(self, entries: Sequence[Entry]) -> None:
-        """List these entries' binaries side by side, since each may take a second to start CUDA."""
-
-        def list_one(entry: Entry) -> None:
-            with contextlib.suppress(Unlistable):  # It is raised again when the entry is used.
-                self.selected_by(entry)
-
-        one_per_binary = {entry.program.argv[0]: entry for entry in entries}
-        with ThreadPoolExecutor(LISTING_THREADS) as pool:
-            list(pool.map(list_one, one_per_binary.values()))
-
     def with_count(self, group: Group) -> Group:
         """Set `Program.listed` if the group has every test that its program lists."""
         listing = self._listings.get(repr(group.program))
@@ -146,6 +120,71 @@ class _TestBinaries:
         for test in numbered(tests):
             cases.setdefault(test.own_name, []).append(test)
         return cases
+
+
+class _Directory:
+    """Gives a binary's groups early if no other entry has a bearing on them."""
+
+    def __init__(self, entries: list[Entry], request: ListRequest, binaries: _TestBinaries) -> None:
+        self._entries = entries
+        self._request = request
+        self._binaries = binaries
+        self._depended_on = {name for entry in entries for name in entry.constraints.depends}
+        #: The stem of each entry's suite, unless its binary proves to be unlistable.
+        self._stems = [
+            _stem(request.suite if entry.is_plain_command else binaries.suite_of(entry))
+            for entry in entries
+        ]
+        # A secret is masked only in the listing that has its entry.
+        self._has_secrets = _have_own_secrets(entries, request.program)
+        self._stems_given_early: set[str] = set()
+
+    def parts(self) -> Parts:
+        by_stem: dict[str, list[Entry]] = defaultdict(list)
+        for stem, entry in zip(self._stems, self._entries, strict=True):
+            by_stem[stem].append(entry)
+        early = [partial(self._early, stem, entries) for stem, entries in by_stem.items()]
+        return Parts(early=early, rest=self._rest)
+
+    def _early(self, stem: str, entries: Sequence[Entry]) -> list[Group]:
+        """List these entries. If they must wait, `_rest` finds their binaries already listed."""
+        groups = self._groups(entries)
+        # Any binary that cannot be listed adds a test to the directory's own suite.
+        directory = _stem(self._request.suite)
+        in_directory_suite = any(_stem(group.suite) == directory for group in groups)
+        if in_directory_suite or self._has_secrets or any(map(self._is_ordered, entries)):
+            return []
+        self._stems_given_early.add(stem)
+        return groups
+
+    def _is_ordered(self, entry: Entry) -> bool:
+        """Tell whether an entry must run before or after another."""
+        own = entry.constraints
+        return bool(own.fixtures or own.depends) or entry.name in self._depended_on
+
+    def _rest(self) -> list[Group]:
+        pairs = zip(self._stems, self._entries, strict=True)
+        return self._groups([entry for stem, entry in pairs if stem not in self._stems_given_early])
+
+    def _groups(self, entries: Sequence[Entry]) -> list[Group]:
+        merger = _Merger()
+        for entry in entries:
+            group = _group_of(entry, self._request, self._binaries)
+            stands_alone = entry.is_plain_command or entry.name in self._depended_on
+            merger.add(entry.name, group, stands_alone=stands_alone)
+        merged = [self._binaries.with_count(group) for group in merger.groups()]
+        return [part for group in merged for part in group.separated()]
+
+
+def _have_own_secrets(entries: Sequence[Entry], directory: Program) -> bool:
+    words = {word for entry in entries for word in entry.program.argv}
+    secrets = Secrets(*(entry.program.env for entry in entries), texts=words)
+    return not set(secrets.values) <= set(Secrets(directory.env).values)
+
+
+def _stem(suite: str) -> str:
+    """Return what the names SUITE and SUITE[ENTRY] share. Only such suites can clash."""
+    return suite.partition("[")[0]
 
 
 def _check_command(program: Program) -> None:

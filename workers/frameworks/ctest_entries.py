@@ -46,8 +46,6 @@ class Entry:
     constraints: Constraints
     #: Whether its properties change the environment.
     has_variables: bool
-    #: Whether `program` was found behind a wrapper.
-    was_wrapped: bool = False
 
     @property
     def is_plain_command(self) -> bool:
@@ -204,5 +202,5 @@ def _unwrapped(entry: Entry, unwrapper: Unwrapper) -> Entry:
     if program.argv and not must_run_whole(program.expectation, entry.constraints):
         inner = unwrapper.unwrapped(program)
         if inner:
-            return replace(entry, program=inner, was_wrapped=True)
+            return replace(entry, program=inner)
     return replace(entry, program=program)

@@ -1,12 +1,14 @@
 """Lists the tests of every suite, in parallel."""
 
+import queue
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 
 from cudasan_batch.workers.frameworks.base import LISTING_THREADS, Capture, ListRequest
 from cudasan_batch.workers.frameworks.capabilities import ListsTogether, Trait
+from cudasan_batch.workers.frameworks.parts import ListPart, ListsInParts, Parts
 from cudasan_batch.workers.frameworks.registry import framework, traits
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.note import Note
@@ -29,7 +31,7 @@ Prepare = Callable[[Program], Program]
 
 @dataclass(frozen=True)
 class Listing:
-    """The tests of one candidate."""
+    """The tests of one candidate, or some of its suites if it is listed in parts."""
 
     #: The candidate's position among `total` of them.
     index: int
@@ -39,15 +41,29 @@ class Listing:
     groups: tuple[Group, ...]
     #: Every file that the groups run.
     files: Mapping[str, FileState]
-    #: Whether the next listing is another source's share of the same suite. The two may need each
-    #: other's fixtures, so they must be planned together.
+    #: Whether the next listing has more of a suite that several sources share. The two may need
+    #: each other's fixtures, so they must be planned together.
     continues: bool = False
     notes: tuple[Note, ...] = ()
     binaries: tuple[Binary, ...] = ()
+    #: Its number among the candidate's parts, which does not depend on when it was listed.
+    part: int = 0
+    #: How much of the candidate has been listed, with this part.
+    share: float = 1.0
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the candidate has no more parts to come."""
+        return self.share == 1
 
     @property
     def unlisted(self) -> bool:
         return any(group.tests and group.tests[0].name == UNLISTED for group in self.groups)
+
+
+def in_order(listings: Iterable[Listing]) -> list[Listing]:
+    """Put listings in an order that does not depend on which was ready first."""
+    return sorted(listings, key=lambda listing: (listing.index, listing.part))
 
 
 def list_suites(
@@ -57,7 +73,7 @@ def list_suites(
     prepare: Prepare = lambda program: program,
     known: KnownFiles | None = None,
 ) -> Iterator[Listing]:
-    """Give each candidate's listing as soon as it is ready. The call itself raises NotFound."""
+    """Give each listing as soon as it is ready. The call itself raises NotFound."""
     candidates = find(sources, inherited)
     lister = _Lister(
         sources=sources,
@@ -83,19 +99,24 @@ class _Lister:
     kernels: KernelFinder
 
     def listings(self) -> Iterator[Listing]:
-        """Yield a listing for each candidate, in the order in which they finish."""
+        """Yield the listings of all candidates, in the order in which they finish."""
         pool = ThreadPoolExecutor(LISTING_THREADS)
+        finished: queue.SimpleQueue[Listing | Future[list[int]]] = queue.SimpleQueue()
+        bundles = self._bundles()
+        running = 0
         try:
-            running = {pool.submit(self._list_bundle, bundle): bundle for bundle in self._bundles()}
-            while running:
-                done, _ = wait(running, return_when=FIRST_COMPLETED)
-                for job in done:
-                    bundle = running.pop(job)
-                    listed = job.result()
-                    for index in bundle:
-                        if index not in listed:
-                            running[pool.submit(self._list_bundle, [index])] = [index]
-                    yield from listed.values()
+            while bundles or running:
+                for bundle in bundles:
+                    job = pool.submit(self._list_bundle, bundle, finished.put)
+                    job.add_done_callback(finished.put)
+                running += len(bundles)
+                bundles = []
+                item = finished.get()
+                if isinstance(item, Listing):
+                    yield item
+                else:
+                    running -= 1
+                    bundles = [[index] for index in item.result()]
         finally:
             # A caller that stops early ends the listing processes itself, and must not wait.
             pool.shutdown(wait=False, cancel_futures=True)
@@ -116,19 +137,24 @@ class _Lister:
                 bundles += [[index] for index in indices]
         return sorted(bundles)
 
-    def _list_bundle(self, bundle: Sequence[int]) -> dict[int, Listing]:
-        """Return listings by index. A candidate that is missing has to be listed alone."""
+    def _list_bundle(self, bundle: Sequence[int], give: Callable[[Listing], None]) -> list[int]:
+        """Give these candidates' listings, and return those that have to be listed alone."""
         first = self.candidates[bundle[0]]
         adapter = framework(first.program.kind)
         if len(bundle) == 1 or not isinstance(adapter, ListsTogether):
-            return {index: self._listing(index) for index in bundle}
+            for listing in self._listings_of(bundle[0]):
+                give(listing)
+            return []
         programs = [self.candidates[index].program for index in bundle]
         listed = adapter.list_together(programs, self._capture_for(first))
-        return {
-            index: self._listing(index, tests)
-            for index, tests in zip(bundle, listed, strict=True)
-            if tests is not None
-        }
+        left = []
+        for index, tests in zip(bundle, listed, strict=True):
+            if tests is None:
+                left.append(index)
+                continue
+            for listing in self._listings_of(index, tests):
+                give(listing)
+        return left
 
     def _capture_for(self, found: Candidate) -> Capture:
         """Return a `Capture` that runs no command twice, since a listing may start CUDA."""
@@ -142,13 +168,63 @@ class _Lister:
 
         return capture
 
-    def _listing(self, index: int, known_tests: Sequence[Test] | None = None) -> Listing:
+    def _listings_of(
+        self, index: int, known_tests: Sequence[Test] | None = None
+    ) -> Iterator[Listing]:
+        """Yield a candidate's early parts, if it has any, and then its last listing."""
         found = self.candidates[index]
         source = self.sources[found.source]
+        request = self._request_for(found)
+        last_part = 0
+        has_tests = False
         try:
-            groups = self._groups(found, known_tests)
+            parts = _parts_of(request, known_tests)
+            last_part = len(parts.early)
+            for listing in self._early_listings(index, request, parts.early):
+                has_tests = True
+                yield listing
+            groups = parts.rest()
+            has_tests = has_tests or any(group.tests for group in groups)
+            # A directory that is only searched for some names need not have any of them.
+            may_be_empty = source.only and _names_suites(found)
+            if not (has_tests or may_be_empty):
+                raise Unlistable("it lists no tests")
+            groups = with_variants(groups, request, source.tool_args)
         except Unlistable as error:
             groups = [Group(found.name, found.program, (Test(UNLISTED, broken=str(error)),))]
+        yield self._listing(index, last_part, groups)
+
+    def _request_for(self, found: Candidate) -> ListRequest:
+        source = self.sources[found.source]
+        return ListRequest(
+            suite=found.name,
+            program=found.program,
+            capture=self._capture_for(found),
+            environment=self.inherited,
+            labels=source.labels,
+            exclude_labels=source.exclude_labels,
+            only=source.only,
+        )
+
+    def _early_listings(
+        self, index: int, request: ListRequest, early: Sequence[ListPart]
+    ) -> Iterator[Listing]:
+        """List parts side by side, since each may take a second to start CUDA."""
+        tool_args = self.sources[self.candidates[index].source].tool_args
+
+        def list_part(part: int) -> Listing | None:
+            groups = with_variants(early[part](), request, tool_args)
+            return self._listing(index, part, groups) if groups else None
+
+        with ThreadPoolExecutor(LISTING_THREADS) as pool:
+            jobs = [pool.submit(list_part, part) for part in range(len(early))]
+            for done, job in enumerate(as_completed(jobs), 1):
+                if listing := job.result():
+                    yield replace(listing, share=done / (len(early) + 1))
+
+    def _listing(self, index: int, part: int, groups: Sequence[Group]) -> Listing:
+        found = self.candidates[index]
+        source = self.sources[found.source]
         groups = [
             replace(group, program=replace(group.program, source=found.source)) for group in groups
         ]
@@ -159,36 +235,13 @@ class _Lister:
             groups=tuple(groups),
             files=self._files(groups, source),
             notes=tuple(_notes(groups, source)),
+            part=part,
         )
         if source.libraries is None or listing.unlisted:
             return listing
         prepared = [replace(group, program=self.prepare(group.program)) for group in groups]
         binaries = self.kernels.binaries_of(prepared, source.root, source.libraries)
         return replace(listing, binaries=binaries)
-
-    def _groups(self, found: Candidate, known_tests: Sequence[Test] | None) -> list[Group]:
-        program = found.program
-        source = self.sources[found.source]
-        if not program.argv:
-            raise Unlistable("it holds no tests")
-        request = ListRequest(
-            suite=found.name,
-            program=program,
-            capture=self._capture_for(found),
-            environment=self.inherited,
-            labels=source.labels,
-            exclude_labels=source.exclude_labels,
-            only=source.only,
-        )
-        if known_tests is None:
-            groups = framework(program.kind).list_groups(request)
-        else:
-            groups = request.groups(numbered(known_tests))
-        # A directory that is only searched for some names need not have any of them.
-        may_be_empty = source.only and _names_suites(found)
-        if not may_be_empty and not any(group.tests for group in groups):
-            raise Unlistable("it lists no tests")
-        return with_variants(groups, request, source.tool_args)
 
     def _files(self, groups: Sequence[Group], source: Source) -> dict[str, FileState]:
         programs = {
@@ -202,6 +255,17 @@ class _Lister:
         paths = sorted(programs)
         with ThreadPoolExecutor(LISTING_THREADS) as pool:
             return dict(zip(paths, pool.map(state_of, paths), strict=True))
+
+
+def _parts_of(request: ListRequest, known_tests: Sequence[Test] | None) -> Parts:
+    if not request.program.argv:
+        raise Unlistable("it holds no tests")
+    if known_tests is not None:
+        return Parts(rest=lambda: request.groups(numbered(known_tests)))
+    adapter = framework(request.program.kind)
+    if isinstance(adapter, ListsInParts):
+        return adapter.list_parts(request)
+    return Parts(rest=lambda: adapter.list_groups(request))
 
 
 def _notes(groups: Sequence[Group], source: Source) -> Iterator[Note]:
@@ -220,7 +284,7 @@ def _with_distinct_suite_names(
 ) -> Iterator[Listing]:
     """Let the first candidate that uses a suite's name keep it, whichever is listed first.
 
-    A build directory names its suites after its binaries, so later candidates wait for its listing.
+    A build directory names its suites after its binaries, so later candidates wait for all of them.
     """
     names_unknown = {index for index, found in enumerate(candidates) if _names_suites(found)}
     first_users = {
@@ -234,12 +298,13 @@ def _with_distinct_suite_names(
 
     waiting: list[Listing] = []
     for new in listings:
-        names_unknown.discard(new.index)
+        if new.is_last:
+            names_unknown.discard(new.index)
         for group in new.groups:
             first_users[group.suite] = min(new.index, first_users.get(group.suite, new.index))
         waiting.append(new)
         first_unknown = min(names_unknown, default=len(candidates))
-        ready = [listing for listing in waiting if listing.index < first_unknown]
+        ready = [listing for listing in waiting if listing.index <= first_unknown]
         waiting = [listing for listing in waiting if listing.index > first_unknown]
         for listing in ready:
             name = candidates[listing.index].name
@@ -258,14 +323,14 @@ def _without_repeated_tests(
             yield listing
             continue
         arrived[name].append(listing)
-        if len(arrived[name]) == expected[name]:
+        if listing.is_last and sum(each.is_last for each in arrived[name]) == expected[name]:
             yield from _divided(arrived.pop(name), sources)
 
 
 def _divided(listings: Sequence[Listing], sources: Sequence[Source]) -> Iterator[Listing]:
-    in_order = sorted(listings, key=lambda listing: listing.index)
+    ordered = in_order(listings)
     owners = TestOwners()
-    for listing in in_order:
+    for listing in ordered:
         tools = sources[listing.source].tools
         groups = [part for group in listing.groups for part in owners.take(group, tools)]
-        yield replace(listing, groups=tuple(groups), continues=listing is not in_order[-1])
+        yield replace(listing, groups=tuple(groups), continues=listing is not ordered[-1])
