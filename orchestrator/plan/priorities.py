@@ -5,8 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from cudasan_batch.queries.read.past_tests import KernelShapes
+from cudasan_batch.workers.frameworks.registry import function_of
 
 from .candidates import Candidates, Reason
+from .work import SuiteKey, Work
 
 #: This is added to every cost, so that even among free tests the one that gains most comes first.
 _LEAST_COST = 1e-6
@@ -96,6 +98,36 @@ def _as_many_as_fit(
         yield number
 
 
+def _one_case_of_each_first(tests: Candidates, unchecked: Sequence[int]) -> list[int]:
+    """Order these tests so that every function has one case checked before any has a second.
+
+    The cases that earlier runs checked count too, so the next budget goes on with other functions.
+    """
+
+    def function_key(number: int) -> tuple[SuiteKey, str]:
+        work = tests.work[number]
+        return work.key, function_of(work.program, work.tests[tests.names[number]])
+
+    suites = {tests.work[number].key for number in unchecked}
+    cases_so_far = Counter(
+        function_key(number)
+        for work, numbers in tests.numbers.items()
+        if work.key in suites
+        for number in numbers
+        if tests.last.checked[number]
+    )
+    # The suites take turns in each round, so that one long suite does not keep the others waiting.
+    turns_so_far: Counter[tuple[Work, int]] = Counter()
+    places = {}
+    for number in unchecked:
+        function = function_key(number)
+        cases_so_far[function] += 1
+        work_and_round = (tests.work[number], cases_so_far[function])
+        turns_so_far[work_and_round] += 1
+        places[number] = (cases_so_far[function], turns_so_far[work_and_round])
+    return sorted(unchecked, key=lambda number: places[number])
+
+
 def by_priority(
     tests: Candidates, numbers: Sequence[int], gpu_seconds: float
 ) -> Iterator[tuple[Reason, list[int]]]:
@@ -115,9 +147,6 @@ def by_priority(
         """If a budget ends among these tests, the next budget goes on from there."""
         return sorted(unordered, key=lambda number: last.position[number])
 
-    def place_in_work(number: int) -> int:
-        return number - tests.numbers[tests.work[number]].start
-
     def added_cost(number: int) -> float:
         if number in given:
             return _LEAST_COST
@@ -126,9 +155,8 @@ def by_priority(
     with_defects = (number for number in numbers if last.has_open_defect[number])
     yield Reason.OPEN_DEFECT, give(oldest_first(with_defects))
 
-    # The suites take turns, so that one long suite does not keep the others waiting.
-    never_checked = (number for number in numbers if not last.checked[number])
-    yield Reason.NOT_CHECKED, give(sorted(never_checked, key=place_in_work))
+    never_checked = [number for number in numbers if not last.checked[number]]
+    yield Reason.NOT_CHECKED, give(_one_case_of_each_first(tests, never_checked))
 
     costs = {number: added_cost(number) for number in numbers if last.checked[number]}
     launched = tests.past.cover_candidates(costs)

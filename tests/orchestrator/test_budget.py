@@ -100,6 +100,21 @@ def test_the_time_goes_to_defects_new_tests_kernels_shapes_and_then_the_oldest(t
     ]
 
 
+@pytest.mark.parametrize(
+    ("checked", "expected"),
+    [
+        ("", "P/A.Many/0 A.Plain T/0.Typed P/A.Many/1 T/1.Typed P/A.Many/2"),
+        ("P/A.Many/0", "A.Plain T/0.Typed P/A.Many/1 T/1.Typed P/A.Many/2 P/A.Many/0"),
+    ],
+)
+def test_every_function_has_one_case_checked_before_any_has_two(tmp_path, checked, expected):
+    if checked:
+        store_run(tmp_path, {checked: (1, {})}, filter="--budget")
+    names = ["P/A.Many/0", "P/A.Many/1", "P/A.Many/2", "A.Plain", "T/0.Typed", "T/1.Typed"]
+    choice = choice_of(tmp_path, names, 100)
+    assert [choice.tests.names[number] for number in choice.chosen] == expected.split()
+
+
 def test_successive_budgets_each_launch_every_kernel_end_in_time_and_get_round_the_suite(tmp_path):
     rng = random.Random(1)
     tests = {
