@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cudasan_batch.orchestrator.execute.placement import Placement, choose_placement
+from cudasan_batch.orchestrator.execute.placement import Placement, choose_placement, with_engine
 from cudasan_batch.orchestrator.plan.choice import check_reference
 from cudasan_batch.orchestrator.runs.planner import read_plan
 from cudasan_batch.orchestrator.runs.provenance import against, with_provenance
@@ -62,10 +62,7 @@ def _usage_errors() -> Iterator[None]:
 
 
 def _placement(resolved: ResolvedSettings, resources: Resources) -> Placement:
-    placement = choose_placement(resolved, resources.address, resources.gpus)
-    if resources.in_process and placement.address:
-        raise UsageError("in_process runs on this machine, so it takes no address")
-    return replace(placement, in_process=resources.in_process)
+    return with_engine(choose_placement(resolved, resources.address, resources.gpus), resources)
 
 
 def _open(store: Path, on_event: Listener) -> Store:

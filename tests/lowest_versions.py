@@ -18,7 +18,7 @@ def test_a_sweep_on_ray_and_every_kind_of_query(bench):
     sweep(bench, bench.gtest({"A.Clean": CLEAN, "A.One": OVERRUN, "A.Two": CLEAN}), tools=tools)
     suite = bench.gtest({"A.Clean": CLEAN, "A.One": CLEAN, "A.Two": RACE})
     suite.write_bytes(suite.read_bytes() + b"\0")  # Or this run would be a retry of the first.
-    flags = "--tool", tools[0], "--tool", tools[1], "--fail-on", "new"
+    flags = "--tool", tools[0], "--tool", tools[1], "--fail-on", "new", "--engine", "ray"
     assert "Warning" not in bench.run("submit", suite, *flags, code=1)[1]
 
     changes = {(row["status"], row["kind"]) for row in rows(store, "diff")}
@@ -46,7 +46,8 @@ def test_one_process_can_start_a_private_ray_twice(bench):
     bench.gtest({"A.T": CLEAN})
     program = (
         "from cudasan_batch.orchestrator.api import SweepRequest, run_sweep\n"
-        "print(*(int(run_sweep(SweepRequest(suites=('suite',))).exit_code) for _ in range(2)))"
+        "request = SweepRequest(suites=('suite',), engine='ray')\n"
+        "print(*(int(run_sweep(request).exit_code) for _ in range(2)))"
     )
     codes = subprocess.check_output([sys.executable, "-c", program], cwd=bench.path, env=bench.env)
     assert codes.split() == [b"0", b"0"]

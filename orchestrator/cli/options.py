@@ -103,6 +103,13 @@ Address = Annotated[
         envvar="RAY_ADDRESS", help="A Ray cluster to use, instead of this machine's GPUs."
     ),
 ]
+EngineFlag = Annotated[
+    Literal["auto", "ray", "local"],
+    typer.Option(
+        envvar="CUDASAN_ENGINE",
+        help="What runs the workers. auto is Ray, unless there is just one GPU, on this machine.",
+    ),
+]
 Gpus = Annotated[int | None, typer.Option(min=1, metavar="N", help="Use at most this many GPUs.")]
 MaxDuration = Annotated[
     float | None,

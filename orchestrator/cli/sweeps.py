@@ -18,6 +18,7 @@ from .options import (
     Address,
     Against,
     Config,
+    EngineFlag,
     FailOnFlag,
     Format,
     Gpus,
@@ -196,6 +197,7 @@ def submit(
         ),
     ] = None,
     address: Address = None,
+    engine: EngineFlag = "auto",
     gpus: Gpus = None,
     max_duration: MaxDuration = None,
     dry_run: Annotated[
@@ -234,6 +236,7 @@ def submit(
 def resume(
     run: Run = "latest",
     address: Address = None,
+    engine: EngineFlag = "auto",
     gpus: Gpus = None,
     max_duration: MaxDuration = None,
     verbose: Verbose = False,
@@ -255,7 +258,7 @@ def resume(
     if stored.status == "finished":
         tell(f"Run {stored.run_id} has already finished.")
     resources = Resources(
-        address=address, gpus=gpus, max_duration=max_duration, upload=not no_upload
+        address=address, engine=engine, gpus=gpus, max_duration=max_duration, upload=not no_upload
     )
     with progress_display(verbose) as display:
         result = resume_sweep(store, stored.run_id, resources, display)

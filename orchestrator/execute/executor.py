@@ -14,6 +14,9 @@ from cudasan_batch.workers.model.gpu import WorkerInfo
 from cudasan_batch.workers.node.worker import WorkerUpdate
 from cudasan_batch.workers.suites.model import Source
 
+#: No worker is started again once this many in a row have died before joining.
+MAX_START_FAILURES = 10
+
 
 @dataclass(frozen=True)
 class Joined:

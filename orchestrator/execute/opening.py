@@ -1,17 +1,20 @@
 """Starts the executor that a sweep calls for."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from cudasan_batch.workers.node.canary import CANARY_TIMEOUTS, canary_failure, run_canary
+from cudasan_batch.workers.node.worker import Setup
 from cudasan_batch.workers.process.launcher import Processes
 
 from .executor import Executor
-from .local import InProcessExecutor
-from .placement import Placement
-from .ray_session import cluster_ray, local_ray
+from .local import LocalExecutor
+from .local_hosts import ProcessHost, ThreadHost
+from .placement import Engine, Placement
+from .ray_session import ClusterError, cluster_ray, local_ray
 
 
 @contextmanager
@@ -42,21 +45,41 @@ def _early_canaries(placement: Placement) -> Iterator[list[tuple[str, str]]]:
         yield passed
 
 
-@contextmanager
-def open_executor(placement: Placement, node_timeout: float) -> Iterator[Executor]:
-    """Start the workers of a sweep. Raises ClusterError if Ray cannot be started or reached."""
-    setup = placement.setup
-    with ExitStack() as stack:
-        if placement.in_process:
-            yield stack.enter_context(closing(InProcessExecutor(setup, placement.gpus)))
-            return
-        if placement.address:
-            stack.enter_context(cluster_ray(placement.address))
-        else:
-            passed = stack.enter_context(_early_canaries(placement))
-            stack.enter_context(local_ray(placement.gpus))
-            setup = replace(setup, canaries_passed=frozenset(passed))
-        # This imports Ray, which must first see the variables that have just been set.
-        from .ray_executor import RayExecutor
+def _ray_executor(setup: Setup, placement: Placement, node_timeout: float) -> Executor:
+    # This imports Ray, which must first see the variables that joining or starting it has set.
+    from .ray_executor import RayExecutor
 
-        yield stack.enter_context(closing(RayExecutor(setup, placement, node_timeout)))
+    return RayExecutor(setup, placement, node_timeout)
+
+
+def _start(
+    placement: Placement, node_timeout: float, say: Callable[[str], None], stack: ExitStack
+) -> Executor:
+    """Return a new executor. What must last as long as the executor is put on `stack`."""
+    setup = placement.setup
+    if placement.in_process:
+        return LocalExecutor(setup, placement.gpus, ThreadHost, node_timeout=math.inf)
+    if placement.address:
+        stack.enter_context(cluster_ray(placement.address))
+        return _ray_executor(setup, placement, node_timeout)
+    if placement.engine is Engine.LOCAL:
+        return LocalExecutor(setup, placement.gpus, ProcessHost, node_timeout)
+    try:
+        passed = stack.enter_context(_early_canaries(placement))
+        stack.enter_context(local_ray(placement.gpus))
+    except ClusterError as error:
+        if placement.engine is Engine.RAY:
+            raise
+        stack.close()  # The workers run their own canaries.
+        say(f"warning: going on with the local engine, because {error}")
+        return LocalExecutor(setup, placement.gpus, ProcessHost, node_timeout)
+    return _ray_executor(replace(setup, canaries_passed=frozenset(passed)), placement, node_timeout)
+
+
+@contextmanager
+def open_executor(
+    placement: Placement, node_timeout: float, say: Callable[[str], None]
+) -> Iterator[Executor]:
+    """Start the workers of a sweep. Raises ClusterError if it needs a Ray that cannot be had."""
+    with ExitStack() as stack, closing(_start(placement, node_timeout, say, stack)) as executor:
+        yield executor

@@ -2,8 +2,11 @@
 
 import os
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import get_args
 
 from cudasan_batch.orchestrator.errors import UsageError
+from cudasan_batch.orchestrator.settings.request import EngineName, Resources
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.workers.model.errors import GpuError, SanitizerError
 from cudasan_batch.workers.model.gpu import Gpu
@@ -14,6 +17,15 @@ from cudasan_batch.workers.suites.search import find
 
 from .sending import SuiteSender
 from .turns import in_use
+
+
+class Engine(Enum):
+    """What runs the workers."""
+
+    RAY = auto()
+    #: A private Ray, or the local engine if that cannot start.
+    RAY_OR_LOCAL = auto()
+    LOCAL = auto()
 
 
 @dataclass(frozen=True)
@@ -29,7 +41,8 @@ class Placement:
     obstacles: tuple[str, ...] = ()
     #: This machine's sanitizer, unless the sweep runs elsewhere or from recordings.
     sanitizer: Sanitizer | None = None
-    #: Whether this machine's workers run in the driver's process, without Ray.
+    engine: Engine = Engine.RAY_OR_LOCAL
+    #: Whether this machine's workers run in the driver's process, whatever `engine` says.
     in_process: bool = False
     #: Sends a cluster's nodes the suites that they lack.
     sender: SuiteSender | None = None
@@ -53,6 +66,28 @@ def choose_placement(
         _, recorded_gpu = replay
         return Placement(setup, gpus=(recorded_gpu.uuid,))
     return _on_this_machine(setup, request.sanitizer, limit)
+
+
+def with_engine(placement: Placement, resources: Resources) -> Placement:
+    """Choose what runs the workers. Raises UsageError if what was asked for cannot run them."""
+    if resources.engine not in get_args(EngineName):
+        raise UsageError(f"engine must be one of {', '.join(get_args(EngineName))}")
+    if resources.in_process and resources.engine == "ray":
+        raise UsageError("in_process runs without Ray, so its engine cannot be ray")
+    if resources.in_process and placement.address:
+        raise UsageError("in_process runs on this machine, so it takes no address")
+    if resources.engine == "local" and placement.address:
+        raise UsageError(
+            "the local engine runs on this machine, so it takes no address,"
+            f" but --address or RAY_ADDRESS gives {placement.address}"
+        )
+    if resources.engine == "ray" or placement.address:
+        engine = Engine.RAY
+    elif resources.engine == "local" or len(placement.gpus) == 1:
+        engine = Engine.LOCAL
+    else:
+        engine = Engine.RAY_OR_LOCAL
+    return replace(placement, engine=engine, in_process=resources.in_process)
 
 
 def _local_gpus(limit: int | None) -> list[Gpu]:

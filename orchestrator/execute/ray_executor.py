@@ -23,16 +23,13 @@ from cudasan_batch.workers.node.shipping.model import ShippingError
 from cudasan_batch.workers.node.worker import Setup, WorkerUpdate
 from cudasan_batch.workers.suites.model import Source
 
-from .executor import Joined, Left, Updated, WorkerEvent, worker_call
+from .executor import MAX_START_FAILURES, Joined, Left, Updated, WorkerEvent, worker_call
 from .placement import Placement
 from .ray_actor import actor_class
 from .sending import SuiteSender
 
 #: The cluster's GPUs are counted this often.
 _COUNT_SECONDS = 1.0
-
-#: No actor is asked for again once this many in a row have died before joining.
-_MAX_START_FAILURES = 10
 
 #: Quick updates let a short sweep tune itself, but those of a large cluster would flood the driver.
 _POLLS_PER_SECOND = 100
@@ -200,7 +197,7 @@ class RayExecutor:
     def _request_actors(self) -> None:
         if time.monotonic() - self._last_counted > _COUNT_SECONDS:
             self._count_gpus()
-        if self._start_failures >= _MAX_START_FAILURES:
+        if self._start_failures >= MAX_START_FAILURES:
             return
         unfit = self._count(_State.RETIRED)
         if self._placement.address:

@@ -65,7 +65,10 @@ def _initialize(failure: str, options: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def _connected(failure: str, **options: Any) -> Iterator[None]:
-    import ray  # Ray reads its variables when it is imported, so that must not happen earlier.
+    try:
+        import ray  # Ray reads its variables when it is imported, so that must not happen earlier.
+    except ImportError as error:
+        raise ClusterError(f"{failure}: {error}") from None
 
     _forget_token()
     # Ray prints the death of a worker or node to standard output, whatever `log_to_driver` says.

@@ -1,4 +1,4 @@
-"""Lets the sweeps of one machine take turns on a GPU, though each has a Ray of its own.
+"""Lets the sweeps of one machine take turns on a GPU, though each has workers of its own.
 
 A GPU runs one sweep's processes at a time. So all that a scheduler measures there is its own, and
 a test that needs an empty GPU gets one.

@@ -157,7 +157,7 @@ class Sweep:
         sources = self._request.sources()
         with ExitStack() as stack:
             lister = None
-            if not placement.address:  # The listing goes on while Ray starts.
+            if not placement.address:  # The listing goes on while the workers start.
                 environment = placement.setup.environment or {}
                 lister = stack.enter_context(listing_here(sources, environment))
                 if placement.obstacles:
@@ -169,7 +169,9 @@ class Sweep:
             if not turns.began_with_all:
                 setup = replace(placement.setup, early_canaries=False)
                 placement = replace(placement, setup=setup)
-            executor = stack.enter_context(open_executor(placement, settings.node_timeout))
+            executor = stack.enter_context(
+                open_executor(placement, settings.node_timeout, self._report_incident)
+            )
             self._stop.listen()
             # Publishing needs this module, which can load while the tests run.
             threading.Thread(target=importlib.import_module, args=["pyarrow.parquet"]).start()

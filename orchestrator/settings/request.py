@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.workers.sanitizer.checks import TOOLS
@@ -13,6 +13,8 @@ from cudasan_batch.workers.sanitizer.checks import TOOLS
 from .schema import FailOn
 
 _T = TypeVar("_T")
+
+EngineName = Literal["auto", "ray", "local"]
 
 
 def _repeated_as(option: str, default: _T) -> _T:
@@ -43,6 +45,8 @@ class Resources:
     in_process: bool = False
     #: Whether the run is sent to a store on S3 when it ends.
     upload: bool = True
+    #: What runs the workers. `auto` is Ray, unless the sweep has just one GPU, on this machine.
+    engine: EngineName = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,6 +41,8 @@ def test_a_sweep_may_run_in_any_thread(bench):
         ({"procs_per_gpu": 0}, "procs_per_gpu must be"),
         ({"sanitizer_args": ("--pading=1",)}, "did you mean --padding"),
         ({"address": "127.0.0.1:1"}, "takes no address"),
+        ({"engine": "threads"}, "engine must be one of auto, ray, local"),
+        ({"engine": "ray"}, "in_process runs without Ray"),
     ],
 )
 def test_a_bad_request_is_a_usage_error_and_stores_nothing(bench, flags, cause):

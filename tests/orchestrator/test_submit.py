@@ -1,21 +1,17 @@
-"""`submit` as a user runs it, with its own Ray."""
+"""`submit` as a user runs it. A sweep of several GPUs, and the demo, start a private Ray."""
 
 import gzip
 import json
 import os
-import pty
 import re
 import resource
-import shutil
-import signal
 import socket
 import subprocess
 
-import psutil
 import pytest
 
 from standins import suites
-from standins.bench import CLEAN, KILL_WORKER, OVERRUN, RACE, Bench, wait_until
+from standins.bench import CLEAN, OVERRUN, RACE, Bench, wait_until
 from standins.commands import command_on, rows
 from standins.in_process import resume
 
@@ -148,7 +144,7 @@ def test_what_checks_nothing_is_never_green(bench, spoil, arguments, code, cause
     bench.gtest({"A.T": CLEAN})
     if spoil:
         spoil(bench)
-    # This one ends while Ray's worker is still starting.
+    # This one ends while its worker's process is still starting.
     run = Bench.run if "cannot be listed" in cause else command_on
     assert cause in "".join(
         run(bench, "submit", "suite", "--fail-on", "never", *arguments, code=code)
@@ -207,48 +203,6 @@ def test_a_dry_run_needs_no_gpu_and_stores_nothing(bench):
     assert not bench.store.exists()
 
 
-def test_ctrl_c_on_a_terminal_leaves_a_run_to_resume_and_no_process(bench):
-    bench.gtest({"A.T": CLEAN}, "quick")
-    bench.gtest(
-        {"B.T": [CLEAN, "sh test -e go || { touch began; setsid sleep 600 & sleep 600; }"]}, "slow"
-    )
-    screen, terminal = pty.openpty()
-    bench.env |= {"TERM": "xterm", "COLUMNS": "150"}
-    with bench.start("submit", "quick", "slow", stderr=terminal, start_new_session=True) as driver:
-        shown = ""
-        while not ("1 of 2 done" in shown and (bench.path / "began").exists() and bench.results()):
-            assert driver.poll() is None
-            shown += os.read(screen, 65536).decode(errors="replace")
-        assert "1 running: memcheck slow" in shown
-        assert rows(bench.store, "runs")[0]["status"] == "running"
-        sockets = [each for process in bench.processes() for each in process.net_connections()]
-        addresses = {
-            address.ip for each in sockets for address in (each.laddr, each.raddr) if address
-        }
-        assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-        os.killpg(driver.pid, signal.SIGINT)
-        assert driver.wait(60) == 130
-    assert not bench.test_processes()
-    assert bench.results() == {"A.T": ("passed", "clean"), "B.T": ("not-run", "unchecked")}
-    bench.write("go", "")
-    command_on(bench, "resume", "latest")
-    assert bench.latest("test, verdict", "results") == [("A.T", "clean"), ("B.T", "clean")]
-
-
-def test_a_killed_driver_takes_its_ray_and_its_tests_with_it(bench):
-    with bench.start("submit", bench.gtest({"A.T": [CLEAN, "sh touch began", "hang"]})) as driver:
-        wait_until((bench.path / "began").exists)
-        home = next(
-            p.info["environ"]["RAY_TMPDIR"]
-            for p in bench.processes()
-            if "RAY_TMPDIR" in p.info["environ"]
-        )
-        psutil.Process(driver.pid).kill()
-    wait_until(lambda: not bench.processes())
-    shutil.rmtree(home, ignore_errors=True)  # Another test's driver may have done so.
-    assert rows(bench.store, "runs")[0]["status"] == "interrupted"
-
-
 def test_a_store_that_cannot_grow_gives_a_clear_error_and_stays_readable(bench):
     noise = "sh head -c 300000 /dev/urandom | base64"
     waits = "sh touch began; until [ -e go ]; do sleep 0.1; done"
@@ -286,18 +240,3 @@ def test_without_a_gpu_the_demo_replays_into_a_store_of_its_own(bench):
         "race",
         "uninitialized-read",
     ]
-
-
-def test_a_canary_that_passed_while_ray_started_is_not_run_again(bench):
-    with bench.start("submit", bench.gtest({"A.T": CLEAN})) as driver:
-        assert driver.wait(120) == 0
-    assert (bench.state / "canaries").read_text().split() == [str(driver.pid)]
-
-
-def test_a_dead_workers_replacement_runs_the_canary_again(bench):
-    blind = f".state/{GPU}.blind"
-    once = f"sh [ -e {blind} ] || {{ touch {blind}; {KILL_WORKER}; }}"
-    output = bench.run("submit", bench.gtest({"A.T": [CLEAN, once]}), code=3)[0]
-    assert "the canary failed" in output
-    assert "Time: start-up" in output and "In the processes" not in output  # None of them ended.
-    assert bench.results() == {"A.T": ("not-run", "unchecked")}

@@ -32,10 +32,9 @@ SANITIZER = [sys.executable, "-I", "-S", "-c", _IMPORT]
 CLEAN = "@cuda"
 OVERRUN = "@cuda now memcheck.global_write"
 RACE = "@cuda now racecheck.race_read_write"
-#: For a test's shell step. Its parents are the test program, the sanitizer and the worker.
-KILL_WORKER = (
-    "p=$PPID; for i in 1 2; do p=$(cut -d' ' -f4 /proc/$p/stat); done; kill -9 $p; sleep 600"
-)
+#: Sets $p in a test's shell step, whose parents are the test program, the sanitizer and the worker.
+FIND_WORKER = "p=$PPID; for i in 1 2; do p=$(cut -d' ' -f4 /proc/$p/stat); done"
+KILL_WORKER = f"{FIND_WORKER}; kill -9 $p; sleep 600"
 
 
 def compiled(source, *flags):

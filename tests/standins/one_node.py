@@ -1,12 +1,14 @@
 """A cluster of one node, without Ray, that has other files than the submitter at the same paths."""
 
 import contextlib
+import math
 import os
 from unittest.mock import patch
 
 from cudasan_batch.orchestrator.execute import listers
-from cudasan_batch.orchestrator.execute.executor import Left
-from cudasan_batch.orchestrator.execute.local import InProcessExecutor
+from cudasan_batch.orchestrator.execute.local import LocalExecutor
+from cudasan_batch.orchestrator.execute.local_hosts import ThreadHost
+from cudasan_batch.orchestrator.execute.local_worker import Gone
 from cudasan_batch.orchestrator.runs import sweep as sweep_module
 from cudasan_batch.workers.node.shipping.model import ShippingError
 from cudasan_batch.workers.suites.files import file_state
@@ -43,12 +45,12 @@ class OneNode:
 
     @contextlib.contextmanager
     def _open(self, placement, *_, announce):
-        executor = InProcessExecutor(placement.setup, ["0"])
+        executor = LocalExecutor(placement.setup, ["0"], ThreadHost, math.inf)
 
         def call(step, *arguments):
             self.before(step)
             with self._as_the_node():
-                answer = executor._workers[0].supply(step, *arguments)
+                answer = executor._workers[0].host.worker.supply(step, *arguments)
             if isinstance(answer, ShippingError):
                 raise answer
             return answer
@@ -57,7 +59,7 @@ class OneNode:
             if placement.sender:
                 failure = placement.sender.send_to("node", "node", call, announce)
                 if failure:
-                    executor._events.put(Left(0, "node", failure, died=False))
+                    executor._reports.put((0, Gone(failure, died=False)))
             with (
                 self._as_the_node(),
                 patch.object(listers, "file_state", self._submitters_file_state),
