@@ -58,8 +58,10 @@ def test_submit_has_a_parameter_for_each_field_of_a_request():
 
 
 def test_a_stored_request_keeps_its_flags_and_not_its_resources(tmp_path):
-    kept = api.SweepRequest(suites=("a", "b"), filter="A.*", coverage=False, changed=True)
-    request = replace(kept, gpus=2, upload=False, config=tmp_path, store=tmp_path)
+    kept = api.SweepRequest(
+        suites=("a", "b"), filter="A.*", coverage=False, changed=True, upload=False
+    )
+    request = replace(kept, gpus=2, engine="local", config=tmp_path, store=tmp_path)
     stored = json.loads(json.dumps(request.to_json()))
     assert api.SweepRequest.from_values(stored) == kept
 
