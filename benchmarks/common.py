@@ -1,6 +1,8 @@
 """What the benchmarks share."""
 
+import json
 import os
+import site
 import statistics
 import subprocess
 import sys
@@ -87,4 +89,13 @@ def workloads_binary():
 def cold_caches(bench):
     """An environment in which every kind of kernel has yet to be compiled."""
     caches = ("CUPY_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
-    return {**bench.env, **{name: tempfile.mkdtemp(dir=bench.path) for name in caches}}
+    # Some projects, such as FlagGems, keep generated code and tuning results in the home directory.
+    homes = ("HOME", "XDG_CACHE_HOME")
+    empty = {name: tempfile.mkdtemp(dir=bench.path) for name in (*caches, *homes)}
+    return {**bench.env, **empty, "PYTHONUSERBASE": site.getuserbase()}
+
+
+def toml_table(header, values):
+    """JSON's strings and lists are TOML too."""
+    rows = [f"{json.dumps(key)} = {json.dumps(values[key], ensure_ascii=False)}" for key in values]
+    return "\n".join([header, *rows, ""])

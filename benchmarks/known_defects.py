@@ -7,7 +7,6 @@ start to exit, with empty JIT caches.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import time
@@ -16,7 +15,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import COMMAND, cold_caches, scratch_bench
+from common import COMMAND, cold_caches, scratch_bench, toml_table
 
 BAD_ACCESSES = ("invalid-access", "misaligned-access")
 FAILURES = ("failed", "crashed", "timeout")
@@ -80,12 +79,6 @@ def suites_of(options):
     every_script = sorted(script.name for script in path.glob("*.py"))
     names = options.known["scripts"] if options.only_listed else every_script
     return [{"name": name, "command": [sys.executable, name], "cwd": str(path)} for name in names]
-
-
-def toml_table(header, values):
-    """JSON's strings and lists are TOML too."""
-    rows = [f"{json.dumps(key)} = {json.dumps(values[key], ensure_ascii=False)}" for key in values]
-    return "\n".join([header, *rows, ""])
 
 
 def sweep(bench, options):

@@ -1,61 +1,82 @@
-"""Needs a GPU. CUB's tests through their CTest directory, as binaries, and under CUB's own wrapper.
+"""Needs a GPU. CUB's CTest directory through `submit`, and through `ctest -j16` with CUB's wrapper.
 
-python benchmarks/versus_cub_wrapper.py BUILD REGEX
-
-BUILD is a CCCL build directory, and REGEX picks a dozen or more built Catch2 tests, as for ctest.
+ctest's limit is for a whole program, and that of `submit` is for each case.
 """
 
 import json
-import os
+import re
 import subprocess
-import sys
-import time
 from collections import Counter
+from pathlib import Path
 
-from common import measure, scratch_bench, timing
+from common import toml_table
+from versus import Measured, compare, existing_path, parser_for
 
-LIMIT = 1.25
-build, regex = os.path.abspath(sys.argv[1]), sys.argv[2]
-ctest = ["ctest", "--test-dir", build, "-R", regex]
-entries = json.loads(subprocess.check_output([*ctest, "--show-only=json-v1"]))["tests"]
-lost = [entry["name"] for entry in entries if "command" not in entry]
-assert not lost, f"ctest cannot find the program that starts {lost[0]}: was the build moved?"
-words = (word.removeprefix("-D") for entry in entries for word in entry["command"])
-binaries = [word.removeprefix("TEST=") for word in words if word.startswith("TEST=")]
-assert len(binaries) == len(entries) >= 12, f"{len(binaries)} of {len(entries)} entries are wrapped"
+#: As in "3/20 Test #7: cub.test.scan ......***Failed    1.20 sec".
+ENDING = re.compile(r"^ *\d+/\d+ Test +#\d+: \S+ [. ]*\**(\w+)", re.MULTILINE)
 
 
-def swept(tables):
-    """Each test, each finding, the exit code, and where the time went."""
-    with scratch_bench(standins=False) as bench:
-        # CUB's wrapper leaves these cases out too.
-        settings = "fail_on = 'never'\nmemcheck.args = ['~[skip-cs-memcheck]']\n"
-        bench.write("cudasan.toml", settings + "".join(f"[[suite]]\n{each}\n" for each in tables))
-        seconds = measure(bench, "submit", "--verbose", code=None, log=sys.stderr).seconds
-        ((code,),) = bench.latest("exit_code", "runs")
-        results = bench.latest("suite, test, outcome, verdict", "results")
-        findings = bench.latest("DISTINCT suite, test, fingerprint", "findings")
-        return results, findings, code, {"in all": seconds, **timing(bench)}
+def ctest_command(options):
+    return ["ctest", "--test-dir", options.build, "-R", options.regex]
 
 
-# Listing the smallest program is over before Ray has started. The first sweep writes bytecode.
-smallest = [f"path = {json.dumps(min(binaries, key=os.path.getsize))}"]
-ray_start = min(swept(smallest)[-1]["start-up"] for _ in range(2))
-environment = {**os.environ, "CCCL_TEST_MODE": "compute-sanitizer-memcheck"}
-began = time.monotonic()
-status = subprocess.run([*ctest, "-j16"], env=environment, stdout=sys.stderr).returncode
-theirs = time.monotonic() - began
-*wrapped, parts = swept([f"path = {json.dumps(build)}\nargs = {json.dumps(['-R', regex])}"])
-*direct, direct_parts = swept(f"path = {json.dumps(each)}" for each in binaries)
-ratio = (parts["in all"] - ray_start) / theirs
-print(f"{len(binaries)} binaries, {len(wrapped[0])} cases, {len(wrapped[1])} findings")
-print(f"exit {wrapped[2]}:", dict(Counter(row[2:] for row in wrapped[0])))
-print(f"ctest -j16 with CUB's wrapper: {theirs:.1f} s, exit {status}")
-for name, each in ("the CTest directory", parts), ("the binaries", direct_parts):
-    print(f"{name}:", ", ".join(f"{part} {seconds:.1f} s" for part, seconds in each.items()))
-print(f"ratio, from the first process to the last result: {parts['sweep'] / theirs:.2f}")
-print(f"ratio, without Ray's start of {ray_start:.1f} s: {ratio:.2f} (at most {LIMIT} is wanted)")
-assert wrapped == direct, "the directory and the binaries gave other results"
-assert not status, "CUB's wrapper failed, so its time says little"
-assert wrapped[2] == 0, "the sweep did not pass"
-sys.exit(ratio > LIMIT)
+def programs_of(options):
+    """Return the program behind each entry's wrapper, or None if it has none."""
+    listing = subprocess.check_output([*ctest_command(options), "--show-only=json-v1"])
+    programs = {}
+    for entry in json.loads(listing)["tests"]:
+        words = (word.removeprefix("-D") for word in entry.get("command", ()))
+        paths = (Path(word.removeprefix("TEST=")) for word in words if word.startswith("TEST="))
+        programs[entry["name"]] = next(paths, None)
+    return programs
+
+
+def submit(side):
+    options = side.options
+    suite = {"path": str(options.build), "args": ["-R", options.regex]}
+    # CUB's wrapper leaves these cases out too.
+    skips = {"args": [f"~[skip-cs-{options.tool}]"]}
+    settings = toml_table(f"[{options.tool}]", skips) + toml_table("[[suite]]", suite)
+    return side.submit("--config", side.bench.write("cudasan.toml", settings))
+
+
+def ctest(side):
+    options = side.options
+    command = [*ctest_command(options), f"-j{options.n}", "--timeout", str(options.timeout)]
+    mode = {"CCCL_TEST_MODE": f"compute-sanitizer-{options.tool}"}
+    ran = side.run(command, variables=mode)
+    outcomes = Counter(each.lower() for each in ENDING.findall(side.output.read_text()))
+    # This has each program's output in one piece. It gets its last name when ctest ends.
+    name = "LastTest.log.tmp*" if ran.status is None else "LastTest.log"
+    logs = (options.build / "Testing/Temporary").glob(name)
+    log = side.logs / "ctest.log"
+    log.write_bytes(max(logs, key=lambda each: each.stat().st_mtime).read_bytes())
+    sanitizers = log.read_bytes().count(b"========= COMPUTE-SANITIZER")
+    return Measured(
+        seconds=ran.seconds,
+        stopped=ran.status is None,
+        outcomes=outcomes,
+        defects=side.defects_in([log]),
+        remarks=[f"{sanitizers} sanitizers were started"],
+    )
+
+
+def main():
+    parser = parser_for(__doc__, timeout=180)
+    add = parser.add_argument
+    add("build", type=existing_path, help="a CCCL build directory")
+    add("regex", help="picks built Catch2 tests, as for ctest -R")
+    add("-n", type=int, default=16, help="ctest's number of processes")
+    options = parser.parse_args()
+    programs = programs_of(options)
+    if not programs:
+        parser.error(f"no entry of {options.build} matches {options.regex}")
+    for entry, program in programs.items():
+        if not (program and program.exists()):
+            parser.error(f"{entry} is not built, or has no wrapper of CUB's: was the build moved?")
+        program.read_bytes()  # Neither side should pay for a cold file cache.
+    compare(options, submit, ctest)
+
+
+if __name__ == "__main__":
+    main()

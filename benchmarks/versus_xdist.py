@@ -1,79 +1,102 @@
-"""Needs a GPU. Any pytest suite through `submit`, and through pytest-xdist under the sanitizer.
+"""Needs a GPU. A pytest suite through `submit`, and through xdist with a sanitizer for each worker.
 
-The side `xdist` is `compute-sanitizer pytest -n N`, and `workers` gives each of xdist's workers a
-sanitizer of its own. Run it from the suite's project. Each side is timed from start to exit, with
-empty JIT caches.
+Run it from the suite's project. It gives the time until 95% of the tests have run to an end, and
+the time from start to exit.
 """
 
-import argparse
+import json
+import os
 import shlex
 import subprocess
 import sys
-import time
 from collections import Counter
-from pathlib import Path
-from xml.etree import ElementTree
 
-from common import COMMAND, cold_caches, scratch_bench, timing
+from common import HERE, cold_caches, scratch_bench
+from versus import Measured, compare, parser_for, time_until_most
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("paths", nargs="+", help="pytest files or directories")
-parser.add_argument("-n", default="14", help="xdist's number of processes")
-SIDES = ["submit", "workers", "xdist"]
-parser.add_argument("--sides", nargs="+", default=SIDES, choices=SIDES)
-options = parser.parse_args()
-pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options.paths]
+#: With these exit codes, pytest has found tests, even if some files could not be collected.
+COLLECTED = (0, 1, 2)
 
 
-def seconds_of(command, bench):
-    began = time.monotonic()
-    status = subprocess.run(command, env=cold_caches(bench), stdout=sys.stderr).returncode
-    return time.monotonic() - began, status
+def pytest_command(options):
+    return [sys.executable, "-m", "pytest", *options.paths, *options.arg]
 
 
-def run_pytest(side, command, bench):
-    report = bench.path / f"{side}.xml"
-    seconds, status = seconds_of([*command, f"--junitxml={report}"], bench)
-    cases = list(ElementTree.parse(report).iter("testcase"))
-    endings = Counter(each.tag for case in cases for each in case)
-    print(f"{side}: {len(cases)} tests in {seconds:.1f} s, exit {status}, {dict(endings)}")
-    return seconds, len(cases)
+def warm_up(options):
+    """Neither side should pay for a cold file cache, or for writing bytecode."""
+    with scratch_bench(standins=False) as bench:
+        command = [*pytest_command(options), "--collect-only", "-q"]
+        answer = subprocess.run(command, env=cold_caches(bench), capture_output=True, text=True)
+    if answer.returncode not in COLLECTED:
+        sys.exit(f"pytest exited {answer.returncode}\n{(answer.stdout + answer.stderr)[-3000:]}")
 
 
-def xdist(bench):
-    return run_pytest("xdist", ["compute-sanitizer", *pytest, "-n", options.n], bench)
+def submit(side):
+    return side.submit(shlex.join(pytest_command(side.options)))
 
 
-def workers(bench):
+def xdist_command(side):
+    options = side.options
+    command = [*pytest_command(options), "-q", "-p", "timed_peer", "-p", "no:cacheprovider"]
+    command += ["--continue-on-collection-errors", "--max-worker-restart=10000"]
     # A worker's stdout carries xdist's messages, so the sanitizer must write elsewhere.
-    log = bench.path / "worker.%p.log"
-    python = shlex.join(["compute-sanitizer", "--log-file", str(log), sys.executable])
-    command = [*pytest, "--dist=load", f"--tx={options.n}*popen//python={python}"]
-    figures = run_pytest("workers", command, bench)
-    logs = list(bench.path.glob("worker.*.log"))
-    print(f"  last lines: {dict(Counter(each.read_text().splitlines()[-1] for each in logs))}")
-    assert len(logs) >= int(options.n), "some workers ran without a sanitizer"
-    return figures
+    sanitizer = side.sanitizer("worker.%p.log")
+    if options.one_sanitizer:
+        return [*sanitizer, *command, f"-n{options.n}"]
+    python = shlex.join([*sanitizer, sys.executable])
+    return [*command, "--dist=load", f"--tx={options.n}*popen//python={python}"]
 
 
-def submit(bench):
-    suites = [Path(path).absolute() for path in options.paths]
-    flags = ["--python", sys.executable, "--store", bench.store, "--verbose"]
-    seconds, status = seconds_of([*COMMAND, "submit", *suites, *flags], bench)
-    results = Counter(bench.results().values())
-    print(f"submit: {results.total()} tests in {seconds:.1f} s, exit {status}, {dict(results)}")
-    print(f"  {len(bench.latest('DISTINCT log', 'results'))} processes, {timing(bench)}")
-    print(f"  findings: {bench.latest('DISTINCT message, function', 'findings')}")
-    assert bench.latest("status", "runs") == [("finished",)]
-    return seconds, results.total()
+def xdist(side):
+    notes_file = side.directory / "tests.jsonl"
+    notes_file.touch()
+    search_path = [str(HERE.absolute() / "plugin"), os.environ.get("PYTHONPATH")]
+    variables = {
+        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+        "TIMED_PEER_FILE": str(notes_file),
+        "TIMED_PEER_LIMIT": str(side.options.timeout),
+    }
+    ran = side.run(xdist_command(side), variables=variables)
+    notes = [json.loads(line) for line in notes_file.read_text().splitlines()]
+    tests = max((note.get("collected", 0) for note in notes), default=0)
+    if not tests:
+        side.fail("xdist's workers collected no test")
+
+    outcomes = {}
+    ends = {}
+    for note in notes:
+        if "test" not in note:
+            continue
+        test = note["test"]
+        if outcomes.get(test, "passed") == "passed":
+            outcomes[test] = note["outcome"]
+        if note["ended"]:
+            ends[test] = note["ended"]
+    counts = Counter(outcomes[test] for test in ends) + Counter({"not ended": tests - len(ends)})
+    progress = [(moment, done) for done, moment in enumerate(sorted(ends.values()), 1)]
+    logs = sorted(side.logs.iterdir())
+    return Measured(
+        seconds=ran.seconds,
+        stopped=ran.status is None,
+        outcomes=counts,
+        defects=side.defects_in(logs),
+        tests=tests,
+        most_done=time_until_most(progress, tests, ran),
+        remarks=[f"{len(logs)} sanitizers were started"],
+    )
 
 
-# Neither side should pay for a cold file cache, or for writing bytecode.
-subprocess.run([*pytest, "--collect-only"], stdout=subprocess.DEVNULL)
-with scratch_bench(standins=False) as bench:
-    run = {"submit": submit, "workers": workers, "xdist": xdist}
-    measured = {side: run[side](bench) for side in options.sides}
-assert len({tests for _, tests in measured.values()}) == 1, "they ran different numbers of tests"
-if ours := measured.pop("submit", None):
-    for side, (seconds, _) in measured.items():
-        print(f"submit takes {ours[0] / seconds:.2f} times as long as {side}")
+def main():
+    parser = parser_for(__doc__, timeout=40)
+    add = parser.add_argument
+    add("paths", nargs="+", help="pytest files or directories")
+    add("--arg", action="append", default=[], help="for pytest, as in --arg=--quick")
+    add("-n", type=int, default=15, help="xdist's number of workers")
+    add("--one-sanitizer", action="store_true", help="put one sanitizer around all of xdist")
+    options = parser.parse_args()
+    warm_up(options)
+    compare(options, submit, xdist)
+
+
+if __name__ == "__main__":
+    main()
