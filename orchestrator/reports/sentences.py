@@ -21,6 +21,7 @@ _FILTER_LENGTH = 80
 _NAMES_IN_A_WARNING = 20
 _SUITES_IN_A_NOTE = 2
 _WALL_CLOCK_PARTS = ("start-up", "sweep", "shutdown")
+_IDLE_CORES = "idle cores"
 _VERDICTS = (Verdict.CLEAN, Verdict.FINDINGS, Verdict.UNCHECKED, Verdict.NO_CUDA, Verdict.SKIPPED)
 
 
@@ -297,11 +298,15 @@ def _timing(timing: Sequence[TimeSpent]) -> Iterator[str]:
     if wall_clock:
         times = ", ".join(f"{each.part} {duration(each.seconds)}" for each in wall_clock)
         yield f"Time: {times}."
-    in_processes = [each for each in timing if each.part not in _WALL_CLOCK_PARTS]
+    in_processes = [each for each in timing if each.part not in (*_WALL_CLOCK_PARTS, _IDLE_CORES)]
     total = sum(each.seconds for each in in_processes)
     if total:
         shares = ", ".join(f"{each.part} {each.seconds / total:.0%}" for each in in_processes)
         yield f"In the processes: {shares}."
+    seconds = {each.part: each.seconds for each in timing}
+    if _IDLE_CORES in seconds and seconds["sweep"]:
+        idle = seconds[_IDLE_CORES] / seconds["sweep"]
+        yield f"Cores without a process: {idle:.1f} on average."
 
 
 def _concurrency(rows: Sequence[TuningRow]) -> Iterator[str]:

@@ -4,71 +4,23 @@ A kernel here records its launches instead of running, so no GPU is needed.
 """
 
 import enum
-import importlib.util
 import inspect
-import json
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from cudasan_batch.workers.python import hook
 from standins import autotuners
 from standins.autotuners import Launcher, Tensor
+from standins.hooked import hooked_process, private_copy
 
-HOOK = Path(hook.__file__).parent
 BLOCKS = [16, 32, 64, 128]
-
-
-def our_modules():
-    return [name for name in sys.modules if name.startswith(("cudasan_autotune", "cudasan_report"))]
-
-
-class Process:
-    """The hook's modules, newly loaded as in an interpreter that a sweep has started."""
-
-    def __init__(self, monkeypatch, directory):
-        self.setenv = monkeypatch.setenv
-        self.report = directory / "report"
-        self.report.touch()
-        self.torch = autotuners.torch()
-        monkeypatch.setitem(sys.modules, "torch", self.torch)
-        monkeypatch.syspath_prepend(HOOK)
-        for name in our_modules():
-            monkeypatch.delitem(sys.modules, name)
-        self.setenv("TRITON_CACHE_DIR", str(directory / "triton"))
-        self.setenv("CUDASAN_REPORT", str(self.report))
-        self.setenv("CUDASAN_AUTOTUNE", "all")
-        self.setenv("CUDASAN_TOOL", "memcheck")
-        self.start_test("first")
-        self.patches = importlib.import_module("cudasan_autotune").PATCHES
-
-    def start_test(self, name):
-        self.setenv("CUDASAN_TEST", name)
-
-    def patched(self, name, module=None):
-        module = module or private_copy(name)
-        self.patches[name](module)
-        return module
-
-    def notes(self):
-        return [tuple(json.loads(line).values()) for line in self.report.read_text().splitlines()]
 
 
 @pytest.fixture
 def process(monkeypatch, tmp_path):
-    yield Process(monkeypatch, tmp_path)
-    for name in our_modules():
-        del sys.modules[name]
-
-
-def private_copy(name):
-    """Execute one of Triton's modules again, so that a patch of it reaches no other test."""
-    spec = importlib.util.find_spec(name)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    with hooked_process(monkeypatch, tmp_path) as process:
+        yield process
 
 
 def increment(data, size, BLOCK):

@@ -14,7 +14,7 @@ from cudasan_batch.workers.model.attempt import Pools
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python import hook
 from cudasan_batch.workers.python.hook.cudasan_libraries import LIBRARIES
-from cudasan_batch.workers.python.report import HookReport, read_report
+from cudasan_batch.workers.python.report import HookReport, ReportReader
 from cudasan_batch.workers.python.switches import switches_for
 from standins import gpu_libraries
 
@@ -83,7 +83,7 @@ class Project:
 
     @property
     def report(self):
-        return read_report(self.report_path, self.program, ())
+        return ReportReader(self.report_path, self.program).read(())
 
 
 @pytest.fixture
@@ -429,7 +429,7 @@ def test_a_binary_uses_the_libraries_whose_marks_it_shows(tmp_path, strings, mod
     wrapped = binary(tmp_path / "wrapped", b"xla_cuda")
     program = Program("command", (binary(tmp_path / "suite", strings),), str(tmp_path))
     modules = [module.format(wrapped=wrapped) for module in modules]
-    assert read_report(tmp_path / "none", program, modules) == HookReport(libraries=expected)
+    assert ReportReader(tmp_path / "none", program).read(modules) == HookReport(libraries=expected)
 
 
 def test_native_files_are_noted_however_python_loads_them(project):

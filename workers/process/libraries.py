@@ -1,16 +1,23 @@
 """What one process is given on behalf of GPU libraries, and what its start-up hook reports."""
 
+import functools
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from cudasan_batch.workers import cgroups
+from cudasan_batch.workers.frameworks.command import COMMAND
 from cudasan_batch.workers.model.attempt import Condition, Doubt, LibraryUse, Pools
 from cudasan_batch.workers.model.finding import Finding
 from cudasan_batch.workers.model.library_filters import EXCLUSIONS
 from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.python.hook.cudasan_autotune_room import CGROUPS_VARIABLE, CORES_VARIABLE
 from cudasan_batch.workers.python.hook.cudasan_libraries import AUTOTUNE_VARIABLE
 from cudasan_batch.workers.python.library_kernels import hides_own_kernels
-from cudasan_batch.workers.python.report import REPORT_VARIABLE, HookReport, read_report
+from cudasan_batch.workers.python.overheads import Overhead, OverheadCounter
+from cudasan_batch.workers.python.programs import is_python
+from cudasan_batch.workers.python.report import REPORT_VARIABLE, HookReport, ReportReader
 from cudasan_batch.workers.python.switches import switches_for
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.flags import Sanitizer
@@ -20,6 +27,15 @@ from .batch import ProcessResult
 
 #: The patches for autotuners read the name of the tool from this variable.
 _TOOL_VARIABLE = "CUDASAN_TOOL"
+
+
+@functools.cache
+def _limits_for_compiling() -> dict[str, str]:
+    directories = map(str, cgroups.directories("memory"))
+    return {
+        CORES_VARIABLE: str(cgroups.usable_cores()),
+        CGROUPS_VARIABLE: os.pathsep.join(directories),
+    }
 
 
 def _pools(checks: Checks, sanitizer: Sanitizer) -> Pools:
@@ -44,6 +60,8 @@ class ProcessLibraries:
         self._checks = checks
         self._inherited = inherited
         self._report_file = scratch / "report"
+        self._reader = ReportReader(self._report_file, program)
+        self._overhead_counter = OverheadCounter()
         self._switches = switches_for(
             program, inherited, _pools(checks, sanitizer), checks.autotune
         )
@@ -55,6 +73,7 @@ class ProcessLibraries:
     def program(self) -> Program:
         """The suite's program, with our variables and arguments."""
         env = {
+            **_limits_for_compiling(),
             **self._program.env,
             **self._switches.variables,
             _TOOL_VARIABLE: self._checks.tool,
@@ -66,14 +85,19 @@ class ProcessLibraries:
     def _report(self, findings: Iterable[Finding]) -> HookReport:
         frames = (frame for finding in findings for frame in finding.record.host_stack)
         modules = {frame.module for frame in frames if frame.module}
-        return read_report(self._report_file, self._program, modules)
+        return self._reader.read(modules)
 
     def uses_our_stream_order(self, finding: Finding) -> bool:
         """Tell whether the running process allocates in stream order because of our switches."""
         return bool(self._switches.stream_ordered(self._report([finding]).libraries))
 
     def add_to(self, result: ProcessResult) -> None:
-        """Complete the result of the process, which has ended."""
+        """Complete a result of the process. A process may give several, one after another.
+
+        Each result gets the time that has been noted since the one before it. It gets all else
+        that has been noted since the process started.
+        """
+        result.overheads = self._overheads(result)
         report = self._report(each.finding for each in result.occurrences)
         result.libraries = self._use(report)
         result.loaded = [LoadedFile(*each) for each in report.code_files.items()]
@@ -86,6 +110,16 @@ class ProcessLibraries:
             affected = result.tests.keys() if None in tests else result.tests.keys() & tests
             for test in affected:
                 result.tests[test].doubts += (doubt,)
+
+    def _overheads(self, result: ProcessResult) -> list[Overhead]:
+        spans = self._reader.take_spans()
+        if self._program.kind != COMMAND:
+            return self._overhead_counter.count(spans)
+        # The whole command is one test, whose name the start-up hook is not told.
+        spans = [replace(span, in_test=True) for span in spans]
+        seconds = sum(test.seconds for test in result.tests.values())
+        is_script = is_python(self._program.argv)
+        return self._overhead_counter.count(spans, script_seconds=seconds if is_script else None)
 
     def _use(self, report: HookReport) -> LibraryUse:
         used = report.libraries

@@ -2,15 +2,18 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python.hook.cudasan_libraries import LIBRARIES
 from cudasan_batch.workers.python.hook.cudasan_report import REPORT_VARIABLE as REPORT_VARIABLE
 
 from .hook import cudasan_report as events
+from .overheads import Span
 from .programs import binary_holds, files_run_by, is_python
 
 
@@ -33,36 +36,6 @@ class HookReport:
     code_files: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class _Note:
-    event: str
-    subject: str
-    test: str | None
-
-
-def _read_notes(path: Path) -> list[_Note]:
-    try:
-        lines = path.read_bytes().splitlines()
-    except FileNotFoundError:
-        return []
-    notes = []
-    for line in lines:
-        try:
-            notes.append(_Note(**json.loads(line)))
-        except ValueError:  # The line is still being written, or its writer was killed.
-            continue
-    return notes
-
-
-def _code_files(notes: Iterable[_Note]) -> dict[str, tuple[int, ...]]:
-    signatures: dict[str, tuple[int, ...]] = {}
-    for note in notes:
-        if note.event == events.READ:
-            path, signature = json.loads(note.subject)
-            signatures.setdefault(path, tuple(signature))
-    return signatures
-
-
 def _marked_libraries(program: Program, modules: Collection[str]) -> set[str]:
     binaries = files_run_by(program.argv, program.cwd)
     # A wrapper hides the program that it starts, but the stacks name that program.
@@ -76,26 +49,71 @@ def _marked_libraries(program: Program, modules: Collection[str]) -> set[str]:
     return names
 
 
-def read_report(path: Path, program: Program, modules: Collection[str]) -> HookReport:
-    """Read a report, whose process may still run. `modules` are those on its host stacks."""
-    notes = _read_notes(path)
+class ReportReader:
+    """Follows the report of one process, which may still run. Each line is read once."""
 
-    def subjects(event: str) -> frozenset[str]:
-        return frozenset(note.subject for note in notes if note.event == event)
+    def __init__(self, path: Path, program: Program) -> None:
+        self._path = path
+        self._program = program
+        self._bytes_read = 0
+        #: What has been noted, and in which tests, by event.
+        self._subjects: dict[str, set[str]] = defaultdict(set)
+        self._tests: dict[str, set[str | None]] = defaultdict(set)
+        self._code_files: dict[str, tuple[int, ...]] = {}
+        self._spans: list[Span] = []
 
-    def tests(event: str) -> frozenset[str | None]:
-        return frozenset(note.test for note in notes if note.event == event)
+    def _new_lines(self) -> list[bytes]:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._bytes_read)
+                text = file.read()
+        except FileNotFoundError:
+            return []
+        # What follows the last line break is still being written.
+        whole_lines = text[: text.rfind(b"\n") + 1]
+        self._bytes_read += len(whole_lines)
+        return whole_lines.splitlines()
 
-    hook_ran = bool(subjects(events.STARTED))
-    libraries = subjects(events.IMPORTED) | _marked_libraries(program, modules)
-    if is_python(program.argv) and not hook_ran:  # As under `python -I`, any may be in use.
-        libraries |= {library.name for library in LIBRARIES if library.package}
-    return HookReport(
-        is_python=hook_ran,
-        libraries=libraries,
-        pool_picked=tests(events.POOL_PICKED),
-        configs_left_out=tests(events.CONFIGS_LEFT_OUT),
-        unrecognised=subjects(events.UNRECOGNISED),
-        native_files=subjects(events.LOADED),
-        code_files=_code_files(notes),
-    )
+    def _catch_up(self) -> None:
+        for line in self._new_lines():
+            try:
+                note = json.loads(line)
+            except ValueError:  # Its writer was killed.
+                continue
+            self._add(**note)
+
+    def _add(self, event: str, subject: Any, test: str | None) -> None:
+        if event in events.SPANS:
+            began, ended = subject
+            self._spans.append(Span(event, began, ended, in_test=test is not None))
+        elif event == events.READ:
+            path, signature = json.loads(subject)
+            self._code_files.setdefault(path, tuple(signature))
+        else:
+            self._subjects[event].add(subject)
+            self._tests[event].add(test)
+
+    def take_spans(self) -> list[Span]:
+        """Return the spans of time that have been noted since the last call."""
+        self._catch_up()
+        spans = self._spans
+        self._spans = []
+        return spans
+
+    def read(self, modules: Collection[str]) -> HookReport:
+        """Return all that has been noted so far. `modules` are those on the host stacks."""
+        self._catch_up()
+        hook_ran = bool(self._subjects[events.STARTED])
+        libraries = self._subjects[events.IMPORTED] | _marked_libraries(self._program, modules)
+        if is_python(self._program.argv) and not hook_ran:
+            # As under `python -I`, any may be in use.
+            libraries |= {library.name for library in LIBRARIES if library.package}
+        return HookReport(
+            is_python=hook_ran,
+            libraries=frozenset(libraries),
+            pool_picked=frozenset(self._tests[events.POOL_PICKED]),
+            configs_left_out=frozenset(self._tests[events.CONFIGS_LEFT_OUT]),
+            unrecognised=frozenset(self._subjects[events.UNRECOGNISED]),
+            native_files=frozenset(self._subjects[events.LOADED]),
+            code_files=dict(self._code_files),
+        )

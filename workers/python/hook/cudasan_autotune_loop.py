@@ -54,7 +54,8 @@ class Round:
     def __init__(self, library: str, configs: Sequence[Hashable]) -> None:
         positions = selected(len(configs), os.environ.get("CUDASAN_AUTOTUNE", "all"))
         self._library = library
-        self._not_selected = set(configs) - {configs[position] for position in positions}
+        self.selected = [configs[position] for position in sorted(positions)]
+        self._not_selected = set(configs) - set(self.selected)
         self._one_has_run = False
 
     def leaves_out(self, config: Hashable) -> bool:

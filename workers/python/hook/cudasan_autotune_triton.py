@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
+    from . import cudasan_autotune_ahead as ahead
     from . import cudasan_autotune_loop as loop
     from . import cudasan_autotune_tensors as tensors
 else:
+    import cudasan_autotune_ahead as ahead
     import cudasan_autotune_loop as loop
     import cudasan_autotune_tensors as tensors
 
@@ -79,11 +81,13 @@ def _launch_each_config_once(autotuner: Any) -> None:
     original_prune = autotuner.prune_configs
     original_bench = autotuner._bench
     rounds: weakref.WeakKeyDictionary[Any, loop.Round] = weakref.WeakKeyDictionary()
+    lookaheads: weakref.WeakKeyDictionary[Any, ahead.Lookahead] = weakref.WeakKeyDictionary()
 
     @functools.wraps(original_prune)
     def prune_configs(tuner: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
         configs = list(original_prune(tuner, *args, **kwargs))
         rounds[tuner] = loop.Round("Triton", configs)
+        lookaheads[tuner] = ahead.Lookahead(rounds[tuner].selected)
         return configs
 
     @functools.wraps(original_bench)
@@ -94,6 +98,8 @@ def _launch_each_config_once(autotuner: Any) -> None:
         with _without_own_benchmark(tuner), tensors.restored([*args, *kwargs.values()]):
             times = original_bench(tuner, *args, config=config, **kwargs)
         current.record(times[0])
+        if tuner in lookaheads:
+            lookaheads[tuner].after_launch(tuner.fn, config, args, kwargs)
         return times
 
     autotuner.prune_configs = prune_configs

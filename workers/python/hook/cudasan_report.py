@@ -18,29 +18,47 @@ READ = "read"  # The subject is a JSON list of a file of code and its signature 
 POOL_PICKED = "pool-picked"
 CONFIGS_LEFT_OUT = "configs-left-out"
 UNRECOGNISED = "unrecognised"
+# The subject of these is a span of time: its beginning and its end, on the monotonic clock.
+IMPORTING = "importing"
+COMPILING = "compiling"
+RUNNING = "running"  # It is noted when it begins, as an empty span, and again at a normal exit.
+SPANS = (IMPORTING, COMPILING, RUNNING)
 
 #: It is read once, because a test may empty the environment.
 PATH = os.environ.get(REPORT_VARIABLE)
 
+# These are bound here, so that a test which replaces them with mocks sees no call of ours.
+_dumps, _open, _write, _close = json.dumps, os.open, os.write, os.close
+
 _noted: set[tuple[str, str, str | None]] = set()
 
 
-def note(event: str, subject: str) -> None:
-    """Append one line, unless the running test has it already. This never raises."""
-    test = os.environ.get(TEST_VARIABLE)
-    if not PATH or (event, subject, test) in _noted:
-        return
+def _append(event: str, subject: object, test: str | None) -> bool:
+    """Append one line, and tell whether that worked. This never raises."""
+    if not PATH:
+        return False
     try:
-        line = json.dumps({"event": event, "subject": subject, "test": test}) + "\n"
+        line = _dumps({"event": event, "subject": subject, "test": test}) + "\n"
         # A single write keeps the lines of several processes apart.
-        descriptor = os.open(PATH, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        descriptor = _open(PATH, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         try:
-            os.write(descriptor, line.encode())
+            _write(descriptor, line.encode())
         finally:
-            os.close(descriptor)
+            _close(descriptor)
     except Exception:  # The batch has ended, or this process runs on another machine.
-        return
-    _noted.add((event, subject, test))
+        return False
+    return True
+
+
+def note(event: str, subject: str) -> None:
+    """Append one line, unless the running test has it already."""
+    test = os.environ.get(TEST_VARIABLE)
+    if (event, subject, test) not in _noted and _append(event, subject, test):
+        _noted.add((event, subject, test))
+
+
+def note_span(event: str, began: float, ended: float) -> None:
+    _append(event, [began, ended], os.environ.get(TEST_VARIABLE))
 
 
 @contextlib.contextmanager

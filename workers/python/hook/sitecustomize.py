@@ -7,12 +7,20 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from . import cudasan_imports, cudasan_libraries, cudasan_pools, cudasan_report, cudasan_usage
+    from . import (
+        cudasan_imports,
+        cudasan_libraries,
+        cudasan_pools,
+        cudasan_report,
+        cudasan_timing,
+        cudasan_usage,
+    )
 else:
     import cudasan_imports
     import cudasan_libraries
     import cudasan_pools
     import cudasan_report
+    import cudasan_timing
     import cudasan_usage
 
 
@@ -31,6 +39,7 @@ def _run_the_sitecustomize_that_this_hides() -> None:
 cudasan_imports.go_first()
 cudasan_pools.install()
 if cudasan_report.PATH:
+    cudasan_timing.install()
     cudasan_usage.install()
 if os.environ.get(cudasan_libraries.LINES_VARIABLE) == "1":
     _apply_patches_of("cudasan_lines")
