@@ -9,7 +9,7 @@ from typing import Protocol, runtime_checkable
 
 from cudasan_batch.orchestrator.events import SendingFiles
 from cudasan_batch.orchestrator.schedule.demand import Demand
-from cudasan_batch.orchestrator.schedule.scheduler import Order, Preempt, Release, Start
+from cudasan_batch.orchestrator.schedule.orders import Extend, Order, Preempt, Release, Start
 from cudasan_batch.workers.model.gpu import WorkerInfo
 from cudasan_batch.workers.node.worker import WorkerUpdate
 from cudasan_batch.workers.suites.model import Source
@@ -87,6 +87,8 @@ def worker_call(order: Order) -> tuple[str, *tuple[object, ...]]:
     match order:
         case Start(_, batch):
             return "start", batch
+        case Extend(_, batch):
+            return "extend", batch
         case Release(_, batch_id, tests):
             return "release", batch_id, tests
         case Preempt(_, batch_id):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from cudasan_batch.orchestrator.schedule.scheduler import Order
+from cudasan_batch.orchestrator.schedule.orders import Order
 from cudasan_batch.workers.model.gpu import WorkerInfo
 from cudasan_batch.workers.node.worker import Setup, WorkerUpdate
 from cudasan_batch.workers.suites.model import Source

@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 from cudasan_batch import __version__
 from cudasan_batch.orchestrator.events import SendingFiles
 from cudasan_batch.orchestrator.schedule.demand import Demand
-from cudasan_batch.orchestrator.schedule.scheduler import Order
+from cudasan_batch.orchestrator.schedule.orders import Order
 from cudasan_batch.workers.model.gpu import WorkerInfo
 from cudasan_batch.workers.node.shipping.model import ShippingError
 from cudasan_batch.workers.node.worker import Setup, WorkerUpdate

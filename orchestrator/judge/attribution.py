@@ -209,7 +209,7 @@ class Search:
                 of_tests.append(occurrence)
             else:
                 self._give_to_the_batch(occurrence, result)
-        if len(result.tests) == 1:
+        if result.is_alone:
             yield from self._attribute_alone(of_tests, result)
             return
 

@@ -20,6 +20,7 @@ from cudasan_batch.workers.sanitizer.checks import Checks
 
 #: After these endings, a test that had a process to itself answers for all that happened in it.
 _OWN_ENDINGS = (Ending.NORMAL, Ending.STOPPED, Ending.BROKEN)
+_LAST_KERNELS = "its process was ended before its last kernels could be reported"
 _OWN_KERNELS_SKIPPED = "the filters for libraries' kernels may have left out one of the project's"
 
 
@@ -136,7 +137,8 @@ def _missing_in(process: ProcessResult, ran: list[str], checks: Checks) -> dict[
         return {}
     # A kernel that its test does not wait for is reported at the next test's first wait.
     last = ran[-2:] if ending is Ending.STOPPED else ran[-1:]
-    return dict.fromkeys(last, "its process was ended before its last kernels could be reported")
+    unreported = [test for test in last if not process.tests[test].waited_for_gpu]
+    return dict.fromkeys(unreported, _LAST_KERNELS)
 
 
 def _has_a_say(attempt: Attempt, is_control: bool) -> bool:
@@ -158,7 +160,7 @@ def attempts_in(result: BatchResult, checks: Checks) -> Iterator[tuple[str, Atte
     """Yield the tries that one process made, each with its test."""
     process = result.process
     missing: dict[str, str | None] = {}
-    if len(result.tests) == 1 and process.ending in _OWN_ENDINGS:
+    if result.is_alone and process.ending in _OWN_ENDINGS:
         test = result.tests[0]
         ran = {test: _observed_alone(test, process)}
     else:

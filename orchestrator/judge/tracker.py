@@ -61,7 +61,7 @@ class _CrashesOutsideTests:
     def add(self, result: BatchResult) -> None:
         process = result.process
         outside = process.outside
-        if process.ending is not Ending.BROKEN or len(result.tests) < 2:
+        if process.ending is not Ending.BROKEN or result.is_alone:
             return
         if any(is_fault(each.finding.record) for each in process.occurrences):
             return  # That finding is stored.
@@ -187,7 +187,9 @@ class Tracker:
             for test, observed in process.tests.items():
                 if observed.unchecked_reason or process.outside.unchecked_reason:
                     self.queue.require(test, Condition.HIGHER_HAZARD_CAP)
-        if process.needs:
+        if process.needs is Condition.NO_GPU_WAIT:
+            self.queue.conditions |= {Condition.NO_GPU_WAIT}
+        elif process.needs:
             self._require_of_last_tests(result, process.needs)
         if process.skipped_own_kernels:
             self.queue.conditions |= {Condition.LIBRARY_KERNELS}
@@ -230,8 +232,7 @@ class Tracker:
         if process.ending is Ending.OUT_OF_MEMORY:
             last = next(reversed(started), result.tests[0])
             self._tests[last].times_out_of_memory += 1
-        is_alone = len(result.tests) == 1
-        if is_alone or not (started or process.ending is Ending.PREEMPTED):
+        if result.is_alone or not (started or process.ending is Ending.PREEMPTED):
             return result.tests
         # A test that was cut into is put back too, unless a search or the ending bears on it.
         keeps_all = bool(process.occurrences) or process.ending in CAUSED_BY_THE_SWEEP

@@ -22,7 +22,8 @@ from cudasan_batch.orchestrator.execute.executor import (
 from cudasan_batch.orchestrator.execute.listers import Lister, was_rebuilt
 from cudasan_batch.orchestrator.execute.turns import Turns
 from cudasan_batch.orchestrator.schedule.demand import RecentDemand, demand_of, spare_gpus
-from cudasan_batch.orchestrator.schedule.scheduler import Scheduler, Start
+from cudasan_batch.orchestrator.schedule.orders import Start
+from cudasan_batch.orchestrator.schedule.scheduler import Scheduler
 from cudasan_batch.workers.node.worker import WorkerUpdate
 from cudasan_batch.workers.process.batch import Ending
 from cudasan_batch.workers.python.hook.cudasan_installed import package_directory_of

@@ -34,6 +34,7 @@ _NOTES_ON_SUITES: dict[Condition | Doubt, NoteKind] = {
 }
 #: The kinds of note that results give rise to, in the order in which they are shown.
 _NOTES_ON_RESULTS = (
+    NoteKind.LATE_LOSS,
     NoteKind.POOLS_OFF,
     NoteKind.POOLS_NEEDED,
     NoteKind.LIBRARY_KERNELS_LEFT_OUT,
@@ -66,6 +67,9 @@ class _ResultNotes:
         if result.attempt.process is not self._last_process:
             self._last_process = result.attempt.process
             self._add_process(work, result.attempt.process)
+
+    def add_late_loss(self, work: Work, message: str) -> None:
+        self._add(NoteKind.LATE_LOSS, f"{message} ({work.suite})")
 
     def _add_process(self, work: Work, process: ProcessInfo) -> None:
         for library in process.libraries.pools_off:
@@ -162,6 +166,11 @@ class Recorder:
         outside = attempt.process.outside
         self._launches.add_outside(row.tool, row.suite, outside.launches, not outside.troubled)
         outside.launches = None
+
+    def store_late_loss(self, work: Work, message: str) -> None:
+        """Keep the run from passing, since final results cannot be taken back."""
+        self._notes.add_late_loss(work, message)
+        self._store_notes()
 
     def add_log(self, gzipped: bytes) -> str:
         return self._writer.add_log(gzipped)

@@ -9,7 +9,7 @@ from cudasan_batch.workers.frameworks.capabilities import Trait
 from cudasan_batch.workers.frameworks.registry import traits
 
 from .gpus import RunningBatch
-from .queue import RunRequest, SuiteQueue
+from .queue import Need, RunRequest, SuiteQueue
 from .tuner import Tuner
 
 #: A batch runs for at least this many times its start-up time. One process ran 1,000 tests in the
@@ -23,6 +23,10 @@ _LONGEST_SECONDS = 120
 #: A batch may always run for this many times its start-up time. A sweep that is no longer than
 #: that has a single round of batches.
 _LONGEST_STARTUPS = 30
+
+#: A long-lived process takes tests for about this long at a time. Their results come when it takes
+#: the next ones, and only then can their reruns begin.
+_PART_SECONDS = 5
 
 #: This limits a batch until its suite's speed is known. Tests take from 0.5 ms (Thrust) to
 #: seconds (CuPy).
@@ -56,10 +60,22 @@ def estimate(tuners: Mapping[SuiteQueue, Tuner], running: Iterable[RunningBatch]
     return WorkLeft(gpu_seconds, usual_test_seconds)
 
 
+def more_tests(
+    queue: SuiteQueue, tuner: Tuner, usual_test_seconds: float, processes: int
+) -> RunRequest:
+    """Take the next few tests for a long-lived process, for which another batch costs nothing."""
+    even_share = math.ceil(len(queue.waiting[Need.BATCH]) / processes)
+    seconds = _PART_SECONDS if processes > 1 else _LONGEST_SECONDS
+    seconds_per_weight = tuner.costs.seconds_per_weight or usual_test_seconds
+    return queue.take_functions(seconds / seconds_per_weight, most=even_share)
+
+
 def next_batch(
     queue: SuiteQueue, tuner: Tuner, horizon: float, usual_test_seconds: float, processes: int
 ) -> RunRequest:
     """Take a batch from the queue. All remaining work, evenly shared, takes `horizon` seconds."""
+    if queue.conditions_to_share is not None and not queue.requests:
+        return more_tests(queue, tuner, usual_test_seconds, processes)
     seconds_per_weight = tuner.costs.seconds_per_weight
     if seconds_per_weight is None:
         return queue.take(math.ceil(horizon / usual_test_seconds), _MAX_UNMEASURED_TESTS)
@@ -84,7 +100,7 @@ def can_release(batch: RunningBatch) -> bool:
 
 def _seconds_left(batch: RunningBatch, elapsed: float) -> float:
     """Go by the batch's own speed so far, with its suite's speed counting as one more test."""
-    mean_weight = batch.weight / len(batch.tests)
+    mean_weight = batch.weight / (batch.tests_run + batch.unfinished)
     mean_seconds = (batch.tuner.costs.seconds_per_weight or 0) * mean_weight
     weight_done = batch.weight - batch.weight_left
     return batch.weight_left * (elapsed + mean_seconds) / (weight_done + mean_weight)
@@ -106,7 +122,7 @@ def parts_worth_making(batch: RunningBatch, now: float) -> int:
     Each new batch must pay for its start, and for the work that the split loses. Of CuPy's first
     batches, one had 155 tests and took 11 s, and one had 31 and took over 78 s.
     """
-    unfinished = len(batch.tests) - len(batch.finished)
+    unfinished = batch.unfinished
     if batch.began is None or unfinished < 2:
         return 1
     seconds_left = _seconds_left(batch, elapsed=now - batch.began)

@@ -1,7 +1,7 @@
 """What is running on each GPU, and whether more fits."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from cudasan_batch.orchestrator.plan.timings import MIN_STARTUP, STARTS_AT_ONCE
@@ -9,7 +9,7 @@ from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.gpu import Memory, WorkerInfo
 from cudasan_batch.workers.process.batch import BatchProgress
 
-from .queue import RunRequest, SuiteQueue
+from .queue import Need, RunRequest, SuiteQueue
 from .tuner import Tuner
 
 #: No higher concurrency has been measured on one GPU.
@@ -39,11 +39,46 @@ class RunningBatch:
     held: Memory = field(default_factory=Memory)
     #: While it is giving up tests: how many batches it is split into, or 0 if they are requeued.
     parts: int | None = None
+    #: Whether its process has run all of its tests, and waits for more.
+    wants_tests: bool = False
+    #: Whether its process has been told that no more tests will come.
+    is_ending: bool = False
+    #: How many tests have finished, with those that earlier parts of its result have taken away.
+    tests_run: int = 0
 
     def __post_init__(self) -> None:
         self.tests = list(self.request.tests)
         self.weight = self.queue.weigh(self.tests)
         self.weight_left = self.weight
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.tests) - len(self.finished)
+
+    @property
+    def has_first_tries(self) -> bool:
+        """Whether its tests could run in any other process just as well."""
+        request = self.request
+        return request.need is Need.BATCH and not (request.on_result or request.preceding)
+
+    @property
+    def takes_more_tests(self) -> bool:
+        return self.request.is_open_ended and not self.is_ending
+
+    def extend(self, tests: Sequence[str]) -> None:
+        """Answer its process's wish for more tests. With none, that process ends."""
+        weight = self.queue.weigh(tests)
+        self.tests += tests
+        self.weight += weight
+        self.weight_left += weight
+        self.wants_tests = False
+        self.is_ending = not tests
+
+    def remove_part(self, tests: Collection[str]) -> None:
+        """Forget the tests whose results have come while its process goes on."""
+        self.tests = [test for test in self.tests if test not in tests]
+        for test in tests:
+            self.finished.pop(test, None)
 
     def follow(self, progress: BatchProgress, seconds: float, now: float) -> float:
         """Record what the batch did in the last `seconds`, and return the weight it finished."""
@@ -56,17 +91,19 @@ class RunningBatch:
             costs.add_startup(now - self.launched)
         if progress.held:
             self.held = progress.held
-            if self.finished:
+            if self.tests_run:
                 costs.add_memory(progress.held)
         self.last_ends.extend(now for _ in progress.finished)
         self.finished |= progress.finished
+        self.tests_run += len(progress.finished)
+        self.wants_tests |= progress.wants_tests
         self.weight_left -= weight
         if progress.released:
             self._drop_last(progress.released)
         return weight
 
     def _measure_speed(self, progress: BatchProgress, seconds: float, weight: float) -> None:
-        if self.finished or len(self.tests) == 1:
+        if self.tests_run or (len(self.tests) == 1 and not self.request.is_open_ended):
             self.tuner.costs.add_progress(seconds, weight)
             return
         # The first test also pays for CUDA's start, which only a batch of one test should count.
@@ -121,7 +158,7 @@ class GpuState:
         starting = [
             batch
             for batch in self.batches.values()
-            if now - batch.launched < MIN_STARTUP and not batch.finished
+            if now - batch.launched < MIN_STARTUP and not batch.tests_run
         ]
         return len(starting) < STARTS_AT_ONCE
 

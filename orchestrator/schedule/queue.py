@@ -11,6 +11,8 @@ from itertools import islice
 
 from cudasan_batch.orchestrator.plan.timings import MIN_STARTUP, SuiteHistory
 from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.workers.frameworks.capabilities import Trait
+from cudasan_batch.workers.frameworks.registry import function_of, traits
 from cudasan_batch.workers.model.attempt import USUAL, Condition, Conditions, ProcessInfo
 from cudasan_batch.workers.model.gpu import WorkerInfo
 from cudasan_batch.workers.process.batch import ProcessResult
@@ -59,6 +61,8 @@ class RunRequest:
     on_result: Callable[["BatchResult"], None] | None = None
     #: The other tests that run with them under `Condition.IN_ORDER`. The queue fills this in.
     preceding: frozenset[str] = frozenset()
+    #: Whether the process may go on to other tests that wait for their first try.
+    is_open_ended: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +80,17 @@ class BatchResult:
     #: If it was preempted to share out its tests, into how many parts.
     parts: int = 0
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether one test had the process to itself."""
+        is_part = self.process.continues or self.process.is_later_part
+        return len(self.tests) == 1 and not is_part
+
     @cached_property
     def info(self) -> ProcessInfo:
         return ProcessInfo(
             conditions=self.request.conditions,
-            alone=len(self.tests) == 1,
+            alone=self.is_alone,
             crowded=self.process.crowded,
             used_cuda=self.process.used_cuda,
             flooded=self.process.flooded,
@@ -98,7 +108,8 @@ class BatchResult:
         """Estimate a test's time with the GPU to itself, and without the start of CUDA."""
         tests = self.process.tests
         seconds = tests[test].seconds
-        if len(tests) > 1 and test == next(iter(tests)):  # The first test pays for that start.
+        pays_for_start = test == next(iter(tests)) and not self.process.is_later_part
+        if pays_for_start and len(tests) > 1:
             second = next(islice(tests.values(), 1, None)).seconds
             seconds = max(seconds - 2 * MIN_STARTUP, min(seconds, second))
         return seconds / self.slowdown
@@ -109,6 +120,10 @@ class SuiteQueue:
         self.work = work
         self.history = history
         self.order = SuiteOrder(work)
+        #: Whether one process can run batch after batch.
+        self.reuses_processes = (
+            Trait.TAKES_MORE_TESTS in traits(work.program.kind) and not work.isolate
+        )
         usual = statistics.fmean(history.seconds.values() or [1])
         self._weights = {t: max(history.seconds.get(t, usual), _LIGHTEST) for t in work.tests}
         #: Batches that are already made up. They go first.
@@ -133,6 +148,8 @@ class SuiteQueue:
     def _in_order(self, tests: Iterable[str]) -> list[str]:
         """Put first the tests that ended their process, then those with findings or long ones."""
         history = self.history
+        if not (history.seconds or history.had_findings or history.ended_process):
+            return self._first_cases_first(tests)
         heavy = _HEAVY * statistics.fmean(self._weights.values())
 
         def rank(test: str) -> tuple[bool, bool, float]:
@@ -144,6 +161,18 @@ class SuiteQueue:
             )
 
         return sorted(tests, key=rank)
+
+    def _function_of(self, test: str) -> str:
+        return function_of(self.work.program, self.work.tests[test])
+
+    def _first_cases_first(self, tests: Iterable[str]) -> list[str]:
+        """One case of each function reaches most of a suite's kernels, and so of its defects."""
+        first_cases: dict[str, str] = {}
+        other_cases = []
+        for test in tests:
+            if first_cases.setdefault(self._function_of(test), test) is not test:
+                other_cases.append(test)
+        return [*first_cases.values(), *other_cases]
 
     def weigh(self, tests: Iterable[str]) -> float:
         return sum(map(self._weights.__getitem__, tests))
@@ -168,6 +197,37 @@ class SuiteQueue:
         request = self.requests.popleft() if self.requests else self._batch(need, weight, most)
         self.weight = self.weight - self.weigh(request.tests) if self.next_need else 0
         return self._with_conditions(request)
+
+    @property
+    def conditions_to_share(self) -> Conditions | None:
+        """The conditions under which a long-lived process could take the next first try, if any."""
+        waiting = self.waiting[Need.BATCH]
+        if not (self.reuses_processes and waiting) or waiting[0] in self.history.ended_process:
+            return None
+        conditions = self._conditions_of(waiting[0])
+        return None if Condition.IN_ORDER in conditions else conditions
+
+    def _conditions_of(self, test: str) -> Conditions:
+        return self.conditions | self._own_conditions.get(test, USUAL)
+
+    def take_functions(self, weight: float, most: int) -> RunRequest:
+        """Return from one to `most` first tries of about this weight, for a long-lived process.
+
+        A function's cases stay together, so that one process compiles their kernel.
+        """
+        waiting = self.waiting[Need.BATCH]
+        tests = list(self._batch(Need.BATCH, weight, most).tests)
+        function = self._function_of(tests[-1])
+        conditions = self._conditions_of(tests[-1])
+        while waiting and len(tests) < min(most, self._most_named):
+            if (self._function_of(waiting[0]), self._conditions_of(waiting[0])) != (
+                function,
+                conditions,
+            ):
+                break
+            tests.append(waiting.popleft())
+        self.weight = self.weight - self.weigh(tests) if self.next_need else 0
+        return self._with_conditions(RunRequest(tests, is_open_ended=bool(waiting)))
 
     def _with_conditions(self, request: RunRequest) -> RunRequest:
         conditions = request.conditions | self.conditions
@@ -217,6 +277,9 @@ class SuiteQueue:
     def add(self, tests: Sequence[str], need: Need) -> None:
         if need is Need.BATCH:
             self.waiting[need].extendleft(reversed(tests))
+        elif need is Need.ALONE and self.reuses_processes:
+            # One retry may lead to another, and each has a slow start. So they do not wait.
+            self.requests.extend(RunRequest([test], need) for test in tests)
         else:
             self.waiting[need].extend(tests)
         self.weight += self.weigh(tests)

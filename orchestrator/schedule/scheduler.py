@@ -4,7 +4,6 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
 
 from cudasan_batch.orchestrator.plan.work import SuiteKey, Work
@@ -13,38 +12,15 @@ from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.gpu import WorkerInfo
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.node.worker import WorkerUpdate
-from cudasan_batch.workers.process.batch import Batch, Ending, ProcessResult
-from cudasan_batch.workers.suites.files import files_of
+from cudasan_batch.workers.process.batch import Ending, ProcessResult
 
-from .batching import WorkLeft, can_release, estimate, next_batch, parts_worth_making
+from .batching import WorkLeft, can_release, estimate, more_tests, next_batch, parts_worth_making
 from .gpus import GpuState, RunningBatch
 from .order import hindering, without_preceding
+from .orders import Extend, Order, Preempt, Release, Start, batch_of
 from .queue import BatchResult, Need, SuiteQueue
+from .reuse import could_share_with, is_worth_a_start, must_end
 from .tuner import Tuner
-
-
-@dataclass(frozen=True)
-class Start:
-    worker: int
-    batch: Batch
-
-
-@dataclass(frozen=True)
-class Release:
-    """The batch is to give up its last `tests`, and run on."""
-
-    worker: int
-    batch_id: int
-    tests: int
-
-
-@dataclass(frozen=True)
-class Preempt:
-    worker: int
-    batch_id: int
-
-
-Order = Start | Release | Preempt
 
 _log = logging.getLogger(__name__)
 
@@ -56,32 +32,8 @@ def _needs_whole_gpus(work: Work) -> bool:
     return work.gpus > 1 or work.constraints.serial
 
 
-def _unfinished_tests(batch: RunningBatch) -> int:
-    return len(batch.tests) - len(batch.finished)
-
-
 def _can_give_up_tests(batch: RunningBatch) -> bool:
-    is_first_try = batch.request.need is Need.BATCH and not batch.request.on_result
-    can_be_split = is_first_try and not batch.request.preceding
-    return can_be_split and batch.parts is None and _unfinished_tests(batch) > 1
-
-
-def _start_order(batch: RunningBatch) -> Start:
-    work = batch.queue.work
-    first_gpu, *other_gpus = batch.gpus
-    preceding = batch.request.preceding
-    if preceding:
-        order = batch.queue.order
-        tests = tuple(map(order.test, order.sorted([*preceding, *batch.request.tests])))
-    else:
-        tests = tuple(work.tests[name] for name in batch.request.tests)
-    more_uuids = tuple(gpu.worker.gpu.uuid for gpu in other_gpus[: work.gpus - 1])
-    paths = files_of(work.program, tests) & work.files.keys()
-    files = {path: work.files[path] for path in paths}
-    checks = work.checks.under(batch.request.conditions)
-    positions = frozenset(index for index, test in enumerate(tests) if test.name in preceding)
-    to_run = Batch(batch.id, work.program, tests, checks, more_uuids, files, preceding=positions)
-    return Start(first_gpu.id, to_run)
+    return batch.has_first_tries and batch.parts is None and batch.unfinished > 1
 
 
 class Scheduler:
@@ -196,7 +148,7 @@ class Scheduler:
         """Bring the GPU's batches up to date, and tell their tuner how fast they went."""
         seconds = now - gpu.updated
         batches = list(gpu.batches.values())
-        under_way = sum(1 for batch in batches if batch.finished)
+        under_way = sum(1 for batch in batches if batch.tests_run)
         weight_done = 0.0
         tests_done = 0
         for batch_id, progress in update.progress.items():
@@ -216,7 +168,7 @@ class Scheduler:
             first.tuner.observe(len(batches), under_way, seconds, weight_done, tests_done)
 
     def _requeue_released(self, batch: RunningBatch, tests: list[str]) -> None:
-        if batch.parts:
+        if batch.parts and not batch.queue.reuses_processes:
             batch.queue.add_parts(tests, batch.parts - 1)  # The batch itself is the first part.
         else:
             batch.queue.add(tests, Need.BATCH)
@@ -230,20 +182,26 @@ class Scheduler:
             tuner.out_of_memory(last_started, len(gpu.batches))
 
     def _end(self, result: ProcessResult, log: str | None) -> tuple[RunningBatch, BatchResult]:
-        batch = self._running.pop(result.batch_id)
-        for gpu in batch.gpus:
-            del gpu.batches[batch.id]
+        batch = self._running[result.batch_id]
+        tests = batch.tests
+        if result.continues:
+            tests = list(result.tests)
+            batch.remove_part(result.tests)
+        else:
+            del self._running[batch.id]
+            for gpu in batch.gpus:
+                del gpu.batches[batch.id]
         preceding = batch.request.preceding
         for test in hindering(result, preceding):
             batch.queue.order.leave_out(test)
         return batch, BatchResult(
             request=batch.request,
-            tests=batch.tests,
+            tests=tests,
             process=without_preceding(result, preceding),
             worker=batch.gpus[0].worker,
             log=log,
             slowdown=batch.tuner.slowdown(result.crowded),
-            parts=batch.parts or 0,
+            parts=0 if result.continues else batch.parts or 0,
         )
 
     # What it orders.
@@ -251,6 +209,7 @@ class Scheduler:
     def assign(self, now: float) -> list[Order]:
         return [
             *self._end_probes_and_surplus(now),
+            *self._answer_waiting_processes(),
             *self._start_batches(now),
             *self._split_a_long_batch(now),
         ]
@@ -285,6 +244,37 @@ class Scheduler:
             return False  # Listing may use CUDA, and so take the GPU from a test.
         return bool(self._fixed_level) or gpu.can_start(now)
 
+    def _batches_of(self, queue: SuiteQueue) -> list[RunningBatch]:
+        return [batch for batch in self._running.values() if batch.queue is queue]
+
+    def _answer_waiting_processes(self) -> Iterator[Order]:
+        for batch in self._running.values():
+            if batch.wants_tests and batch.parts is None:
+                yield from self._answer(batch)
+
+    def _answer(self, batch: RunningBatch) -> Iterator[Order]:
+        """Give a waiting process more tests, or get it some of another's, or else end it."""
+        queue = batch.queue
+        of_its_queue = self._batches_of(queue)
+        tests: Sequence[str] = ()
+        if not must_end(batch, of_its_queue):
+            lenders = [each for each in of_its_queue if could_share_with(batch, each)]
+            if queue.conditions_to_share == batch.request.conditions:
+                processes = batch.tuner.concurrency * len(self._gpus)
+                usual_seconds = self.estimate().usual_test_seconds
+                tests = more_tests(queue, batch.tuner, usual_seconds, processes).tests
+            elif lenders and next(self._ready_queues(), None) is None:
+                yield from self._take_half_from(lenders)
+                return
+        batch.extend(tests)
+        yield Extend(batch.gpus[0].id, batch_of(batch, tests))
+
+    def _take_half_from(self, lenders: Sequence[RunningBatch]) -> Iterator[Order]:
+        begun = [each for each in lenders if each.began is not None]
+        if begun and all(each.parts is None for each in lenders):
+            longest = max(begun, key=lambda each: each.weight_left)
+            yield self._take_back(longest, "for a process that waits", parts=2)
+
     def _start_batches(self, now: float) -> Iterator[Order]:
         open_gpus = self._open_gpus(now)
         ready = list(self._ready_queues()) if open_gpus else []
@@ -297,10 +287,16 @@ class Scheduler:
         for queue in ready:
             while open_gpus and queue.next_need:
                 gpus = self._gpus_for(queue, open_gpus)
-                if not gpus:
+                if not (gpus and self._is_worth_a_start(queue, gpus[0])):
                     break
-                yield _start_order(self._add_batch(queue, gpus, work_left, now))
+                batch = self._add_batch(queue, gpus, work_left, now)
+                yield Start(gpus[0].id, batch_of(batch, batch.request.tests))
                 open_gpus = self._open_gpus(now)
+
+    def _is_worth_a_start(self, queue: SuiteQueue, gpu: GpuState) -> bool:
+        if not queue.reuses_processes:
+            return True
+        return is_worth_a_start(queue, self._tuner(queue, gpu), self._batches_of(queue))
 
     def _probe_seconds(self, queue: SuiteQueue, gpu: GpuState) -> float:
         """Return for how long to time one process alone on this GPU, or 0 not to."""
@@ -395,9 +391,8 @@ class Scheduler:
         worker = batch.gpus[0].id
         if not can_release(batch):
             return Preempt(worker, batch.id)
-        unfinished = _unfinished_tests(batch)
-        kept = unfinished // parts if parts else 0
-        return Release(worker, batch.id, unfinished - kept)
+        kept = batch.unfinished // parts if parts else 0
+        return Release(worker, batch.id, batch.unfinished - kept)
 
     def _end_probes_and_surplus(self, now: float) -> Iterator[Order]:
         for gpu in self._gpus.values():

@@ -8,8 +8,9 @@ import pytest
 
 from cudasan_batch.orchestrator.plan.timings import TRUSTED_RUNS, SuiteHistory
 from cudasan_batch.orchestrator.runs.progress import Forecast
+from cudasan_batch.orchestrator.schedule.orders import Extend, Preempt, Release, Start
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
-from cudasan_batch.orchestrator.schedule.scheduler import Preempt, Release, Scheduler, Start
+from cudasan_batch.orchestrator.schedule.scheduler import Scheduler
 from cudasan_batch.workers.model import test as model
 from standins.model_gpus import GIB, Night, Suite, host_bound, launch_bound, model_worker
 
@@ -142,7 +143,7 @@ def test_batches_shrink_as_a_long_sweep_nears_its_end():
     ],
 )
 def test_idle_gpus_take_over_from_a_long_batch(kind, tool, order):
-    suite = Suite([0.01] * 90 + [10] * 30, kind=kind, tool=tool)
+    suite = Suite([0.01] * 90 + [10] * 30, kind=kind, tool=tool, cases=30)
     night = Night(suite, gpus=4, fixed=1)
     assert orders(night, order)
     assert night.seconds < sum(suite.seconds) / 2
@@ -209,3 +210,47 @@ def test_the_time_left_is_shown_only_while_it_falls_as_fast_as_time_passes(fall,
     said = [forecast.if_believable(100 - fall * now, now) for now in range(20)]
     assert said[:10] == [None] * 10
     assert (said[-1] == 100 - fall * 19) is shown
+
+
+def given(night):
+    """Return the tests of each order that gave a process any, as numbers."""
+    batches = (order.batch for _, order in orders(night, Start | Extend))
+    return [[int(test.name) for test in batch.tests] for batch in batches if batch.tests]
+
+
+def test_pytest_processes_live_for_the_whole_of_an_uneven_sweep_and_end_together():
+    rng = random.Random(1)
+    seconds = [min(10, rng.lognormvariate(-1, 1.5)) for _ in range(2000)]
+    night = Night(Suite(seconds, kind="pytest", startup=10, cases=8))
+    assert len(night.batches) == 15
+    assert night.seconds < 10 + 1.2 * sum(seconds) / 15
+
+
+def test_a_waiting_process_takes_over_the_cases_of_a_slow_function():
+    suite = Suite([0.1] * 60 + [10] * 20 + [0.1] * 320, kind="pytest", startup=10, cases=20)
+    night = Night(suite, fixed=4)
+    assert len(night.batches) == 4
+    assert night.seconds < 10 + 1.25 * sum(suite.seconds) / 4
+
+
+def test_a_first_sweep_runs_one_case_of_each_function_and_then_keeps_the_rest_together():
+    in_order = given(Night(Suite([1] * 400, kind="pytest", cases=10), fixed=2))
+    assert [test for tests in in_order for test in tests][:40] == list(range(0, 400, 10))
+    assert list(range(101, 110)) in in_order
+
+
+def test_the_cases_of_a_parameterised_googletest_wait_for_the_first_of_every_other():
+    names = ["In/A.Sum/0", "In/A.Sum/1", "B/0.Typed", "B/1.Typed", "C.Plain"]
+    work = Suite([]).work()
+    work.tests = {name: model.Test(name) for name in names}
+    assert SuiteQueue(work, SuiteHistory()).take(3).tests == names[::2]
+
+
+def test_no_process_is_started_that_would_be_ready_only_after_the_last_test():
+    suite = Suite([0.1] * 300, kind="pytest", startup=10)
+    assert len(Night(suite, last=Night(suite)).batches) <= 4
+
+
+def test_a_process_that_holds_more_memory_than_is_left_is_replaced():
+    small, large = (Suite([1] * 300, kind="pytest", gpu_bytes=size * GIB) for size in (1, 50))
+    assert (len(Night(small, fixed=1).batches), len(Night(large, fixed=1).batches)) == (1, 3)

@@ -1,13 +1,14 @@
 """Drives the scheduler and the tracker with no process and no clock, to see them decide."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cudasan_batch.orchestrator.judge.attribution import SearchBudget
 from cudasan_batch.orchestrator.judge.tracker import Tracker
 from cudasan_batch.orchestrator.plan.timings import SuiteHistory
 from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.orchestrator.schedule.orders import Extend, Release, Start
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
-from cudasan_batch.orchestrator.schedule.scheduler import Release, Scheduler, Start
+from cudasan_batch.orchestrator.schedule.scheduler import Scheduler
 from cudasan_batch.workers.model import test as model
 from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.gpu import Gpu, Memory, WorkerInfo
@@ -46,9 +47,16 @@ class Suite:
     stands: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
     locks: tuple = ()
+    #: How many tests in a row are cases of one function.
+    cases: int = 1
 
     def work(self):
-        tests = {str(n): model.Test(str(n)) for n in range(len(self.seconds))}
+        # pytest's own name for a test tells its function.
+        own_names = [f"a.py::test_{n // self.cases}[{n}]" for n in range(len(self.seconds))]
+        tests = {
+            str(n): model.Test(str(n), shared_name=own_name if self.kind == "pytest" else "")
+            for n, own_name in enumerate(own_names)
+        }
         program = model.Program(self.kind, (self.name,), "/", listed=len(tests))
         options = (("leak-check", "no"),) if self.kind == "pytest" else ()
         checks = Checks(self.tool, options=options)
@@ -67,10 +75,27 @@ class Process:
     done: float = 0
     elapsed: float = 0
     released: list = None
+    is_open_ended: bool = False
+    has_asked: bool = False
+    #: The part of its result that it has yet to report.
+    part: ProcessResult = None
+
+    @property
+    def is_idle(self):
+        return self.result.ending is not Ending.NORMAL or len(self.result.tests) == len(self.tests)
 
     @property
     def has_ended(self):
-        return self.result.ending is not Ending.NORMAL or len(self.result.tests) == len(self.tests)
+        return self.is_idle and not (self.is_open_ended and self.result.ending is Ending.NORMAL)
+
+    def extend(self, tests):
+        assert self.has_asked and self.is_idle
+        self.has_asked = False
+        self.is_open_ended = bool(tests)
+        if tests:
+            self.part = replace(self.result, continues=True)
+            self.result = replace(self.result, tests={}, is_later_part=True)
+            self.tests = tests
 
     def step(self, now, busy):
         """Run for one tick, on a GPU that has `busy` processes at work."""
@@ -81,7 +106,7 @@ class Process:
         sharing = max(busy, 1)
         speed = self.suite.speed(sharing) / sharing
         time_left = TICK if began else 0
-        while time_left and not self.has_ended:
+        while time_left and not self.is_idle:
             test = self.tests[len(self.result.tests)]
             if busy > self.suite.stands.get(int(test), busy):
                 self.result.tests[test] = Observation()
@@ -92,11 +117,14 @@ class Process:
             self.elapsed += spent
             time_left -= spent
             if time_left:
-                passed = Observation(model.Outcome.PASSED, self.elapsed)
+                waits = self.suite.kind == "pytest"
+                passed = Observation(model.Outcome.PASSED, self.elapsed, waited_for_gpu=waits)
                 self.result.tests[test] = passed
                 progress.finished[test] = passed
                 self.done = 0
                 self.elapsed = 0
+        if self.is_idle and not (self.has_ended or self.has_asked):
+            progress.wants_tests = self.has_asked = True
         return progress
 
     def release(self, count):
@@ -149,8 +177,11 @@ class Night:
             tests = [test.name for test in batch.tests]
             result = ProcessResult(batch.id, Ending.NORMAL)
             processes[batch.id] = Process(suite, tests, result, self.seconds + suite.startup)
+            processes[batch.id].is_open_ended = batch.is_open_ended
             for each in processes.values():
                 each.result.crowded |= len(processes) > 1
+        elif isinstance(order, Extend):
+            processes[order.batch.id].extend([test.name for test in order.batch.tests])
         elif isinstance(order, Release):
             processes[order.batch_id].release(order.tests)
         else:
@@ -177,6 +208,9 @@ class Night:
         held = sum(each.held.gpu for each in update.progress.values())
         update.free = Memory(80 * GIB - held, 128 * GIB)
         for id in list(processes):
+            if processes[id].part:
+                update.results.append(processes[id].part)
+                processes[id].part = None
             if processes[id].has_ended:
                 update.results.append(processes.pop(id).result)
         return update

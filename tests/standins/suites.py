@@ -15,6 +15,16 @@ from cudasan_batch.workers.suites.model import Source
 
 from .bench import CLEAN, OVERRUN, compiled
 
+CUDA_IN_PYTHON = """
+import atexit, os, time, pytest
+
+def cuda(cue=""):
+    os.write(int(os.environ["STANDIN_FD"]), f"@cuda {cue}\\n".encode())
+
+def ran(name):
+    with open("ran", "a") as file:
+        file.write(f"{os.getpid()} {name}\\n")
+"""
 PYTEST_SUITE = """
 import os, signal, pytest
 
@@ -102,6 +112,13 @@ def pytest_suite(bench, addopts=""):
     bench.write("tests/test_broken.py", "import not_installed\n")
     bench.write("tests/test_optional.py", "import pytest\npytest.importorskip('not_installed')\n")
     return "tests"
+
+
+def with_driver(bench, directory, more=""):
+    """Write a conftest.py that loads the stand-in for NVIDIA's driver."""
+    library = compiled("libcuda.cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1")
+    loads = f"import ctypes\nctypes.CDLL({str(library)!r})\n"
+    bench.write(f"{directory}/conftest.py", CUDA_IN_PYTHON + loads + more)
 
 
 def catch2_suite(bench, major, source="cases_catch2.cc"):

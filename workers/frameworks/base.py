@@ -12,6 +12,8 @@ from cudasan_batch.workers.python.programs import files_run_by
 
 #: The name of the pipe, in a process's scratch directory, that holds a byte for each test.
 TOKENS = "tokens"
+#: A file of this name is there too if the process may be given more tests than its first.
+OPEN_ENDED = "open-ended"
 
 LISTING_THREADS = min(8, usable_cores())
 
@@ -56,7 +58,20 @@ class Trouble:
     reason: str
 
 
-TestEvent = Started | Ended | NativeLimit | SharedFixture | Trouble
+@dataclass(frozen=True, slots=True)
+class GpuWait:
+    """The framework waits for the GPU at the end of the running test."""
+
+    #: CUDA's status once the wait has ended, and None as it begins.
+    status: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class WantsTests:
+    """An open-ended process has run its tests, and waits for more."""
+
+
+TestEvent = Started | Ended | NativeLimit | SharedFixture | Trouble | GpuWait | WantsTests
 
 #: Takes one line of a process's output, and returns the event that the line reports.
 EventReader = Callable[[str], TestEvent | None]

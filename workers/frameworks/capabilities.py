@@ -19,6 +19,9 @@ class Trait(StrEnum):
     #: Its process takes a byte from the pipe `scratch / TOKENS` before each test, and ends
     #: normally when none is left. The worker can then take tests back.
     TAKES_TOKENS = auto()
+    #: If `scratch / OPEN_ENDED` exists, a process without a token reports `WantsTests` and waits.
+    #: `select` is then called again before more tokens come, or else the pipe is closed.
+    TAKES_MORE_TESTS = auto()
     #: `select` can be given only one test at a time.
     ISOLATES = auto()
     #: It runs its tests side by side by itself, so a CTest entry's RUN_SERIAL does not mean that

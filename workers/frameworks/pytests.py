@@ -17,16 +17,19 @@ from cudasan_batch.workers.python.programs import is_python
 
 from . import pytest_projects
 from .base import (
+    OPEN_ENDED,
     TOKENS,
     Capture,
     Ended,
     EventReader,
     Framework,
+    GpuWait,
     NativeLimit,
     SharedFixture,
     Started,
     Target,
     TestEvent,
+    WantsTests,
     as_reason,
     listing_failed,
 )
@@ -36,6 +39,8 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 _EVENT = re.compile(rf"##cudasan## (\w+) ({_STRING})(?: ({_STRING}))?\s*$")
 _LIMIT = re.compile(r"##cudasan## limit (\d{1,9}(?:\.\d+)?)\s*$")
 _FIXTURE = re.compile(r"##cudasan## fixture (begins|ends)\s*$")
+_WAIT = re.compile(r"##cudasan## wait (?:begins|ends (\d{1,4}))\s*$")
+_WANTS_TESTS = re.compile(r"##cudasan## wants tests\s*$")
 _ENDINGS = {
     "passed": Ended(None, Outcome.PASSED),
     "flaky": Ended(None, Outcome.PASSED, failed_at_first=True),
@@ -74,6 +79,7 @@ class _FailedCollection:
 class Pytest(Framework):
     runs_python = True
     takes_tokens = True
+    takes_more_tests = True
     takes_node_ids = True
     shares_directories = True
 
@@ -90,6 +96,8 @@ class Pytest(Framework):
         options = [f"--cudasan-select={file}"]
         if (scratch / TOKENS).exists():
             options.append(f"--cudasan-tokens={scratch / TOKENS}")
+        if (scratch / OPEN_ENDED).exists():
+            options.append("--cudasan-open-ended")
         return _with_plugin(program, scratch, *options)
 
     def event_reader(self, program: Program, tests: Sequence[Test]) -> EventReader:
@@ -164,6 +172,10 @@ def read_event(line: str) -> TestEvent | None:
         return NativeLimit(float(limit[1]))
     if fixture := _FIXTURE.search(line):
         return SharedFixture(begins=fixture[1] == "begins")
+    if wait := _WAIT.search(line):
+        return GpuWait(int(wait[1]) if wait[1] else None)
+    if _WANTS_TESTS.search(line):
+        return WantsTests()
     match = _EVENT.search(line)
     if not match:
         return None

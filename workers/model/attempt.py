@@ -47,6 +47,8 @@ class Condition(StrEnum):
     IN_ORDER = "in-order"
     #: racecheck does not wait for each launch, so kernels can run side by side.
     CONCURRENT_LAUNCHES = "concurrent-launches"
+    #: A test does not end with a wait for the GPU, since some kernel of its suite outlives it.
+    NO_GPU_WAIT = "no-gpu-wait"
 
 
 Conditions = frozenset[Condition]
@@ -86,6 +88,8 @@ class Observation:
     skipped_by_mark: bool = False
     #: It failed, and its framework ran it again by itself.
     failed_at_first: bool = False
+    #: It ended with a wait for the GPU, so all of its kernels have been reported.
+    waited_for_gpu: bool = False
 
     def __reduce__(self) -> tuple[object, ...]:
         """A batch sends thousands, and a dataclass with slots is slow to pickle by default."""
@@ -101,6 +105,7 @@ class Observation:
             self.doubts,
             self.skipped_by_mark,
             self.failed_at_first,
+            self.waited_for_gpu,
         )
 
     @property

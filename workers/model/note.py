@@ -30,6 +30,7 @@ class NoteKind(StrEnum):
     CHANGE_OVER_BUDGET = "change-over-budget"
     NO_PART_HAS_TESTS = "no-part-has-tests"
     UNREADABLE_LOG = "unreadable-log"
+    LATE_LOSS = "late-loss"
     OLD_PROBLEM = "old-problem"
 
     # Less checking than in the baseline.
@@ -121,6 +122,9 @@ _PROBLEMS: dict[str, str] = {
     ),
     NoteKind.NO_PART_HAS_TESTS: "no part has a test",
     NoteKind.UNREADABLE_LOG: "{subject} could not be read: {detail}",
+    NoteKind.LATE_LOSS: (
+        "some results may be wrong, since the sanitizer said this after they were stored: {names}"
+    ),
     NoteKind.OLD_PROBLEM: "{detail}",
 }
 

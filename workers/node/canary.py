@@ -52,7 +52,8 @@ def run_canary(
     batch = Batch(-1, program, (Test(_PLANTED[tool].test),), checks)
     monitor = OutputMonitor(batch, Secrets(processes.environment))
     monitor.result.crowded = True  # Batches may start while it runs.
-    return run_batch(batch, monitor, sanitizer, [gpu], processes)
+    (result,) = run_batch(batch, monitor, sanitizer, [gpu], processes)
+    return result
 
 
 def canary_failure(tool: str, result: ProcessResult) -> str | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cudasan_batch.workers.cgroups import usable_cores
+from cudasan_batch.workers.frameworks.base import WantsTests
 from cudasan_batch.workers.model.errors import GpuError, NotFound
 from cudasan_batch.workers.model.gpu import Gpu, Memory, WorkerInfo
 from cudasan_batch.workers.node.shipping.model import ShippingError
@@ -94,7 +95,7 @@ class Worker:
         self._monitors: dict[int, OutputMonitor] = {}
         self._masks: dict[int, BatchMask] = {}
         self._site = Site(environment)
-        self._outbox: queue.SimpleQueue[ProcessResult | Listing | NotFound | None]
+        self._outbox: queue.SimpleQueue[ProcessResult | WantsTests | Listing | NotFound | None]
         self._outbox = queue.SimpleQueue()
         self._unfit: str | None = None
 
@@ -134,6 +135,7 @@ class Worker:
     def start(self, batch: Batch) -> None:
         mask = BatchMask(batch, self._processes.environment)
         monitor = OutputMonitor(mask.batch, mask.secrets)
+        monitor.on_waiting = lambda: self._outbox.put(WantsTests())
         self._masks[batch.id] = mask
         self._monitors[batch.id] = monitor
         running = list(self._monitors.values())
@@ -141,6 +143,13 @@ class Worker:
             for each in running:
                 each.result.crowded = True
         self._in_background(self._run, mask, monitor)
+
+    def extend(self, more: Batch) -> None:
+        """Give more tests to the waiting process of the batch with that id. With none, it ends."""
+        monitor = self._monitors.get(more.id)
+        mask = self._masks.get(more.id)
+        if monitor and mask:
+            monitor.extend(self._site.located(mask.extend(more)).tests)
 
     def release(self, batch_id: int, count: int) -> None:
         """Have a batch give up its last tests, if its framework can."""
@@ -152,7 +161,7 @@ class Worker:
             monitor.preempted = True
 
     def poll(self, wait: float) -> WorkerUpdate:
-        """Wait until a batch or a listing ends, or for `wait` seconds, and return what is new."""
+        """Return what is new after `wait` seconds, or sooner if the driver has to act on it."""
         self._processes.heartbeat()
         update = WorkerUpdate()
         with contextlib.suppress(queue.Empty):
@@ -161,14 +170,15 @@ class Worker:
                 wait = 0
                 if isinstance(item, ProcessResult):
                     update.results.append(item)
-                else:
+                elif not isinstance(item, WantsTests):  # That is in its batch's progress.
                     update.listings.append(item)
         monitors = dict(self._monitors)
         for id, monitor in monitors.items():
             update.progress[id] = self._masks[id].progress(monitor.progress())
         for result in update.results:
-            del self._monitors[result.batch_id]
-            del self._masks[result.batch_id]
+            if not result.continues:
+                del self._monitors[result.batch_id]
+                del self._masks[result.batch_id]
         if update.results or time.monotonic() - self._metered > _METER_SECONDS:
             self._measure(update, monitors)
         update.unfit = self._unfit
@@ -216,7 +226,7 @@ class Worker:
     def _run(self, mask: BatchMask, monitor: OutputMonitor) -> None:
         batch = mask.batch
 
-        def run(here: Batch, restore: Restore) -> ProcessResult:
+        def run(here: Batch, restore: Restore) -> Iterator[ProcessResult]:
             gpus = [self._gpu.uuid, *batch.more_gpus]
             return run_batch(here, monitor, self._sanitizer, gpus, self._processes, restore)
 
@@ -225,15 +235,15 @@ class Worker:
             canary.before()
             monitor.restart_clock()
         began = time.monotonic()
-        result = monitor.result
         changed = self._site.changed_file(batch)
-        if not changed:
-            result = self._site.run(batch, run)
-            changed = self._site.changed_file(batch)
-        if changed:
-            result.ending = Ending.CHANGED
-            result.changed_file = changed
-        self._check_health()
-        canary.after(result, began)
-        if not self._unfit:
-            self._outbox.put(mask.result(result))
+        for result in [monitor.result] if changed else self._site.run(batch, run):
+            changed = changed or self._site.changed_file(mask.batch)
+            if changed:
+                result.ending = Ending.CHANGED
+                result.changed_file = changed
+            self._check_health()
+            canary.after(result, began)
+            if not self._unfit:
+                self._outbox.put(mask.result(result))
+            began = time.monotonic()
+            monitor.restart_clock()  # The canary may have kept its output waiting.

@@ -26,11 +26,14 @@ class Batch:
     files: Mapping[str, FileState] = field(default_factory=dict)
     #: The positions of the tests that run only because later ones may depend on them.
     preceding: frozenset[int] = frozenset()
+    #: Whether its process asks for more tests when it has run these.
+    is_open_ended: bool = False
 
     @property
     def runs_past_faults(self) -> bool:
         """Whether it goes on after a fault. Tests must not share what a killed kernel leaves."""
-        return self.checks.runs_past_faults and len(self.tests) - len(self.preceding) == 1
+        has_one_test = len(self.tests) - len(self.preceding) == 1 and not self.is_open_ended
+        return self.checks.runs_past_faults and has_one_test
 
 
 class Ending(Enum):
@@ -74,6 +77,8 @@ class BatchProgress:
     released: list[str] | None = None
     #: The memory that its processes hold, if that has just been measured.
     held: Memory | None = None
+    #: Whether its process has just run out of tests, and waits for more.
+    wants_tests: bool = False
 
 
 @dataclass
@@ -102,6 +107,11 @@ class ProcessResult:
     skipped_own_kernels: bool = False
     #: How often each record was printed, by its `likeness`. Those that a rule silences count too.
     printed: Counter[object] = field(default_factory=Counter)
+    #: A long-lived process gives its result in parts. Each but the last one continues.
+    continues: bool = False
+    is_later_part: bool = False
+    #: What the sanitizer said too late about the earlier parts, which casts doubt on them.
+    late_loss: str | None = None
     seconds: float = 0.0
     #: The shares of those seconds that the start-up hook has timed.
     overheads: list[Overhead] = field(default_factory=list)

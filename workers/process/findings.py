@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Occurrence
 from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.names import bare_name
+from cudasan_batch.workers.model.test import Test
 from cudasan_batch.workers.python.programs import binary_holds
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.demangle import demangled
@@ -56,6 +58,7 @@ class Annotator:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
+        self._tests = list(batch.tests)
         #: The fingerprint of the first fault that the process ran past.
         self.first_fault: str | None = None
         #: They are kept, since the process may have ended by the time that its last record is read.
@@ -71,12 +74,16 @@ class Annotator:
         if body:
             occurrence.suspects = tuple(self._tests_by_body.get(body, ()))
 
+    def add_tests(self, tests: Sequence[Test]) -> None:
+        self._tests += tests
+        vars(self).pop("_tests_by_body", None)
+
     @cached_property
     def _tests_by_body(self) -> dict[str | None, list[str]]:
         adapter = framework(self._batch.program.kind)
         assert isinstance(adapter, FindsTestsInStacks), "only such a framework names a body"
         tests = defaultdict(list)
-        for test in self._batch.tests:
+        for test in dict.fromkeys(self._tests):
             tests[adapter.body_of(test)].append(test.name)
         return tests
 
@@ -159,6 +166,7 @@ class FloodLimit:
     def reset(self) -> None:
         self._reported.used = 0
         self._suppressed.used = 0
+        self._allowances.clear()
 
     def is_reached_by(self, occurrence: Occurrence) -> bool:
         """Count one more record of an occurrence, and tell whether that reaches the limit."""

@@ -42,7 +42,7 @@ def _code_files(process: int) -> set[str]:
 def watching_mapped_files() -> Iterator[dict[str, tuple[int, ...]]]:
     """Watch the processes that the calling thread starts within the block.
 
-    After the block, the dictionary has each file with the signature that it was first seen with.
+    The dictionary gains each file, with the signature that it was first seen with.
     """
     thread = f"/proc/self/task/{threading.get_native_id()}"
     signatures: dict[str, tuple[int, ...]] = {}

@@ -8,24 +8,26 @@ import re
 import signal
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from cudasan_batch.workers.frameworks.base import (
     Ended,
+    GpuWait,
     NativeLimit,
     SharedFixture,
     Started,
     Trouble,
+    WantsTests,
 )
 from cudasan_batch.workers.frameworks.capabilities import FindsTestsInStacks
 from cudasan_batch.workers.frameworks.registry import framework
-from cudasan_batch.workers.model.attempt import Condition, Occurrence
-from cudasan_batch.workers.model.finding import Finding
+from cudasan_batch.workers.model.attempt import Condition, Observation, Occurrence
+from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.launches import Launch
 from cudasan_batch.workers.model.secrets import Secrets
-from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.model.test import Outcome, Test
 from cudasan_batch.workers.sanitizer.checks import NATIVE_LIMIT_FACTOR
-from cudasan_batch.workers.sanitizer.follow_on import STICKY_ERRORS
+from cudasan_batch.workers.sanitizer.follow_on import STICKY_ERRORS, is_fault
 from cudasan_batch.workers.sanitizer.messages import is_deadlock, is_use_before_allocation
 from cudasan_batch.workers.sanitizer.notices import Notice
 from cudasan_batch.workers.sanitizer.rules import OUT_OF_MEMORY, is_out_of_memory
@@ -41,6 +43,7 @@ from .endings import (
 )
 from .findings import Annotator, FloodLimit, can_be_announced, may_only_follow
 from .follower import Follower, Session, mark_unchecked
+from .parts import Parts
 from .tokens import Tokens
 
 PREFIX = "==cudasan=="
@@ -48,6 +51,11 @@ PREFIX = "==cudasan=="
 #: A try past a fault is ended after this many seconds without a new record. A kernel whose
 #: faulting access is skipped may never end, as in a compare-and-swap loop.
 QUIET_SECONDS_PAST_A_FAULT = 10
+
+#: A kernel that outlives its test by this long may be meant to, as one that serves a fixture is.
+_LONGEST_GPU_WAIT_SECONDS = 60
+
+_CUDA_SUCCESS = 0
 
 _DRIVER_LOG = re.compile(
     r"\[CUDA\]\[E\] (?:Returning (?P<code>\d{1,4}) \((?P<name>\w+)\)|Sticky error)"
@@ -70,7 +78,7 @@ class OutputMonitor:
     def __init__(self, batch: Batch, secrets: Secrets) -> None:
         self.secrets = secrets
         self.result = ProcessResult(batch.id, Ending.NORMAL)
-        self.tokens = Tokens([test.name for test in batch.tests])
+        self.tokens = Tokens(batch.tests)
         self.parser = TextParser(self, PREFIX, past_faults=batch.runs_past_faults)
         self.parser.skips_information = batch.checks.records_launches
         #: Whether the process is to be killed. It may run on a little, and what it then prints is
@@ -82,6 +90,8 @@ class OutputMonitor:
         #: whether our switches are why the process of a finding allocates in stream order.
         self.group = 0
         self.uses_our_stream_order: Callable[[Finding], bool] = lambda finding: False
+        #: The worker sets this, to hear at once that the process waits for more tests.
+        self.on_waiting: Callable[[], None] = lambda: None
 
         self._batch = batch
         self._checks = batch.checks
@@ -90,18 +100,22 @@ class OutputMonitor:
         self._body_in = adapter.body_in if isinstance(adapter, FindsTestsInStacks) else None
         self._session = Session(tests=self.result.tests, outside=self.result.outside)
         self._follower = Follower(self.parser, self._session)
+        self.parts = Parts(self.result, self._session, self.parser, batch.checks)
         self._annotator = Annotator(batch)
         self._flood = FloodLimit(batch.checks)
         self._preceding = {batch.tests[position].name for position in batch.preceding}
         self._not_started = {test.name for test in batch.tests}
-        #: The names of finished tests and the occurrences that `progress` has yet to pass on.
-        self._news: deque[str | Occurrence] = deque()
+        self._has_begun = False
+        #: What `progress` has yet to pass on. A pair is a test that has finished.
+        self._news: deque[tuple[str, Observation] | Occurrence | WantsTests] = deque()
         self._last_lines: deque[str] = deque(maxlen=_QUOTED_LINES)
         self._last_new_record = 0.0
         #: Whether output is ignored, since anything may follow from a fault or a lack of memory.
         self._ignoring = False
         #: Whether a test has failed under a tool that would not have reported a fault as its cause.
         self._may_have_faulted = False
+        #: Whether the driver has yet to answer the process's wish for more tests.
+        self._awaits_answer = False
         self._begin_stretch()
 
     def _begin_stretch(self) -> None:
@@ -111,21 +125,33 @@ class OutputMonitor:
         self._spoke_of_memory = False
         #: One shared fixture may ask for another while it is set up.
         self._shared_fixtures_running = 0
+        #: When the framework began to wait for the GPU, while it does.
+        self._gpu_wait_began: float | None = None
         self._flood.reset()
 
     def progress(self) -> BatchProgress:
         """Return what has happened since the last call. Any thread may ask."""
-        progress = BatchProgress(began=bool(self.result.tests), released=self.tokens.released())
+        progress = BatchProgress(began=self._has_begun, released=self.tokens.released())
         for _ in range(len(self._news)):
-            news = self._news.popleft()
-            test = news if isinstance(news, str) else news.test
-            if test in self._preceding:
-                continue
-            if isinstance(news, str):
-                progress.finished[news] = self.result.tests[news]
-            else:
-                progress.occurrences.append(news)
+            match self._news.popleft():
+                case WantsTests():
+                    progress.wants_tests = True
+                case Occurrence(test=test) as occurrence if test not in self._preceding:
+                    progress.occurrences.append(occurrence)
+                case (str(test), observed) if test not in self._preceding:
+                    progress.finished[test] = observed
         return progress
+
+    def extend(self, tests: Sequence[Test]) -> None:
+        """Give a waiting process more tests. With none, it ends."""
+        self.restart_clock()
+        self._awaits_answer = False
+        if not tests:
+            self.tokens.close()
+            return
+        self._not_started.update(test.name for test in tests)
+        self._annotator.add_tests(tests)
+        self.tokens.offer(tests)
 
     # What the program prints.
 
@@ -143,6 +169,10 @@ class OutputMonitor:
                 self._limit = max(self._limit, NATIVE_LIMIT_FACTOR * seconds)
             case SharedFixture(begins):
                 self._shared_fixtures_running += 1 if begins else -1
+            case GpuWait(status) if running:
+                self._read_gpu_wait(running, status)
+            case WantsTests() if self._batch.is_open_ended and not (running or self.stopped):
+                self._ask_for_tests()
             case Trouble(reason) if not running:
                 self.result.outside.outcome = Outcome.FAILED
                 self.result.outside.reason = reason
@@ -153,9 +183,32 @@ class OutputMonitor:
         if self.result.outside.fault:
             self.stop(Ending.BROKEN)
             return
+        if self.tokens.is_waiting and not self.stopped and self.parts.can_split:
+            self.parts.split()
+        self.tokens.is_waiting = False
+        self._has_begun = True
         self._not_started.remove(test)
         self._follower.start(test)
         self._begin_stretch()
+
+    def _read_gpu_wait(self, test: str, status: int | None) -> None:
+        self._gpu_wait_began = time.monotonic() if status is None else None
+        if status == _CUDA_SUCCESS:
+            # The wait is for one GPU only.
+            self.result.tests[test].waited_for_gpu = not self._batch.more_gpus
+        elif status in STICKY_ERRORS and not self._checks.reports_faults:
+            self._read_driver_error(status, f"CUDA error {status}")
+
+    def _ask_for_tests(self) -> None:
+        last_test = next(reversed(self.result.tests.values()), None)
+        is_spoiled = self._may_have_faulted or not last_test or last_test.unchecked_reason
+        if is_spoiled or self.result.outside.troubled or self.parts.is_overdue:
+            self.tokens.close()
+            return
+        self.tokens.is_waiting = True
+        self._awaits_answer = True
+        self._news.append(WantsTests())
+        self.on_waiting()
 
     def _may_have_lacked_memory(self, ended: Ended) -> bool:
         if ended.outcome is Outcome.SKIPPED:
@@ -177,16 +230,16 @@ class OutputMonitor:
             observed.failed_at_first = ended.failed_at_first
             observed.reason = ended.reason and self.secrets.mask(ended.reason)[:_REASON_CHARS]
             observed.seconds = time.monotonic() - self._since
-            self._news.append(test)
+            self._news.append((test, observed))
         self._follower.end_all()
         self._begin_stretch()
 
-        if failed and not self._checks.reports_faults:
+        if failed and not (self._checks.reports_faults or observed.waited_for_gpu):
             self._may_have_faulted = True
         context_is_dead = observed.fault and not self._batch.runs_past_faults
         context_is_in_doubt = self._may_have_faulted or observed.unchecked_reason
-        has_more_tests = len(self.result.tests) < self.tokens.kept
-        if context_is_dead or (context_is_in_doubt and has_more_tests):
+        spoils_next_test = context_is_in_doubt and self.tokens.keeps_any_of(self._not_started)
+        if context_is_dead or spoils_next_test:
             self.stop(Ending.STOPPED)
             if observed.fault:
                 self._ignoring = True
@@ -221,6 +274,9 @@ class OutputMonitor:
             self.result.printed[likeness(finding, place)] += 1
         if self._ignoring or checks.silences(finding):
             return
+        record = finding.record
+        if self._gpu_wait_began and record.kind is Kind.API_ERROR and not is_fault(record):
+            return  # That call was ours. It fails if a test has left a stream's capture open.
         expected = checks.expects(place, finding)
         if not expected and self._interrupt_for_record(finding, place):
             return
@@ -248,6 +304,9 @@ class OutputMonitor:
             return
         if notice is Notice.OUT_OF_MEMORY and self._interrupt_for_memory(place, in_sanitizer=True):
             return
+        bears_on_any_test = place is None and (notice.is_loss or notice is Notice.NO_CUDA)
+        if bears_on_any_test and self.result.is_later_part:
+            self.result.late_loss = self.result.late_loss or text
         self._follower.add_notice(notice, text, place)
 
     # Stopping the process.
@@ -322,6 +381,8 @@ class OutputMonitor:
 
     def check_time(self) -> None:
         """Stop the process if it has run out of time."""
+        if self._awaits_answer:
+            return
         now = time.monotonic()
         running = self.parser.place
         limit = self._limit
@@ -330,7 +391,10 @@ class OutputMonitor:
         # Only our own extra try is cut short. Users who ask to run past faults get the whole test.
         is_extra_try = Condition.PAST_FAULTS in self._checks.conditions
         is_past_fault = is_extra_try and running and self._annotator.first_fault
-        if now - self._since > limit:
+        if self._gpu_wait_began:
+            if now - self._gpu_wait_began > min(limit, _LONGEST_GPU_WAIT_SECONDS):
+                self._interrupt(Interruption(Ending.WRONG_CONDITIONS, Condition.NO_GPU_WAIT))
+        elif now - self._since > limit:
             where = "" if running else " outside any test"
             self.abort(Outcome.TIMEOUT, f"timed out after {limit:g} s{where}")
         elif is_past_fault and now - self._last_new_record > QUIET_SECONDS_PAST_A_FAULT:

@@ -5,15 +5,17 @@ import contextlib
 import shlex
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from cudasan_batch.workers.frameworks.base import TOKENS
+from cudasan_batch.workers.frameworks.base import OPEN_ENDED, TOKENS
 from cudasan_batch.workers.frameworks.capabilities import Trait
 from cudasan_batch.workers.frameworks.registry import framework, traits
 from cudasan_batch.workers.model.attempt import Condition
-from cudasan_batch.workers.model.test import Outcome, Program
+from cudasan_batch.workers.model.test import Outcome, Program, Test
+from cudasan_batch.workers.python.hook.cudasan_driver import NO_WAIT_VARIABLE
 from cudasan_batch.workers.sanitizer.flags import Sanitizer
 from cudasan_batch.workers.sanitizer.notices import CAP_VARIABLE, DEFAULT_CAP
 from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX
@@ -37,16 +39,48 @@ _HAZARD_CAP_FACTOR = 10
 _HIGHEST_HAZARD_CAP = 2**31 - 1
 
 
-def _follow(process: Process, monitor: OutputMonitor, log: CappedLog, restore: Restore) -> int:
-    """Pass a process's output on until it exits or must stop, and return its exit status."""
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+class _Output:
+    """Passes a process's output to its monitor, and keeps the log and the time of each part."""
 
-    def pass_on(data: bytes | None) -> None:
-        output = None if data is None else restore(data)
-        if output:
-            log.write(output.replace(PREFIX.encode(), DEFAULT_PREFIX.encode()))
-            monitor.parser.feed(decoder.decode(output))
+    def __init__(self, batch: Batch, monitor: OutputMonitor, restore: Restore) -> None:
+        self._monitor = monitor
+        self._restore = restore
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._new_log = partial(
+            CappedLog, monitor.secrets.values, without_launches=batch.checks.records_launches
+        )
+        self._log = self._new_log()
+        self._heading = b""
+        self._part_began = time.monotonic()
 
+    def begin(self, argv: Sequence[str]) -> None:
+        command = self._monitor.secrets.mask(shlex.join(argv))[:_COMMAND_CHARS]
+        self._heading = self._restore(f"$ {command}\n".encode(errors="replace"))
+        self._log.write(self._heading)
+
+    def pass_on(self, data: bytes | None) -> Iterator[ProcessResult]:
+        """Read more output, and yield the part of the result that it completes, if any."""
+        output = None if data is None else self._restore(data)
+        if not output:
+            return
+        logged = output.replace(PREFIX.encode(), DEFAULT_PREFIX.encode())
+        self._log.write(logged)
+        self._monitor.parser.feed(self._decoder.decode(output))
+        while self._monitor.parts.ready:
+            yield self.completed(self._monitor.parts.ready.popleft())
+            self._log = self._new_log()
+            self._log.write(self._heading + logged)  # The next part began within this output.
+
+    def completed(self, result: ProcessResult) -> ProcessResult:
+        now = time.monotonic()
+        result.seconds = now - self._part_began
+        result.log = self._log.gzipped()
+        self._part_began = now
+        return result
+
+
+def _follow(process: Process, monitor: OutputMonitor, output: _Output) -> Iterator[ProcessResult]:
+    """Pass a process's output on until it has exited or is killed. Yields its result's parts."""
     while not monitor.stopped:
         # This is asked before reading, so that all it wrote is read. The end of the pipe would not
         # do, since a daemon that it left may hold the pipe open.
@@ -54,15 +88,14 @@ def _follow(process: Process, monitor: OutputMonitor, log: CappedLog, restore: R
         if monitor.preempted and not exited:
             break
         data = process.read(0 if exited else _TICK)
-        pass_on(data)
+        yield from output.pass_on(data)
         if exited and not data:
-            return process.end()
+            return
         monitor.check_time()
-    pass_on(process.read(0))
+    yield from output.pass_on(process.read(0))
     monitor.stop(Ending.PREEMPTED)
-    status = process.end()
-    pass_on(process.read(0))
-    return status
+    process.end()
+    yield from output.pass_on(process.read(0))
 
 
 def _hazard_cap(batch: Batch, stated: str | None) -> int:
@@ -81,6 +114,8 @@ def _with_variables(
         env.setdefault("CUDA_LOG_FILE", "stderr")
     if Condition.HIGHER_HAZARD_CAP in batch.checks.conditions:
         env[CAP_VARIABLE] = str(hazard_cap)
+    if Condition.NO_GPU_WAIT in batch.checks.conditions:
+        env[NO_WAIT_VARIABLE] = "1"
     return replace(program, env=env)
 
 
@@ -91,27 +126,32 @@ def run_batch(
     gpus: Sequence[str],
     launcher: Launcher,
     restore: Restore = bytes,
-) -> ProcessResult:
-    started = time.monotonic()
+) -> Iterator[ProcessResult]:
+    """Run one process, and yield its result. Only an open-ended batch gives several parts."""
     checks = batch.checks
     inherited = launcher.environment
     adapter = framework(batch.program.kind)
-    log = CappedLog(monitor.secrets.values, without_launches=checks.records_launches)
+    output = _Output(batch, monitor, restore)
     with contextlib.ExitStack() as stack:
         try:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cudasan-")))
-            if Trait.TAKES_TOKENS in traits(batch.program.kind):
-                stack.enter_context(monitor.tokens.offered_at(scratch / TOKENS))
             libraries = ProcessLibraries(batch.program, checks, sanitizer, inherited, scratch)
-            program = adapter.select(libraries.program, batch.tests, scratch)
+
+            def select(tests: Sequence[Test]) -> Program:
+                return adapter.select(libraries.program, tests, scratch)
+
+            if Trait.TAKES_TOKENS in traits(batch.program.kind):
+                stack.enter_context(monitor.tokens.offered_at(scratch / TOKENS, select))
+            if batch.is_open_ended:
+                (scratch / OPEN_ENDED).touch()
+            program = select(batch.tests)
             hazard_cap = _hazard_cap(batch, program.environment(inherited).get(CAP_VARIABLE))
             program = _with_variables(program, batch, gpus, hazard_cap)
 
             flags = sanitizer.flags(checks, libraries.kernel_exclusions)
             stream_flags = sanitizer.stream_flags(checks, PREFIX)
             argv = (*sanitizer.command, *flags, *stream_flags, *program.argv)
-            command = monitor.secrets.mask(shlex.join(argv))[:_COMMAND_CHARS]
-            log.write(restore(f"$ {command}\n".encode(errors="replace")))
+            output.begin(argv)
 
             monitor.result.flags = tuple(flags)
             monitor.result.recorded_launches = checks.records_launches and sanitizer.dumps_launches
@@ -119,13 +159,14 @@ def run_batch(
             monitor.uses_our_stream_order = libraries.uses_our_stream_order
             with launcher.start(replace(program, argv=argv)) as process:
                 monitor.group = process.group
-                status = _follow(process, monitor, log, restore)
+                for part in _follow(process, monitor, output):
+                    libraries.add_to(part)
+                    yield part
+                status = process.end()
         except OSError as error:
             monitor.abort(Outcome.NOT_RUN, f"the process could not be started: {error}")
             result = monitor.finish(0)
         else:
             result = monitor.finish(status)
             libraries.add_to(result)
-    result.seconds = time.monotonic() - started
-    result.log = log.gzipped()
-    return result
+    yield output.completed(result)

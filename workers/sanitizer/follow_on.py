@@ -99,6 +99,10 @@ class FollowOnFilter:
             self._fault_reported = True
             self._sink.notice(Notice.FAULT, record.message, place)
 
+    @property
+    def holds_a_record(self) -> bool:
+        return self._explanation is not None
+
     def flush(self) -> None:
         """Report an explanation that no failed call has followed."""
         if self._explanation:

@@ -86,6 +86,11 @@ class TextParser:
         self._known: dict[str, list[Finding]] = {}
         self._known_chars = 0
 
+    @property
+    def holds_a_record(self) -> bool:
+        """Whether a record has begun that the listener has not been given yet."""
+        return bool(self._lines) or self._follow_on.holds_a_record
+
     def feed(self, text: str) -> None:
         whole, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
         if newline:

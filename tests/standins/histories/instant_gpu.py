@@ -15,7 +15,7 @@ from cudasan_batch.orchestrator.execute import placement
 from cudasan_batch.orchestrator.execute.executor import Joined, Updated
 from cudasan_batch.orchestrator.execute.listers import Lister
 from cudasan_batch.orchestrator.runs import sweep
-from cudasan_batch.orchestrator.schedule.scheduler import Start
+from cudasan_batch.orchestrator.schedule.orders import Start
 from cudasan_batch.workers.model.gpu import Gpu, WorkerInfo
 from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.node.worker import WorkerUpdate
@@ -155,7 +155,7 @@ class InstantGpu:
         if not isinstance(order, Start):
             return  # Every process has ended by the time that another order could reach it.
         monitor = OutputMonitor(order.batch, Secrets({}))
-        result = run_batch(order.batch, monitor, _sanitizer(), [GPU.uuid], self)
+        (result,) = run_batch(order.batch, monitor, _sanitizer(), [GPU.uuid], self)
         self._processes += 1
         self._has_shown_a_defect |= bool(result.occurrences)
         self._events.append(Updated(0, WorkerUpdate({order.batch.id: monitor.progress()})))

@@ -40,14 +40,10 @@ def _difference(
     return None
 
 
-def _run_copies(
-    copies: Copies, batch: Batch, run: Callable[[Batch, Restore], ProcessResult]
-) -> ProcessResult:
-    result = run(copies.batch(batch), OutputRestorer(copies.paths.prefix))
+def _restore_paths(copies: Copies, result: ProcessResult) -> None:
     result.flags = tuple(copies.paths.to_originals(flag) for flag in result.flags)
     if result.outside.reason:
         result.outside.reason = copies.paths.to_originals(result.outside.reason)
-    return result
 
 
 class Site:
@@ -135,16 +131,30 @@ class Site:
                     return library
         return None
 
-    def run(self, batch: Batch, run: Callable[[Batch, Restore], ProcessResult]) -> ProcessResult:
+    def located(self, batch: Batch) -> Batch:
+        """Return the batch with the paths that it has on this node."""
+        copies = self._copies_of(batch.program.source)
+        return copies.batch(batch) if copies else batch
+
+    def run(
+        self, batch: Batch, run: Callable[[Batch, Restore], Iterator[ProcessResult]]
+    ) -> Iterator[ProcessResult]:
         """Have `run` run a batch, from copies if its suite has them."""
         copies = self._copies_of(batch.program.source)
+        # `bytes` leaves the output as it is.
+        restore: Restore = OutputRestorer(copies.paths.prefix) if copies else bytes
+        reported: set[str] = set()
         with watching_mapped_files() as mapped:
-            # `bytes` leaves the output as it is.
-            result = _run_copies(copies, batch, run) if copies else run(batch, bytes)
-        # Python's hook saw a file as it was loaded, which is sooner than /proc showed it.
-        signatures = mapped | {file.path: file.signature for file in result.loaded}
-        result.loaded = list(self._own_loaded(batch, signatures))
-        return result
+            for result in run(self.located(batch), restore):
+                if copies:
+                    _restore_paths(copies, result)
+                # Python's hook saw a file as it was loaded, which is sooner than /proc showed it.
+                signatures = mapped | {file.path: file.signature for file in result.loaded}
+                if result.continues:  # The last part has every file, with its state by then.
+                    signatures = {path: signatures[path] for path in signatures.keys() - reported}
+                reported.update(signatures)
+                result.loaded = list(self._own_loaded(batch, signatures))
+                yield result
 
     def _own_loaded(
         self, batch: Batch, signatures: Mapping[str, tuple[int, ...]]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import select
 import shlex
 from collections import Counter
 from collections.abc import Iterator
@@ -16,8 +17,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pytest
 
 if TYPE_CHECKING:
-    from . import cudasan_imports, cudasan_options, cudasan_pools, cudasan_report
+    from . import cudasan_driver, cudasan_imports, cudasan_options, cudasan_pools, cudasan_report
 else:
+    import cudasan_driver
     import cudasan_imports
     import cudasan_options
     import cudasan_pools
@@ -170,29 +172,72 @@ class Lister(Collector):
         self._save("tests.json", json.dumps(listing).encode())
 
 
-class Runner(Collector):
-    def __init__(self, selection: list[list[Any]], tokens: str | None) -> None:
+class Selection(Collector):
+    """Holds the tests that the worker has chosen, and collects each file only when it must."""
+
+    def __init__(self, config: Any) -> None:
         super().__init__()
-        self._selection = selection
-        self._tokens = os.open(tokens, os.O_RDONLY | os.O_NONBLOCK) if tokens else None
-        #: Each selected test's name and item, or None if it was not collected.
-        self._queue: list[tuple[str, Any]] = []
-        self._outcome = "passed"
-        self._reason = ""
-        self._was_rerun = False
+        self._config = config
+        self._chosen: list[tuple[str, Identity]] = []
+        self._items: dict[Identity, Any] = {}
+        self._files: set[str] = set()
+        self._directories: dict[Any, Any] = {}
+
+    def read(self) -> bool:
+        """Read the worker's choice, and tell whether pytest has files to collect for it."""
+        with open(self._config.option.cudasan_select) as file:
+            self._chosen = [(name, Identity(*rest)) for name, *rest in json.load(file)]
+        files = dict.fromkeys(identity.file for _, identity in self._chosen)
+        new_files = [file for file in files if file not in self._files]
+        self._files.update(new_files)
+        self._order.clear()
+        # The command line is the listing's, so the settings are too. Only these files are imported.
+        start = self._config.invocation_params.dir
+        self._config.args[:] = [os.path.relpath(file, start) for file in new_files]
+        self._config.option.pyargs = False
+        return bool(new_files)
+
+    def tests(self) -> list[tuple[str, Any]]:
+        """Return each chosen test's name and its item, which is None if it was not collected."""
+        return [(name, self._items.get(identity)) for name, identity in self._chosen]
+
+    @pytest.hookimpl(hookwrapper=True, optionalhook=True)
+    def pytest_collect_directory(self, path: Any) -> Iterator[None]:
+        """Keep one node for each directory, since that node has the fixtures of conftest.py."""
+        outcome: Any = yield
+        if not outcome.excinfo and outcome.get_result() is not None:
+            outcome.force_result(self._directories.setdefault(path, outcome.get_result()))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: Any) -> None:
         identities = self.identities(session.items)
-        items = {identities[id(item)]: item for item in session.items}
-        self._queue = [(name, items.get(Identity(*rest))) for name, *rest in self._selection]
-        session.items[:] = [item for _, item in self._queue if item]
+        self._items.update((identities[id(item)], item) for item in session.items)
+        session.items[:] = [item for _, item in self.tests() if item]
+
+
+class Runner:
+    def __init__(self, selection: Selection, options: Any) -> None:
+        self._selection = selection
+        tokens = options.cudasan_tokens
+        self._tokens = os.open(tokens, os.O_RDONLY | os.O_NONBLOCK) if tokens else None
+        self._is_open_ended = options.cudasan_open_ended
+        self._driver = cudasan_driver.Driver()
+        self._waits_for_gpu = cudasan_driver.NO_WAIT_VARIABLE not in os.environ
+        self._outcome = "passed"
+        self._reason = ""
+        self._was_rerun = False
 
     def _take_token(self) -> bool:
         try:
             return self._tokens is None or bool(os.read(self._tokens, 1))
         except BlockingIOError:
             return False
+
+    def _wait_for_gpu(self) -> None:
+        """Have the sanitizer report a test's last kernels while that test is still running."""
+        if self._waits_for_gpu and self._driver.has_context():
+            _write("##cudasan## wait begins")
+            _write(f"##cudasan## wait ends {self._driver.synchronize()}")
 
     def _run_test(self, name: str, item: Any, next_item: Any) -> None:
         self._outcome = "passed"
@@ -201,12 +246,53 @@ class Runner(Collector):
         _announce("started", name)
         with cudasan_report.running_test(name), cudasan_pools.watching_test():
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=next_item)
+        self._wait_for_gpu()
         if self._outcome == "skipped":
             _announce("marked" if _has_skip_mark(item) else "skipped", name, self._reason)
         elif self._outcome == "passed" and self._was_rerun:
             _announce("flaky", name)
         else:
             _announce(self._outcome, name)
+
+    def _run_selection(self, session: Any) -> None:
+        tests = self._selection.tests()
+        items = [item for _, item in tests if item]
+        # pytest tears down what the next item does not share. More tests of the file may yet come.
+        may_follow = items[-1].getparent(pytest.File) if items and self._is_open_ended else None
+        following = iter([*items[1:], may_follow])
+        for name, item in tests:
+            if not self._take_token():
+                return  # pytest tears down the remaining fixtures when its session ends.
+            if item:
+                self._run_test(name, item, next(following))
+            if session.shouldfail:
+                raise session.Failed(session.shouldfail)
+            if session.shouldstop:
+                raise session.Interrupted(session.shouldstop)
+
+    def _wait_for_tokens(self) -> bool:
+        """Ask for more tests, and return False if the worker closes the pipe instead."""
+        assert self._tokens is not None
+        pipe = select.poll()
+        pipe.register(self._tokens, select.POLLIN)
+        _write("##cudasan## wants tests")
+        ((_, events),) = pipe.poll()
+        return bool(events & select.POLLIN)
+
+    def _prepare_more_tests(self, session: Any) -> bool:
+        """Collect the next selection. What this process cannot collect is left to a new one."""
+        failures = session.testsfailed
+        if self._selection.read():
+            session.config.hook.pytest_collection(session=session)
+        items = [item for _, item in self._selection.tests()]
+        session.testscollected = len(items)  # With none, pytest would exit with an error.
+        if session.testsfailed > failures or not all(items):
+            session.testsfailed = failures
+            return False
+        session.items[:] = items
+        # The last test kept its file's fixtures. pytest has no public way to tear them down.
+        session._setupstate.teardown_exact(items[0])
+        return True
 
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_timeout_set_timer(self, settings: Any) -> bool:
@@ -233,16 +319,11 @@ class Runner(Collector):
         collection_failed = session.testsfailed and not options.continue_on_collection_errors
         if options.collectonly or collection_failed:
             return None  # pytest's own loop says why nothing runs.
-        following = iter([item for _, item in self._queue if item][1:])
-        for name, item in self._queue:
-            if not self._take_token():
-                break  # pytest tears down the remaining fixtures when its session ends.
-            if item:
-                self._run_test(name, item, next(following, None))
-            if session.shouldfail:
-                raise session.Failed(session.shouldfail)
-            if session.shouldstop:
-                raise session.Interrupted(session.shouldstop)
+        self._run_selection(session)
+        # Tests that were not collected stay with this process, and hold up the sweep until it ends.
+        if self._is_open_ended and all(item for _, item in self._selection.tests()):
+            while self._wait_for_tokens() and self._prepare_more_tests(session):
+                self._run_selection(session)
         return True
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -270,6 +351,7 @@ def pytest_addoption(parser: Any) -> None:
     parser.addoption("--cudasan-list", help="write the collected tests to this directory")
     parser.addoption("--cudasan-select", help="run the tests in this file")
     parser.addoption("--cudasan-tokens", help="take a byte from this pipe before each test")
+    parser.addoption("--cudasan-open-ended", action="store_true", help="then wait for more tests")
     parser.addoption(_INHERITS_OPTIONS, action="store_true", help="PYTEST_ADDOPTS selects no tests")
 
 
@@ -309,10 +391,7 @@ def pytest_configure(config: Any) -> None:
     if config.option.cudasan_list:
         config.pluginmanager.register(Lister(config.option.cudasan_list))
     elif config.option.cudasan_select:
-        with open(config.option.cudasan_select) as file:
-            selection = json.load(file)
-        # The command line is the listing's, so the settings are too. Only these files are imported.
-        files = dict.fromkeys(file for _, file, *_ in selection)
-        config.args[:] = [os.path.relpath(file) for file in files]
-        config.option.pyargs = False
-        config.pluginmanager.register(Runner(selection, config.option.cudasan_tokens))
+        selection = Selection(config)
+        selection.read()
+        config.pluginmanager.register(selection)
+        config.pluginmanager.register(Runner(selection, config.option))

@@ -1,0 +1,200 @@
+"""pytest processes that run batch after batch, and wait for the GPU at the end of each test."""
+
+import shutil
+
+import pytest
+
+from cudasan_batch.orchestrator import events
+from cudasan_batch.orchestrator.schedule import batching
+from cudasan_batch.workers.process import parts
+from standins.in_process import resume, sweep
+from standins.launches import covered, launch
+from standins.suites import CUDA_IN_PYTHON, with_driver
+
+PASSED = ("passed", "clean")
+OVERRUN = 'cuda("now memcheck.global_write")'
+
+
+@pytest.fixture(autouse=True)
+def one_function_at_a_time(monkeypatch):
+    monkeypatch.setattr(batching, "_PART_SECONDS", 0)
+    monkeypatch.setattr(batching, "_LONGEST_SECONDS", 0)
+
+
+def suite(bench, *, driver=True, **bodies):
+    """Write a file with a test for each body. Each test notes its process."""
+    if driver:
+        with_driver(bench, "tests")
+    lines = [f"def test_{name}(): ran({name!r}); {body}" for name, body in bodies.items()]
+    bench.write("tests/test_a.py", CUDA_IN_PYTHON + "\n".join(lines))
+    return "tests"
+
+
+def processes(bench):
+    """Return the names of the tests that each process ran, as one word."""
+    by_process = {}
+    for line in (bench.path / "ran").read_text().splitlines():
+        process, name = line.split()
+        by_process[process] = by_process.get(process, "") + name
+    return list(by_process.values())
+
+
+def short(by_test):
+    return {test.rpartition("test_")[2]: value for test, value in by_test.items()}
+
+
+def owners(swept):
+    return sorted((row.test and row.test[-1], row.attribution) for row in swept.findings)
+
+
+def test_one_process_imports_each_file_when_it_needs_it_and_keeps_its_fixtures(bench):
+    fixtures = """
+@pytest.fixture(scope="session", autouse=True)
+def whole(): ran("["); yield; ran("]")
+@pytest.fixture(scope="module")
+def module(): ran("("); yield; ran(")")
+"""
+    with_driver(bench, "tests/deep", fixtures)
+    bench.write("pytest.ini", "")
+    for names in ("ab", "cd"):
+        tests = "".join(f"def test_{name}(module): ran({name!r})\n" for name in names)
+        bench.write(f"tests/deep/test_{names}.py", f"{CUDA_IN_PYTHON}ran('.')\n{tests}")
+    swept = sweep(bench, "tests")
+    assert (swept.code, swept.not_clean) == (0, {})
+    listing, *sanitized = processes(bench)
+    assert (listing, sanitized) == ("..", [".[(ab.)(cd)]"])
+    assert len({row.log for row in swept.rows}) == 4
+    assert "test_c" in swept.log("tests/deep/test_cd.py::test_c")
+
+
+def test_a_fault_costs_one_test_although_its_test_never_waits_for_the_kernel(bench):
+    late = 'cuda("late memcheck.global_write")'
+    swept = sweep(bench, suite(bench, a="pass", b="pass", c=late, d="pass", e="pass"))
+    assert short(swept.not_clean) == {"c": ("passed", "findings")}
+    assert owners(swept) == [("c", "confirmed")]
+    assert processes(bench) == ["abc", "c", "de"]
+
+
+def test_without_a_wait_for_the_gpu_the_results_come_at_exit(bench):
+    swept = sweep(bench, suite(bench, driver=False, a="pass", b="pass", c="pass"))
+    assert (swept.code, set(swept.verdicts.values())) == (3, {("passed", "no-cuda")})
+    assert processes(bench) == ["abc"]
+
+
+def test_a_process_whose_results_cannot_come_early_is_replaced_in_time(bench, monkeypatch):
+    monkeypatch.setattr(parts, "LONGEST_UNSPLIT_SECONDS", 0)
+    assert sweep(bench, suite(bench, driver=False, a="cuda()", b="cuda()")).code == 0
+    assert processes(bench) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("status", "verdict", "first_process"), [(0, "clean", "abc"), (700, "unchecked", "ab")]
+)
+def test_a_failure_ends_its_process_only_if_the_context_is_dead(
+    bench, status, verdict, first_process
+):
+    fails = f"cuda(); os.environ['STANDIN_WAIT'] = '{status}'; assert False"
+    swept = sweep(bench, suite(bench, a="pass", b=fails, c="cuda()"), tools=("racecheck",))
+    assert short(swept.not_clean) == {"b": ("failed", verdict)}
+    assert processes(bench)[0] == first_process
+
+
+def test_an_error_of_our_own_wait_is_no_defect(bench):
+    capturing = (
+        "os.environ.update(STANDIN_WAIT='900', STANDIN_WAIT_CUE='@cuda now memcheck.api_error')"
+    )
+    swept = sweep(bench, suite(bench, a=capturing, b="pass"))
+    assert (swept.code, swept.findings) == (0, [])
+
+
+def test_a_test_that_leaves_an_endless_kernel_is_not_timed_out_by_our_wait(bench):
+    endless = "cuda(); os.environ['STANDIN_WAIT'] = 'hangs'"
+    swept = sweep(bench, suite(bench, a="cuda()", b=endless, c="cuda()"), timeout=1)
+    assert (swept.code, swept.not_clean) == (0, {})
+    assert not any(row.flaky for row in swept.rows)
+
+
+@pytest.mark.parametrize(
+    ("body", "outcome"), [("time.sleep(600)", "timeout"), ("os.kill(os.getpid(), 9)", "crashed")]
+)
+def test_a_hang_or_a_kill_costs_no_other_test_a_rerun(bench, body, outcome):
+    swept = sweep(bench, suite(bench, a="pass", b=f"cuda(); {body}", c="cuda()"), timeout=1)
+    assert short(swept.not_clean) == {"b": (outcome, "unchecked")}
+    assert processes(bench)[0] == "ab" and "".join(processes(bench)).count("c") == 1
+    assert swept.results["tests/test_a.py::test_a"].tries is None
+
+
+def test_a_finding_in_a_later_part_is_confirmed_in_a_new_process(bench):
+    race = 'cuda("now racecheck.race_read_write")'
+    swept = sweep(bench, suite(bench, a="pass", b=race, c="pass"), tools=("racecheck",))
+    assert (owners(swept), processes(bench)) == ([("b", "confirmed")], ["abc", "b"])
+
+
+def test_a_leak_check_keeps_all_results_until_the_exit(bench):
+    tests = suite(bench, a='cuda("leak lost")', b="pass", c="pass")
+    swept = sweep(bench, tests, settings="leak_check = true")
+    assert short(swept.not_clean) == {"a": ("passed", "findings")}
+    assert processes(bench)[0] == "abc"
+
+
+def test_each_part_has_the_launches_of_its_own_tests(bench):
+    bodies = {name: f"cuda({launch(name).removeprefix('@cuda ')!r})" for name in "abc"}
+    assert covered(bench, suite(bench, **bodies)).code == 0
+    launched = bench.sql("SELECT right(test, 1), function FROM launches ORDER BY ALL")
+    assert (launched, processes(bench)) == ([(name, name) for name in "abc"], ["abc"])
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["stopped", "killed"])
+def test_resume_repeats_no_test_of_a_process_that_was_still_running(bench, is_killed):
+    waits = "[time.sleep(600) for _ in [1] if not os.path.exists('go')]"
+    left = bench.path / "left"
+    decided = []
+
+    def two_are_stored(event):
+        if isinstance(event, events.TestsDecided):
+            decided.extend(event.tests)
+        if len(decided) == 2 and isinstance(event, events.Progress) and not left.exists():
+            shutil.copytree(bench.store, left)
+        return left.exists()
+
+    tests = suite(bench, a="pass", b="pass", c=waits, d="pass")
+    assert sweep(bench, tests, until=two_are_stored).code == 130
+    if is_killed:
+        shutil.rmtree(bench.store)
+        left.rename(bench.store)
+    bench.write("go", "")
+    swept = resume(bench)
+    assert (swept.code, swept.not_clean, processes(bench)) == (0, {}, ["abc", "cd"])
+    assert not bench.test_processes()
+
+
+def test_a_loss_that_the_sanitizer_admits_at_exit_keeps_the_earlier_parts_from_passing(bench):
+    admits = "say 7 errors were skipped (error buffer overflow)."
+    once = f"os.path.exists('said') or (open('said', 'w'), atexit.register(cuda, {admits!r}))"
+    swept = sweep(bench, suite(bench, a=once, b="cuda()", c="cuda()"))
+    assert (swept.code, swept.not_clean) == (3, {})
+    assert "7 errors were skipped" in swept.run.problems[0]
+
+
+def test_a_file_that_a_used_process_cannot_import_gets_a_new_one(bench):
+    suite(bench, a="os.environ['SPOILED'] = '1'")
+    picky = "assert 'SPOILED' not in os.environ\ndef test_b(): ran('b'); cuda()"
+    bench.write("tests/test_b.py", CUDA_IN_PYTHON + picky)
+    swept = sweep(bench, "tests")
+    assert (swept.code, swept.not_clean, processes(bench)) == (0, {}, ["a", "b"])
+
+
+def test_a_file_that_changes_before_its_process_takes_it_leaves_its_test_unchecked(bench):
+    suite(bench, a="open('tests/test_b.py', 'a').write('# changed')")
+    bench.write("tests/test_b.py", CUDA_IN_PYTHON + "def test_b(): cuda()\n")
+    assert short(sweep(bench, "tests").not_clean)["b"] == ("not-run", "unchecked")
+
+
+def test_a_test_with_a_secret_in_its_name_can_be_a_later_one(bench):
+    bench.env["HF_TOKEN"] = secret = "hf_Zk81mQp0aLw93xYt"
+    suite(bench, a="pass")
+    named = f"@pytest.mark.parametrize('_', [os.environ['HF_TOKEN']])\ndef test_b(_): {OVERRUN}"
+    bench.write("tests/test_b.py", CUDA_IN_PYTHON + named)
+    swept = sweep(bench, "tests")
+    assert short(swept.not_clean) == {"b[%secret_HF_TOKEN%]": ("passed", "findings")}
+    assert secret not in repr([swept.rows, swept.findings, *map(swept.log, swept.results)])
