@@ -344,10 +344,12 @@ def most_severe(rows: Sequence[ResultRow]) -> ResultRow:
     first_with_findings = next((row for row in rows if row.verdict == Verdict.FINDINGS), worst)
     # One job's accepted failure must not excuse what went wrong in another.
     troubled = [row for row in rows if row.fails_run or not row.checked] or [worst]
+    all_known = all(row.known_failure for row in troubled)
+    all_alike = all(row.outcome == worst.outcome for row in troubled)
     return replace(
         worst,
-        own_failure=all(row.own_failure for row in troubled),
-        known_failure=worst.known_failure if all(row.known_failure for row in troubled) else None,
+        own_failure=all(row.own_failure for row in troubled) and (all_known or all_alike),
+        known_failure=worst.known_failure if all_known else None,
         verdict=verdict,
         complete=complete,
         ended_early=ended_early,

@@ -28,6 +28,11 @@ FROM results
 LEFT JOIN (SELECT unnest(from_json($keys, '["BIGINT"]')) AS key) wanted ON key = test_key
 WHERE key IS NOT NULL OR list_contains($suites::VARCHAR[], suite)"""
 
+#: A test that one run skips, and another is not known to have skipped.
+_NEWLY_SKIPPED = """
+SELECT test FROM results WHERE tool = $tool AND suite = $suite AND verdict = 'skipped'
+GROUP BY test HAVING bool_and(run_id = $run) ORDER BY test LIMIT 1"""
+
 _FINDINGS = """
 SELECT DISTINCT ON (fingerprint, test_key) * REPLACE (NULL AS raw) FROM findings
 WHERE fingerprint IN (SELECT unnest(from_json($wanted, '["TEXT"]')))
@@ -181,11 +186,27 @@ class Evidence:
             (what_hides(finding, now, then) for then in earlier), key=lambda ways: (len(ways), ways)
         )
 
+    def _skipped_suspect(self, question: Question) -> str | None:
+        """Return a test that may have caused a defect of no single test, and that now skips."""
+        subject = question.subject
+        run_id = question.run.run_id
+        reader = self._store.only([run_id, question.shown_in.run_id], ["results", "findings"])
+        skipped = reader.values(_NEWLY_SKIPPED, tool=subject.tool, suite=subject.suite, run=run_id)
+        if not skipped:
+            return None
+        # If the run has found the defect's test, history follows the defect there.
+        sql = "SELECT 1 FROM findings WHERE run_id = $run AND fingerprint = $fingerprint LIMIT 1"
+        is_placed = reader.rows(sql, run=run_id, fingerprint=subject.fingerprint)
+        return None if is_placed else str(skipped[0])
+
     def objection(self, question: Question) -> str | None:
         """Say why a full check of the defect's test is no evidence. It fits after "it ran, but"."""
         kernel = question.subject.kernel
         if kernel and not self._kernels.was_checked(kernel, question.run, question.shown_in):
             return f"{kernel.name} was not launched and checked"
+        suspect = None if question.subject.of_one_test else self._skipped_suspect(question)
+        if suspect:
+            return f"{suspect} was skipped, and may be its cause"
         checks = self._checks(question.subject, question.run)
         ways = sorted({way for now in checks for way in self._what_hides(question, now)})
         return f"with {' and '.join(ways)}" if ways else None

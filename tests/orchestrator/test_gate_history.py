@@ -225,6 +225,22 @@ def test_a_leak_of_a_run_that_stored_no_result_is_not_fixed_without_leak_checks(
     assert statuses(tmp_path) == ["open"]
 
 
+@pytest.mark.parametrize(
+    ("nights", "status"),
+    [
+        ([{"t": "clean"}, {"t": "skipped"}], "open"),
+        ([{}, {"t": "skipped"}], "open"),
+        ([{"t": "skipped"}, {"t": "skipped"}], "fixed"),
+        ([{}, {"t": "skipped", "u": "a"}, {"t": "skipped"}], "fixed"),
+    ],
+)
+def test_a_defect_of_no_single_test_is_not_fixed_while_a_suspect_skips(tmp_path, nights, status):
+    first, *later = nights
+    for tests in [first | {None: "a"}, *later]:
+        night(tmp_path, {"u": "clean"} | tests)
+    assert statuses(tmp_path) == [status]
+
+
 def test_the_defect_of_a_deleted_test_is_fixed_once_another_checks_its_kernel(repo):
     def status_after(cases, **flags):
         repo.commit(cases)

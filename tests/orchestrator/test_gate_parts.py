@@ -316,3 +316,16 @@ def test_a_known_crash_in_one_job_excuses_no_loss_of_checking_in_another(tmp_pat
         writer.add([result("t", "timeout", known_failure="old", **columns), result("u")], [])
         finish(writer)
     merge(tmp_path, tmp_path / "one", tmp_path / "two", code=code)
+
+
+def test_an_old_time_out_in_one_job_excuses_no_new_failure_in_another(tmp_path):
+    for name, commit, ending in (
+        ("", "c0", "timeout"),
+        ("one", "c1", "timeout"),
+        ("two", "c1", "failed"),
+    ):
+        writer = begin(tmp_path / name, git_commit=commit)
+        writer.add([result("t", ending, own_failure=True), result("u")], [])
+        finish(writer)
+    merge(tmp_path, tmp_path / "one", "--fail-on=new", code=0)
+    merge(tmp_path, tmp_path / "one", tmp_path / "two", "--fail-on=new", code=3)

@@ -164,7 +164,7 @@ def test_junit_marks_nvidias_libraries_and_has_commands_for_any_checkout(tmp_pat
 def test_a_pass_never_stands_without_its_conditions(tmp_path, findings, run, headline):
     night(tmp_path, {"t": "old"})
     writer = begin(tmp_path, **run)
-    writer.add([result("t")], findings)
+    writer.add([result("t", gpu_name="H100")], findings)
     finish(writer, exit_code=0, failing=[])
     store = Store(tmp_path, print)
     assert Report(store, store.run("latest")).headline == headline
