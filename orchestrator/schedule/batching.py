@@ -28,6 +28,9 @@ _LONGEST_STARTUPS = 30
 #: the next ones, and only then can their reruns begin.
 _PART_SECONDS = 5
 
+#: A sweep of one process has no room for reruns meanwhile, and no other process to balance.
+_PART_SECONDS_ALONE = 60
+
 #: This limits a batch until its suite's speed is known. Tests take from 0.5 ms (Thrust) to
 #: seconds (CuPy).
 _MAX_UNMEASURED_TESTS = 500
@@ -65,7 +68,7 @@ def more_tests(
 ) -> RunRequest:
     """Take the next few tests for a long-lived process, for which another batch costs nothing."""
     even_share = math.ceil(len(queue.waiting[Need.BATCH]) / processes)
-    seconds = _PART_SECONDS if processes > 1 else _LONGEST_SECONDS
+    seconds = _PART_SECONDS if processes > 1 else _PART_SECONDS_ALONE
     seconds_per_weight = tuner.costs.seconds_per_weight or usual_test_seconds
     return queue.take_functions(seconds / seconds_per_weight, most=even_share)
 

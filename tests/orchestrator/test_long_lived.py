@@ -18,7 +18,7 @@ OVERRUN = 'cuda("now memcheck.global_write")'
 @pytest.fixture(autouse=True)
 def one_function_at_a_time(monkeypatch):
     monkeypatch.setattr(batching, "_PART_SECONDS", 0)
-    monkeypatch.setattr(batching, "_LONGEST_SECONDS", 0)
+    monkeypatch.setattr(batching, "_PART_SECONDS_ALONE", 0)
 
 
 def suite(bench, *, driver=True, **bodies):

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 import junitparser
 
 from cudasan_batch.orchestrator import events
+from cudasan_batch.orchestrator.schedule import batching
 from standins.bench import CLEAN
 from standins.commands import command
 from standins.in_process import resume, sweep
+from standins.suites import scripted_pytest
 
 RECORDS = {
     "memcheck": "memcheck.global_write",
@@ -68,11 +70,13 @@ class Planted:
         return f"sh {first_time}{action}"
 
 
-def generate(rng):
+def generate(rng, in_pytest):
     tool, planted, cases = rng.choice(list(RECORDS)), [], {}
     kinds = rng.sample(KINDS, rng.randint(1, 4))
     for index in range(rng.randint(2, 12)):
         test = f"S{index // 5}.{rng.choice(NAMES).format(index)}"
+        if in_pytest:
+            test = f"tests/test_{index // 5}.py::test_{index}"
         own = [
             Planted(test, kind, rng.random() < 0.4, f"k{index}x{n}")
             for n, kind in enumerate(rng.choices(kinds, k=rng.choice([0, 0, 0, 1, 1, 2])))
@@ -137,8 +141,9 @@ def check_reports(bench, code):
 def trusted_parts(swept):
     """Each test and its part of each log, up to the end of a test that had a device fault."""
     for log in logs_of(swept):
-        for part in log.split("[ RUN      ] ")[1:]:
-            test, faulted = part.partition("\n")[0], re.search("Invalid __|Returning 700", part)
+        for part in re.split(r"\[ RUN      \] |##cudasan## started ", log)[1:]:
+            test = part.partition("\n")[0].strip('"')
+            faulted = re.search("Invalid __|Returning 700", part)
             yield test, part.partition("========= Leaked")[0] if faulted else part
             if faulted:
                 break
@@ -152,11 +157,14 @@ def check_nothing_printed_is_lost(swept, cases):
         result = swept.results[test]
         if "Returning 700" in part:
             assert not result.checked, test
-        if "didn't terminate" in part and not re.search(r"Invalid __|\] .* ms\)", part):
+        if "didn't terminate" in part and not re.search(
+            r"Invalid __|\] .* ms\)|## (passed|failed|skipped)", part
+        ):
             assert not result.checked or result.flaky, test
     for log in logs_of(swept):
-        first = re.search(r"Invalid __|Returning 700|\[  FAILED  \] (.*) \(\d+ ms\)", log)
-        if first and (result := swept.results.get(first[1])):
+        failure = r'\[  FAILED  \] (.*) \(\d+ ms\)|##cudasan## failed "(.*)"'
+        first = re.search(f"Invalid __|Returning 700|{failure}", log)
+        if first and (result := swept.results.get(first[1] or first[2])):
             assert not result.checked or result.flaky or result.outcome == "failed", result.test
     done = [each.done for each in swept.of(events.Progress)]
     assert done == sorted(done)
@@ -191,9 +199,13 @@ def check_what_was_planted(swept, tool, planted, leaks_checked):
                 assert result.outcome == "failed", each
 
 
-def test_nothing_is_lost_and_green_means_checked(bench, seed):
+def test_nothing_is_lost_and_green_means_checked(bench, seed, monkeypatch):
+    # Even so small a suite is to reach a long-lived process in several batches.
+    monkeypatch.setattr(batching, "_PART_SECONDS", 0)
+    monkeypatch.setattr(batching, "_PART_SECONDS_ALONE", 0)
     rng = random.Random(seed)
-    tool, planted, cases = generate(rng)
+    in_pytest = seed % 4 == 3
+    tool, planted, cases = generate(rng, in_pytest)
     settings, gate = choose_settings(rng, planted), rng.choice(["any", "new", "never"])
     flags = {
         "tools": [tool],
@@ -201,9 +213,12 @@ def test_nothing_is_lost_and_green_means_checked(bench, seed):
         "fail_on": gate,
         "procs_per_gpu": rng.choice([1, 1, 2, 3]),
     }
-    suite = bench.gtest(cases)
+    suite = scripted_pytest(bench, cases) if in_pytest else bench.gtest(cases)
+    checks_leaks = rng.random() < 0.3 if in_pytest else "leak_check" not in settings
+    if in_pytest and checks_leaks:
+        settings = "leak_check = true\n" + settings.replace("leak_check = false", "")
     if gate == "new":  # A night before, so that some defects are known.
-        sweep(bench, suite, settings=settings, filter=rng.choice(["*", "S0.*"]), **flags)
+        sweep(bench, suite, settings=settings, filter=rng.choice(["*", "*0.*"]), **flags)
         for path in bench.path.glob("once.*"):
             path.rmdir()
     until = stop_at(rng) if rng.random() < 0.4 else None
@@ -218,9 +233,7 @@ def test_nothing_is_lost_and_green_means_checked(bench, seed):
         swept = resume(bench, stop_at(rng) if rng.random() < 0.3 else None)
         assert before <= {row.fingerprint for row in swept.findings}
     check_nothing_printed_is_lost(swept, cases)
-    check_what_was_planted(
-        swept, tool, planted, tool == "memcheck" and "leak_check" not in settings
-    )
+    check_what_was_planted(swept, tool, planted, tool == "memcheck" and checks_leaks)
     check_reports(bench, swept.code)
     if swept.code == 0:
         assert all(row.checked and (row.faulted or row.outcome != "failed") for row in swept.rows)

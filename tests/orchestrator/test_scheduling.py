@@ -137,13 +137,13 @@ def test_batches_shrink_as_a_long_sweep_nears_its_end():
 @pytest.mark.parametrize(
     ("kind", "tool", "order"),
     [
-        ("pytest", "memcheck", Release),
+        ("lit", "racecheck", Release),
         ("gtest", "racecheck", Preempt),
         ("gtest", "memcheck", Preempt),
     ],
 )
 def test_idle_gpus_take_over_from_a_long_batch(kind, tool, order):
-    suite = Suite([0.01] * 90 + [10] * 30, kind=kind, tool=tool, cases=30)
+    suite = Suite([0.01] * 90 + [10] * 30, kind=kind, tool=tool)
     night = Night(suite, gpus=4, fixed=1)
     assert orders(night, order)
     assert night.seconds < sum(suite.seconds) / 2
@@ -229,7 +229,7 @@ def test_pytest_processes_live_for_the_whole_of_an_uneven_sweep_and_end_together
 def test_a_waiting_process_takes_over_the_cases_of_a_slow_function():
     suite = Suite([0.1] * 60 + [10] * 20 + [0.1] * 320, kind="pytest", startup=10, cases=20)
     night = Night(suite, fixed=4)
-    assert len(night.batches) == 4
+    assert len(night.batches) == 4 and orders(night, Release)
     assert night.seconds < 10 + 1.25 * sum(suite.seconds) / 4
 
 

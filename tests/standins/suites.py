@@ -121,6 +121,37 @@ def with_driver(bench, directory, more=""):
     bench.write(f"{directory}/conftest.py", CUDA_IN_PYTHON + loads + more)
 
 
+_STEPS_IN_PYTHON = """
+import subprocess
+
+def follow(steps):
+    for step in steps:
+        verb, _, rest = step.partition(" ")
+        if verb == "@cuda":
+            cuda(rest)
+        elif verb == "sleep":
+            time.sleep(int(rest) / 1000)
+        elif verb == "skip":
+            pytest.skip()
+        else:
+            assert not subprocess.call(["sh", "-c", rest], stdout=int(os.environ["STANDIN_FD"]))
+"""
+
+
+def scripted_pytest(bench, cases):
+    """`cases` maps node ids below `tests` to the steps that scripted_gtest.cc takes."""
+    with_driver(bench, "tests")
+    bench.write("pytest.ini", "")
+    files = {}
+    for test, steps in cases.items():
+        file, _, function = test.partition("::")
+        files.setdefault(file, CUDA_IN_PYTHON + _STEPS_IN_PYTHON)
+        files[file] += f"def {function}(): follow({steps!r})\n"
+    for file, text in files.items():
+        bench.write(file, text)
+    return "tests"
+
+
 def catch2_suite(bench, major, source="cases_catch2.cc"):
     """$CATCH2_V2 and $CATCH2_V3 are where each is installed, if not in /usr."""
     prefix = os.environ.get(f"CATCH2_V{major}", "/usr")
