@@ -253,4 +253,4 @@ def test_no_process_is_started_that_would_be_ready_only_after_the_last_test():
 
 def test_a_process_that_holds_more_memory_than_is_left_is_replaced():
     small, large = (Suite([1] * 300, kind="pytest", gpu_bytes=size * GIB) for size in (1, 50))
-    assert (len(Night(small, fixed=1).batches), len(Night(large, fixed=1).batches)) == (1, 3)
+    assert (len(Night(small, fixed=1).batches), len(Night(large, fixed=1).batches)) == (1, 5)

@@ -172,7 +172,7 @@ def test_an_unknown_kind_is_refused_with_the_known_ones(bench):
     [
         ("command", ["/venv/bin/python3.12", "check.py"], "", True),
         ("pytest", ["./script"], "#!/bin/sh", True),
-        ("lit", ["./script", "tests"], "#!/bin/sh", True),
+        ("lit", ["./script", "tests"], "#!/usr/bin/python3", False),
         ("command", ["./script"], "#!/usr/bin/env python3", True),
         ("command", ["./script"], "#! /venv/bin/python -u", True),
         ("command", ["./script"], "#!/bin/sh", False),

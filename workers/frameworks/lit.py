@@ -25,7 +25,6 @@ _PLUGIN_VARIABLE = "CUDASAN_LIT"
 
 
 class Lit(Framework):
-    runs_python = True
     takes_tokens = True
     shares_directories = True
     runs_tests_in_parallel = True

@@ -168,11 +168,13 @@ def _shebang(path: str) -> list[str]:
 
 
 def runs_python(program: Program) -> bool:
-    """Tell whether a program's process is a Python interpreter."""
+    """Tell whether a program's tests run in a Python interpreter."""
     if not program.argv:
         return False
     if Trait.RUNS_PYTHON in traits(program.kind) or is_python(program.argv):
         return True
+    if Trait.IS_ONE_TEST not in traits(program.kind):
+        return False  # A runner such as lit is written in Python, and its tests need not be.
     script = os.path.join(program.cwd, program.argv[0])
     return any(is_python([word]) for word in _shebang(script))
 
