@@ -231,7 +231,7 @@ class Sweep:
             tally=self._recorder.tally,
             notes=self._notes(finished=not obstacles),
             suppressions=request.suppressions.uses({}),
-            expectations=() if request.choosing else request.settings.expect,
+            expectations=() if request.unsharded_narrowing else request.settings.expect,
             may_be_idle=self._suites_that_may_be_idle(),
             skipped_on_purpose=self._planner.plan.skipped_on_purpose,
             expects_every_suite=request.lists_everything,

@@ -15,6 +15,7 @@ from cudasan_batch.workers.node.worker import WorkerUpdate
 from cudasan_batch.workers.process.batch import Ending, ProcessResult
 
 from .batching import WorkLeft, can_release, estimate, more_tests, next_batch, parts_worth_making
+from .fitting import empty_gpus_for, fits, is_locked_out, needs_whole_gpus
 from .gpus import GpuState, RunningBatch
 from .order import hindering, without_preceding
 from .orders import Extend, Order, Preempt, Release, Start, batch_of
@@ -26,10 +27,6 @@ _log = logging.getLogger(__name__)
 
 #: The batches whose processes have ended, each with its result.
 Ended = list[tuple[RunningBatch, BatchResult]]
-
-
-def _needs_whole_gpus(work: Work) -> bool:
-    return work.gpus > 1 or work.constraints.serial
 
 
 def _can_give_up_tests(batch: RunningBatch) -> bool:
@@ -306,51 +303,28 @@ class Scheduler:
         return self._tuner(queue, gpu).probe_seconds(waiting, queue.weight)
 
     def _wants_empty_gpu(self, queue: SuiteQueue, gpu: GpuState) -> bool:
-        if _needs_whole_gpus(queue.work):
+        if needs_whole_gpus(queue.work):
             return True
         return self._tuner(queue, gpu).concurrency == 1 or self._probe_seconds(queue, gpu) > 0
-
-    def _is_locked_out(self, work: Work) -> bool:
-        """Return whether a running batch holds a lock that this work needs."""
-        needed = set(work.constraints.locks)
-        if not needed:
-            return False
-        held = (batch.queue.work.constraints.locks for batch in self._running.values())
-        return any(needed.intersection(locks) for locks in held)
 
     def _gpus_for(self, queue: SuiteQueue, open_gpus: list[GpuState]) -> list[GpuState]:
         """Return the GPUs for the queue's next batch, or none if it has to wait."""
         work = queue.work
-        if self._is_locked_out(work):
+        if is_locked_out(work, self._running.values()):
             return []
         fixture_node = work.affinity.node if work.affinity else None
         if fixture_node and self._gpus_by_node[fixture_node]:
             open_gpus = [gpu for gpu in open_gpus if gpu.node == fixture_node]
         for gpu in sorted(open_gpus, key=lambda gpu: len(gpu.batches)):
             tuner = self._tuner(queue, gpu)
-            if _needs_whole_gpus(work) or queue.next_need is Need.EXCLUSIVE:
-                empty = self._empty_gpus_for(work, gpu.node)
+            on_node = self._gpus_by_node[gpu.node]
+            if needs_whole_gpus(work) or queue.next_need is Need.EXCLUSIVE:
+                empty = empty_gpus_for(work, on_node)
                 if empty:
                     return empty
-            elif self._fits(gpu, tuner):
+            elif fits(gpu, tuner, on_node):
                 return [gpu]
         return []
-
-    def _empty_gpus_for(self, work: Work, node: str) -> list[GpuState]:
-        """Return as many of a node's empty GPUs as the work needs, or none if it has too few."""
-        on_node = self._gpus_by_node[node]
-        needed = max(work.gpus, len(on_node)) if work.constraints.serial else work.gpus
-        empty = [gpu for gpu in on_node if gpu.room(1) > 0]
-        if work.gpus > 1:
-            empty = [gpu for gpu in empty if not gpu.worker.gpu.is_slice]
-        return empty[:needed] if len(empty) >= needed else []
-
-    def _fits(self, gpu: GpuState, tuner: Tuner) -> bool:
-        if gpu.room(tuner.concurrency) <= 0:
-            return False
-        on_node = self._gpus_by_node[gpu.node]
-        batches_on_node = [batch for each in on_node for batch in each.batches.values()]
-        return gpu.has_memory_for(tuner.costs.footprint, batches_on_node)
 
     def _add_batch(
         self, queue: SuiteQueue, gpus: list[GpuState], work_left: WorkLeft, now: float
@@ -358,8 +332,8 @@ class Scheduler:
         """Take the queue's next tests, and count them as running on these GPUs."""
         work = queue.work
         tuner = self._tuner(queue, gpus[0])
-        needs_whole_gpus = _needs_whole_gpus(work)
-        probe_seconds = 0 if needs_whole_gpus else self._probe_seconds(queue, gpus[0])
+        takes_whole_gpus = needs_whole_gpus(work)
+        probe_seconds = 0 if takes_whole_gpus else self._probe_seconds(queue, gpus[0])
         if probe_seconds:
             tuner.probed = True
             request = queue.take_last_half()
@@ -373,7 +347,7 @@ class Scheduler:
             request=request,
             tuner=tuner,
             gpus=gpus,
-            exclusive=needs_whole_gpus or bool(probe_seconds) or request.need is Need.EXCLUSIVE,
+            exclusive=takes_whole_gpus or bool(probe_seconds) or request.need is Need.EXCLUSIVE,
             launched=now,
             probe_until=now + probe_seconds if probe_seconds else None,
         )

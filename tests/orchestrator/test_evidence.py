@@ -109,7 +109,7 @@ def test_the_last_lines_of_a_preempted_process_count_against_its_test(before, li
 
 
 def test_a_user_who_runs_past_faults_does_not_have_a_quiet_test_cut_short(bench, monkeypatch):
-    monkeypatch.setattr("cudasan_batch.workers.process.monitor.QUIET_SECONDS_PAST_A_FAULT", 0)
+    monkeypatch.setattr("cudasan_batch.workers.process.clock.QUIET_SECONDS_PAST_A_FAULT", 0)
     suite = bench.gtest({"A.T": [OVERRUN, "sleep 500", "@cuda now memcheck.shared_write"]})
     swept = sweep(bench, suite, settings="sanitizer_args = ['--destroy-on-device-error=kernel']")
     assert swept.verdicts == {"A.T": ("passed", "findings")}

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from cudasan_batch.orchestrator import events
-from cudasan_batch.workers.process import monitor
+from cudasan_batch.workers.process import clock
 from standins.bench import OVERRUN, RACE
 from standins.in_process import resume, sweep
 from standins.logs import prefixed
@@ -252,7 +252,7 @@ def test_fewer_configurations_leave_results_incomplete_also_after_a_resume(bench
 
 
 def test_a_try_past_a_fault_ends_soon_after_its_last_record(bench, monkeypatch):
-    monkeypatch.setattr(monitor, "QUIET_SECONDS_PAST_A_FAULT", 0.5)
+    monkeypatch.setattr(clock, "QUIET_SECONDS_PAST_A_FAULT", 0.5)
     sanitizer = "/proc/$(cut -d' ' -f4 /proc/$PPID/stat)/cmdline"
     spins = f"sh if grep -q destroy-on-device-error {sanitizer}; then sleep 600; fi"
     swept = sweep(bench, bench.gtest({"A.Spins": [OVERRUN, spins]}), timeout=600)

@@ -33,7 +33,7 @@ class Trait(StrEnum):
     SHARES_DIRECTORIES = auto()
     #: `list_groups` may give suites other names than the one that it was asked for.
     NAMES_SUITES = auto()
-    #: Its process is a Python interpreter, whatever the command looks like.
+    #: Its tests run in a Python interpreter, whatever the command looks like.
     RUNS_PYTHON = auto()
     #: It knows nothing about its program, and runs the whole of it as one test.
     IS_ONE_TEST = auto()

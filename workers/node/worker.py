@@ -233,7 +233,7 @@ class Worker:
         canary = self._canaries[batch.checks.tool]
         if not self._early_canaries:
             canary.before()
-            monitor.restart_clock()
+            monitor.clock.restart()
         began = time.monotonic()
         changed = self._site.changed_file(batch)
         for result in [monitor.result] if changed else self._site.run(batch, run):
@@ -246,4 +246,5 @@ class Worker:
             if not self._unfit:
                 self._outbox.put(mask.result(result))
             began = time.monotonic()
-            monitor.restart_clock()  # The canary may have kept its output waiting.
+            if result.continues:  # A canary may have kept its output waiting.
+                monitor.clock.restart()

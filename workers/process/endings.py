@@ -1,8 +1,10 @@
 """The rules for how a process ends: what the sweep itself caused, and what an exit means."""
 
+import re
 import signal
 from dataclasses import dataclass
 
+from cudasan_batch.workers.frameworks.base import Ended
 from cudasan_batch.workers.model.attempt import Condition
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.checks import Checks
@@ -10,6 +12,13 @@ from cudasan_batch.workers.sanitizer.notices import Notice
 
 from .batch import Ending
 from .follower import Session
+
+OUT_OF_MEMORY_WORDS = re.compile(
+    r"out.?of.?memory|bad_alloc|ErrorMemoryAllocation|ALLOC_FAILED", re.I
+)
+_TOO_LITTLE_MEMORY = re.compile(
+    r"out.?of.?memory|\bOOM\b|(?:not enough|insufficient) (?:(?!shared)\w+ ){0,2}memory", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,15 @@ class Interruption:
     ending: Ending
     #: The condition under which the running test is to be tried again.
     needs: Condition | None = None
+
+
+def may_have_lacked_memory(ended: Ended, *, spoke_of_memory: bool) -> bool:
+    """Tell whether a test failed or skipped, and its output or its reason blames memory."""
+    if ended.outcome is Outcome.SKIPPED:
+        says_so = spoke_of_memory or _TOO_LITTLE_MEMORY.search(ended.reason or "")
+        return bool(says_so) and not ended.skipped_by_mark
+    failed = ended.outcome in (Outcome.FAILED, Outcome.CRASHED) or ended.failed_at_first
+    return failed and spoke_of_memory
 
 
 def interruption_for_memory(

@@ -1,12 +1,11 @@
 """Listens to one process's output, and decides when that process must stop.
 
-`follower.py` files what is printed under the tests, `findings.py` completes the findings, and
-`endings.py` has the rules for whose fault an ending is.
+`follower.py` files what is printed under the tests, `findings.py` completes the findings,
+`clock.py` has the time limits, and `endings.py` has the rules for whose fault an ending is.
 """
 
 import re
 import signal
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -26,7 +25,6 @@ from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.launches import Launch
 from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Outcome, Test
-from cudasan_batch.workers.sanitizer.checks import NATIVE_LIMIT_FACTOR
 from cudasan_batch.workers.sanitizer.follow_on import STICKY_ERRORS, is_fault
 from cudasan_batch.workers.sanitizer.messages import is_deadlock, is_use_before_allocation
 from cudasan_batch.workers.sanitizer.notices import Notice
@@ -34,12 +32,15 @@ from cudasan_batch.workers.sanitizer.rules import OUT_OF_MEMORY, is_out_of_memor
 from cudasan_batch.workers.sanitizer.text import TextParser
 
 from .batch import CAUSED_BY_THE_SWEEP, Batch, BatchProgress, Ending, ProcessResult, likeness
+from .clock import Clock, Overdue
 from .endings import (
+    OUT_OF_MEMORY_WORDS,
     Interruption,
     crash_before_kill,
     fatal_signal,
     interruption_for_memory,
     judge_exit,
+    may_have_lacked_memory,
 )
 from .findings import Annotator, FloodLimit, can_be_announced, may_only_follow
 from .follower import Follower, Session, mark_unchecked
@@ -48,21 +49,10 @@ from .tokens import Tokens
 
 PREFIX = "==cudasan=="
 
-#: A try past a fault is ended after this many seconds without a new record. A kernel whose
-#: faulting access is skipped may never end, as in a compare-and-swap loop.
-QUIET_SECONDS_PAST_A_FAULT = 10
-
-#: A kernel that outlives its test by this long may be meant to, as one that serves a fixture is.
-_LONGEST_GPU_WAIT_SECONDS = 60
-
 _CUDA_SUCCESS = 0
 
 _DRIVER_LOG = re.compile(
     r"\[CUDA\]\[E\] (?:Returning (?P<code>\d{1,4}) \((?P<name>\w+)\)|Sticky error)"
-)
-_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|bad_alloc|ErrorMemoryAllocation|ALLOC_FAILED", re.I)
-_TOO_LITTLE_MEMORY = re.compile(
-    r"out.?of.?memory|\bOOM\b|(?:not enough|insufficient) (?:(?!shared)\w+ ){0,2}memory", re.I
 )
 
 #: How much of its output is quoted when a process starts no test.
@@ -79,6 +69,7 @@ class OutputMonitor:
         self.secrets = secrets
         self.result = ProcessResult(batch.id, Ending.NORMAL)
         self.tokens = Tokens(batch.tests)
+        self.clock = Clock(batch.checks)
         self.parser = TextParser(self, PREFIX, past_faults=batch.runs_past_faults)
         self.parser.skips_information = batch.checks.records_launches
         #: Whether the process is to be killed. It may run on a little, and what it then prints is
@@ -109,24 +100,18 @@ class OutputMonitor:
         #: What `progress` has yet to pass on. A pair is a test that has finished.
         self._news: deque[tuple[str, Observation] | Occurrence | WantsTests] = deque()
         self._last_lines: deque[str] = deque(maxlen=_QUOTED_LINES)
-        self._last_new_record = 0.0
         #: Whether output is ignored, since anything may follow from a fault or a lack of memory.
         self._ignoring = False
         #: Whether a test has failed under a tool that would not have reported a fault as its cause.
         self._may_have_faulted = False
-        #: Whether the driver has yet to answer the process's wish for more tests.
-        self._awaits_answer = False
         self._begin_stretch()
 
     def _begin_stretch(self) -> None:
         """Reset what is kept for one test, or for the time between two tests."""
-        self._since = time.monotonic()
-        self._limit = self._checks.timeout
+        self.clock.begin_stretch(is_test=bool(self.parser.place))
         self._spoke_of_memory = False
         #: One shared fixture may ask for another while it is set up.
         self._shared_fixtures_running = 0
-        #: When the framework began to wait for the GPU, while it does.
-        self._gpu_wait_began: float | None = None
         self._flood.reset()
 
     def progress(self) -> BatchProgress:
@@ -144,8 +129,7 @@ class OutputMonitor:
 
     def extend(self, tests: Sequence[Test]) -> None:
         """Give a waiting process more tests. With none, it ends."""
-        self.restart_clock()
-        self._awaits_answer = False
+        self.clock.restart()
         if not tests:
             self.tokens.close()
             return
@@ -165,8 +149,8 @@ class OutputMonitor:
                     self._start_test(test)
             case Ended(test) as ended if running and test in (None, running):
                 self._end_test(running, ended)
-            case NativeLimit(seconds) if running and not self._checks.timeout_is_firm:
-                self._limit = max(self._limit, NATIVE_LIMIT_FACTOR * seconds)
+            case NativeLimit(seconds) if running:
+                self.clock.on_native_limit(seconds)
             case SharedFixture(begins):
                 self._shared_fixtures_running += 1 if begins else -1
             case GpuWait(status) if running:
@@ -192,7 +176,7 @@ class OutputMonitor:
         self._begin_stretch()
 
     def _read_gpu_wait(self, test: str, status: int | None) -> None:
-        self._gpu_wait_began = time.monotonic() if status is None else None
+        self.clock.on_gpu_wait(begins=status is None)
         if status == _CUDA_SUCCESS:
             # The wait is for one GPU only.
             self.result.tests[test].waited_for_gpu = not self._batch.more_gpus
@@ -206,20 +190,14 @@ class OutputMonitor:
             self.tokens.close()
             return
         self.tokens.is_waiting = True
-        self._awaits_answer = True
+        self.clock.pause()
         self._news.append(WantsTests())
         self.on_waiting()
 
-    def _may_have_lacked_memory(self, ended: Ended) -> bool:
-        if ended.outcome is Outcome.SKIPPED:
-            says_so = self._spoke_of_memory or _TOO_LITTLE_MEMORY.search(ended.reason or "")
-            return bool(says_so) and not ended.skipped_by_mark
-        failed = ended.outcome in (Outcome.FAILED, Outcome.CRASHED) or ended.failed_at_first
-        return failed and self._spoke_of_memory
-
     def _end_test(self, test: str, ended: Ended) -> None:
         failed = ended.outcome in (Outcome.FAILED, Outcome.CRASHED)
-        if self._may_have_lacked_memory(ended) and self._interrupt_for_memory(test):
+        lacked_memory = may_have_lacked_memory(ended, spoke_of_memory=self._spoke_of_memory)
+        if lacked_memory and self._interrupt_for_memory(test):
             return
         observed = self.result.tests[test]
         own_failure = failed and not self._may_have_faulted and observed.outcome is Outcome.NOT_RUN
@@ -229,7 +207,7 @@ class OutputMonitor:
             observed.skipped_by_mark = ended.skipped_by_mark
             observed.failed_at_first = ended.failed_at_first
             observed.reason = ended.reason and self.secrets.mask(ended.reason)[:_REASON_CHARS]
-            observed.seconds = time.monotonic() - self._since
+            observed.seconds = self.clock.seconds
             self._news.append((test, observed))
         self._follower.end_all()
         self._begin_stretch()
@@ -246,7 +224,7 @@ class OutputMonitor:
 
     def _read_other_line(self, line: str) -> None:
         self._last_lines.append(line)
-        if _OUT_OF_MEMORY.search(line):
+        if OUT_OF_MEMORY_WORDS.search(line):
             self._spoke_of_memory = True
         logged = _DRIVER_LOG.search(line)
         if logged and logged["code"]:
@@ -275,7 +253,7 @@ class OutputMonitor:
         if self._ignoring or checks.silences(finding):
             return
         record = finding.record
-        if self._gpu_wait_began and record.kind is Kind.API_ERROR and not is_fault(record):
+        if self.clock.in_gpu_wait and record.kind is Kind.API_ERROR and not is_fault(record):
             return  # That call was ours. It fails if a test has left a stream's capture open.
         expected = checks.expects(place, finding)
         if not expected and self._interrupt_for_record(finding, place):
@@ -286,7 +264,7 @@ class OutputMonitor:
         )
         if is_new:
             self._annotator.annotate(occurrence, body, self.group)
-            self._last_new_record = time.monotonic()
+            self.clock.on_new_record()
             if not expected and can_be_announced(occurrence, checks):
                 self._news.append(occurrence)
         if not self.stopped and self._flood.is_reached_by(occurrence):
@@ -328,7 +306,7 @@ class OutputMonitor:
         observed = self._follower.observation_at(running)
         observed.outcome = outcome
         observed.reason = self.secrets.mask(reason)
-        observed.seconds = time.monotonic() - self._since
+        observed.seconds = self.clock.seconds
         explained_by_fault = observed.fault and outcome is not Outcome.TIMEOUT
         if not explained_by_fault:
             mark_unchecked(observed, observed.reason)
@@ -375,30 +353,20 @@ class OutputMonitor:
             return True
         return False
 
-    def restart_clock(self) -> None:
-        """Keep the time that a batch has waited for its GPU from counting towards a time-out."""
-        self._since = time.monotonic()
-
     def check_time(self) -> None:
         """Stop the process if it has run out of time."""
-        if self._awaits_answer:
-            return
-        now = time.monotonic()
         running = self.parser.place
-        limit = self._limit
-        if not running:
-            limit = max(limit, self._checks.min_timeout_outside_tests)
         # Only our own extra try is cut short. Users who ask to run past faults get the whole test.
         is_extra_try = Condition.PAST_FAULTS in self._checks.conditions
-        is_past_fault = is_extra_try and running and self._annotator.first_fault
-        if self._gpu_wait_began:
-            if now - self._gpu_wait_began > min(limit, _LONGEST_GPU_WAIT_SECONDS):
+        is_past_fault = bool(is_extra_try and running and self._annotator.first_fault)
+        match self.clock.overdue(is_past_fault=is_past_fault):
+            case Overdue.STRETCH:
+                where = "" if running else " outside any test"
+                self.abort(Outcome.TIMEOUT, f"timed out after {self.clock.limit:g} s{where}")
+            case Overdue.GPU_WAIT:
                 self._interrupt(Interruption(Ending.WRONG_CONDITIONS, Condition.NO_GPU_WAIT))
-        elif now - self._since > limit:
-            where = "" if running else " outside any test"
-            self.abort(Outcome.TIMEOUT, f"timed out after {limit:g} s{where}")
-        elif is_past_fault and now - self._last_new_record > QUIET_SECONDS_PAST_A_FAULT:
-            self.abort(Outcome.FAILED, "stopped, since no new record followed its fault")
+            case Overdue.NEXT_RECORD:
+                self.abort(Outcome.FAILED, "stopped, since no new record followed its fault")
 
     # After the process has ended.
 
