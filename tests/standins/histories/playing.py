@@ -51,6 +51,7 @@ def _play_job(job, graph, checkout, played):
             facts=committed | job.mishaps | untracked,
             clean=not untracked,
             flags=job.flags,
+            shallow=job.shallow,
             code=answer.code,
             line=answer.line,
             closed=answer.closed,

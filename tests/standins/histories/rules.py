@@ -61,6 +61,8 @@ class Run:
     #: Whether the build had the commit's files alone.
     clean: bool
     flags: Flags
+    #: Whether git knew only the last commit.
+    shallow: bool = False
     is_shard: bool = False
     is_merge: bool = False
     #: Whether it stands for every shard of its job, each of which ran to its end.
@@ -152,7 +154,10 @@ def _comes_before(earlier, run):
     """A run of a main branch is never compared with a run of its own commit."""
     if run.on_main and earlier.commit == run.commit:
         return False
-    return earlier.finished and earlier.clean and run.commit.contains(earlier.commit)
+    # A shallow checkout cannot tell where its branch left the main one, and goes by the dates.
+    seems_older = run.shallow and earlier.on_main and earlier.commit.number < run.commit.number
+    is_older = run.commit.contains(earlier.commit) or seems_older
+    return earlier.finished and earlier.clean and is_older
 
 
 def _in_commit_order(runs):
@@ -175,7 +180,8 @@ def _must_count(earlier_runs, run):
     return [
         each
         for each in _may_count(earlier_runs, run)
-        if each.branch == MAIN and each.whole and run.main.contains(each.commit)
+        if each.branch == MAIN and each.whole
+        if run.main.contains(each.commit) and run.commit.contains(each.commit)
     ]
 
 
@@ -286,14 +292,22 @@ def less_checking_closes_no_defect(earlier_runs, run):
             yield f"it calls the defect of {defect} fixed, which it could not have seen"
 
 
+def _checked_more(earlier, run):
+    """Tell whether a run of the same commit had another tool, or other tests and no whole pass."""
+    if earlier.commit != run.commit:
+        return False
+    has_other_tests = earlier.flags.selection != run.flags.selection
+    has_other_tool = not set(earlier.flags.tools) <= set(run.flags.tools)
+    is_whole_pass = earlier.whole and earlier.code == PASSED
+    return has_other_tool or (has_other_tests and not is_whole_pass)
+
+
 def _checks_enough(earlier_runs, run):
     """Tell whether no product could refuse the run for what it left out."""
     if run.is_shard or not run.complete:
         return False
-    of_its_commit = (each for each in earlier_runs if each.commit == run.commit)
-    earlier_tools = {tool for each in of_its_commit for tool in each.flags.tools}
-    if run.is_merge and not earlier_tools.issubset(run.flags.tools):
-        return False  # To a merge, that tool's job of this commit seems to be missing.
+    if run.is_merge and any(_checked_more(each, run) for each in earlier_runs):
+        return False  # To a merge, that job of this commit seems to be missing.
     missing_suites = subjects(run.facts, Trait.NOT_BUILT)
     if len(missing_suites) == len(SUITES) or (missing_suites and run.flags.is_partial):
         return False

@@ -108,8 +108,12 @@ class Flags:
     changed: bool = False
 
     @property
+    def selection(self):
+        return self.excluded_test, self.only_suite, self.changed
+
+    @property
     def is_partial(self):
-        return bool(self.excluded_test or self.only_suite or self.changed)
+        return any(self.selection)
 
     def words(self):
         words = [f"{self.only_suite}_test"] if self.only_suite else []
