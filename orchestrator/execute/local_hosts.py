@@ -12,10 +12,10 @@ import tempfile
 import threading
 from typing import Protocol
 
-from cudasan_batch.workers.node.worker import Setup, Worker
+from cudasan_batch.workers.node.worker import Setup
 
 from . import local_worker
-from .local_worker import Gone, Tell, poll_until, start_worker
+from .local_worker import Gone, Tell, start_worker
 
 #: A process that has not ended this long after it was told to is killed.
 _END_SECONDS = 5
@@ -109,24 +109,18 @@ class ThreadHost:
     """Keeps a worker in the driver's process, so a test that kills the worker kills the driver."""
 
     def __init__(self, setup: Setup, gpu: str, tell: Tell) -> None:
-        self._ended = threading.Event()
-        self.worker = start_worker(setup, gpu, tell)
-        self._thread = threading.Thread(target=self._poll, args=(self.worker, tell))
-        self._thread.start()
-
-    def _poll(self, worker: Worker | None, tell: Tell) -> None:
-        if worker:
-            with contextlib.closing(worker):
-                poll_until(self._ended, worker, tell)
+        self.polled = start_worker(setup, gpu, tell)
 
     def call(self, method: str, *arguments: object) -> None:
-        getattr(self.worker, method)(*arguments)
+        if self.polled:
+            self.polled.call(method, *arguments)
 
     def end(self) -> None:
-        self._ended.set()
+        if self.polled:
+            self.polled.close()
 
     def kill(self) -> None:
         self.end()
 
     def wait(self) -> None:
-        self._thread.join()
+        """There is nothing to wait for, since `end` returns once the processes are gone."""

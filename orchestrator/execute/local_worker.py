@@ -16,7 +16,6 @@ from cudasan_batch.workers.model.errors import GpuError, OptionError, SanitizerE
 from cudasan_batch.workers.model.gpu import WorkerInfo
 from cudasan_batch.workers.node.worker import Setup, Worker, WorkerUpdate
 
-#: A worker that is told to end does so after its current poll, and the driver waits for that.
 _POLL_SECONDS = 0.1
 
 
@@ -32,40 +31,51 @@ Report = WorkerInfo | WorkerUpdate | Gone
 Tell = Callable[[Report], None]
 
 
-def start_worker(setup: Setup, gpu: str, tell: Tell) -> Worker | None:
+class PolledWorker:
+    """A worker, and the thread that passes on its updates."""
+
+    def __init__(self, worker: Worker, tell: Tell) -> None:
+        self.worker = worker
+        self._tell = tell
+        self._is_closed = False
+        tell(worker.info())
+        threading.Thread(target=self._poll, daemon=True).start()
+
+    def _poll(self) -> None:
+        try:
+            while not self._is_closed:
+                self._tell(self.worker.poll(_POLL_SECONDS))
+        except Exception as error:  # Otherwise the driver would wait for an update for ever.
+            if not self._is_closed:
+                self._tell(Gone(f"internal error: {error!r}", died=True))
+                raise
+
+    def call(self, method: str, *arguments: object) -> None:
+        getattr(self.worker, method)(*arguments)
+
+    def close(self) -> None:
+        """End the worker's processes. The last poll is not waited for, and may fail."""
+        self._is_closed = True
+        self.worker.close()
+
+
+def start_worker(setup: Setup, gpu: str, tell: Tell) -> PolledWorker | None:
     try:
         worker = Worker(setup, gpu, setup.environment or os.environ)
     except (GpuError, OptionError, SanitizerError) as error:
         tell(Gone(str(error), died=False))
         return None
-    tell(worker.info())
-    return worker
-
-
-def poll_until(ended: threading.Event, worker: Worker, tell: Tell) -> None:
-    while not ended.is_set():
-        tell(worker.poll(_POLL_SECONDS))
-
-
-def _obey(driver: Connection, worker: Worker, ended: threading.Event) -> None:
-    """Carry out the driver's calls, until it sends None or is gone."""
-    try:
-        while call := driver.recv():
-            method, *arguments = call
-            getattr(worker, method)(*arguments)
-    finally:
-        ended.set()
+    return PolledWorker(worker, tell)
 
 
 def _serve(driver: Connection) -> None:
+    """Carry out the driver's calls, until it sends None or is gone."""
     setup, gpu = driver.recv()
     worker = start_worker(setup, gpu, driver.send)
-    if not worker:
-        return
-    ended = threading.Event()
-    threading.Thread(target=_obey, args=(driver, worker, ended), daemon=True).start()
-    with closing(worker):
-        poll_until(ended, worker, driver.send)
+    if worker:
+        with closing(worker):
+            while call := driver.recv():
+                worker.call(*call)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ class OneNode:
         def call(step, *arguments):
             self.before(step)
             with self._as_the_node():
-                answer = executor._workers[0].host.worker.supply(step, *arguments)
+                answer = executor._workers[0].host.polled.worker.supply(step, *arguments)
             if isinstance(answer, ShippingError):
                 raise answer
             return answer
