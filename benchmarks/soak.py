@@ -1,13 +1,18 @@
-"""Sweeps on three hosts made of namespaces, under seeded random faults, until 300 have struck.
+"""Sweeps under seeded random faults, until 300 have struck. It needs no GPU.
 
-The two with a GPU lack the suite, so it is sent to them. Every sweep must end, after `resume`
-where needed, with exactly the rows of an undisturbed one. Only a test that was killed before it
-could skip differs, since a skip does not make up for a crash.
+With `--engine ray`, the sweeps run on three hosts made of namespaces. The two with a GPU lack the
+suite, so it is sent to them. With `--engine local`, they run on two GPUs of this machine.
+
+Every sweep must end, after `resume` where needed, with exactly the rows of an undisturbed one. Only
+a test that was killed before it could skip differs, since a skip does not make up for a crash.
 """
 
 import argparse
+import contextlib
+import os
 import random
 import re
+import subprocess
 import sys
 import time
 from collections import Counter
@@ -15,73 +20,134 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 
 from common import scratch_bench
 
-from standins.bench import wait_until
+from standins.bench import COMMAND, wait_until
 from standins.hosts import HEAD, running_hosts, why_no_namespaces
 from standins.mixed_suite import contents, mixed_suite, with_library
 
-FAULTS = {"test program": 12, "actor": 6, "node": 2, "frozen node": 1, "cut link": 1, "driver": 2}
+#: How often each fault is drawn, relative to the others.
+FAULTS = {
+    "ray": {
+        "test program": 12,
+        "worker": 6,
+        "node": 2,
+        "frozen node": 1,
+        "cut link": 1,
+        "driver": 2,
+    },
+    "local": {"test program": 12, "worker": 6, "frozen worker": 2, "driver": 2},
+}
+
+#: These match the start of a command line.
+BATCH = r"[^\0]*/bin/suite\0.*:.*:"
+WORKER = r"ray::GpuActor|.*\.local_worker\0"
+DRIVER = r".*-m\0cudasan_batch\0"
+RAY = r"ray::|[^\0]*/raylet\0"
 
 
-class Soak:
-    def __init__(self, bench, hosts, options):
-        self.bench, self.hosts, self.rng = bench, hosts, random.Random(options.seed)
-        self.outage = 1.5 * options.node_timeout
-        self.log = bench.state / "drivers.log"
+def matching(pattern, processes):
+    return [pid for pid, command in processes.items() if re.match(pattern, command)]
+
+
+class Cluster:
+    """A Ray cluster of a head and two nodes."""
+
+    def __init__(self, hosts):
+        self.hosts = hosts
+        self.head = hosts.head
+        hosts.start_ray(hosts.head, [])
         self.nodes = [hosts.add_host("one"), hosts.add_host("two")]
-        self.rays, self.calm_until = {}, 0
-        self.struck = Counter()
-        #: The tests of the batches whose program was killed in the latest sweep.
-        self.in_killed_batches = set()
+        self.rays = {}
 
     def start_nodes(self):
-        """Those that are down. Ray ends one that the head has given up on."""
+        """Start those that are down. Ray ends one that the head has given up on."""
         for index, host in enumerate(self.nodes):
             if host not in self.rays or self.rays[host].poll() is not None:
                 self.rays[host] = self.hosts.start_ray(host, [index])
 
+    def start_driver(self, arguments, log):
+        command = "cudasan_batch", *arguments, "--address", f"{HEAD}:6379"
+        return self.hosts.start(self.head, *command, stdout=log, stderr=log)
+
+
+class ThisMachine:
+    """The local engine's one host, which is both the head and the only node."""
+
+    def __init__(self, bench):
+        self.bench = bench
+        self.head = self
+        self.nodes = [self]
+
+    def start_nodes(self):
+        pass
+
+    def start_driver(self, arguments, log):
+        command = [*COMMAND, *map(str, arguments), "--engine", "local"]
+        project = self.bench.path / "project"
+        return subprocess.Popen(command, cwd=project, env=self.bench.env, stdout=log, stderr=log)
+
+    def processes(self):
+        return {each.pid: "\0".join(each.info["cmdline"]) for each in self.bench.processes()}
+
+    def signal(self, pids, number):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+
+class Soak:
+    def __init__(self, bench, site, options):
+        self.bench = bench
+        self.site = site
+        self.rng = random.Random(options.seed)
+        self.faults = FAULTS[options.engine]
+        self.outage = 1.5 * options.node_timeout
+        self.log = bench.state / "drivers.log"
+        self.calm_until = 0
+        self.struck = Counter()
+        #: The tests of the batches whose program was killed in the latest sweep.
+        self.in_killed_batches = set()
+
     def start(self, *arguments):
-        place = "--address", f"{HEAD}:6379", "--store", self.bench.store
         with open(self.log, "a") as log:
-            command = "cudasan_batch", *arguments, *place
-            self.driver = self.hosts.start(self.hosts.head, *command, stdout=log, stderr=log)
+            self.driver = self.site.start_driver([*arguments, "--store", self.bench.store], log)
 
     def strike(self, fault):
         """Returns whether there was anything to strike."""
-        host = self.rng.choice(self.nodes)
+        site = self.site
+        host = self.rng.choice(site.nodes)
         processes = host.processes()
-
-        def matching(pattern):
-            return [pid for pid, command in processes.items() if re.match(pattern, command)]
-
         # A test that is killed on both of its tries has rightly crashed, so only batches are hit.
-        batches, actors = matching(r"[^\0]*/bin/suite\0.*:.*:"), matching("ray::GpuActor")
-        if not (batches if fault == "test program" else actors):
+        victims = matching(BATCH if fault == "test program" else WORKER, processes)
+        if not victims:
             return False
+        victim = self.rng.choice(victims)
         if fault == "test program":
-            host.signal([victim := self.rng.choice(batches)], SIGKILL)
+            host.signal([victim], SIGKILL)
             self.in_killed_batches.update(re.findall(r"S\d+\.T\d+", processes[victim]))
             return True
         # A test that loses its worker four times in a row is rightly blamed for that.
         if time.monotonic() < self.calm_until:
             return False
-        if fault == "actor":
-            host.signal(actors, SIGKILL)
+        if fault == "worker":
+            host.signal([victim], SIGKILL)
+        elif fault == "frozen worker":
+            host.signal([victim], SIGSTOP)  # The driver kills it.
+            time.sleep(self.outage)
         elif fault == "node":  # It comes back with an empty disk, so the suite is sent again.
             host.signal(processes, SIGKILL)
-            self.rays[host].wait()
+            site.rays[host].wait()
             host.shell("rm -rf /var/tmp/cudasan-batch-*")
         elif fault == "frozen node":
-            host.signal(frozen := matching(r"ray::|[^\0]*/raylet\0"), SIGSTOP)
+            frozen = matching(RAY, processes)
+            host.signal(frozen, SIGSTOP)
             time.sleep(self.outage)
             host.signal(frozen, SIGCONT)
         elif fault == "cut link":
-            self.hosts.link(host, "down")
+            site.hosts.link(host, "down")
             time.sleep(self.outage)
-            self.hosts.link(host, "up")
+            site.hosts.link(host, "up")
         else:
-            head = self.hosts.head
-            drivers = [pid for pid, each in head.processes().items() if "-m\0cudasan_batch" in each]
-            head.signal(drivers, SIGKILL)
+            site.head.signal(matching(DRIVER, site.head.processes()), SIGKILL)
             self.driver.wait()
             self.start("resume", "latest")
         self.calm_until = time.monotonic() + self.outage / 2
@@ -89,14 +155,14 @@ class Soak:
 
     def sweep(self, faults):
         self.in_killed_batches.clear()
-        self.start_nodes()
+        self.site.start_nodes()
         self.start("submit", "--procs-per-gpu", 2)
         while self.driver.poll() is None:
             time.sleep(self.rng.uniform(0.3, 1.5))
-            (fault,) = self.rng.choices(list(FAULTS), list(FAULTS.values()))
+            (fault,) = self.rng.choices(list(self.faults), list(self.faults.values()))
             if self.struck.total() < faults and self.strike(fault):
                 self.struck[fault] += 1
-            self.start_nodes()
+            self.site.start_nodes()
         assert self.driver.returncode == 1, self.log.read_text()[-6000:]
         wait_until(lambda: not self.bench.test_processes(), 4 * self.outage)
         return contents(self.bench)
@@ -113,22 +179,32 @@ class Soak:
         ]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--faults", type=int, default=300)
-    parser.add_argument("--node-timeout", type=float, default=4, help="more on a busy machine")
-    options = parser.parse_args()
+@contextlib.contextmanager
+def running_site(bench, engine):
+    if engine == "local":
+        yield ThisMachine(bench)
+        return
     if reason := why_no_namespaces():
         sys.exit(f"namespaces cannot be made here: {reason}")
+    with running_hosts(bench, bench.path / "project") as hosts:
+        yield Cluster(hosts)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=FAULTS, default="ray")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--faults", type=int, default=300)
+    parser.add_argument("--tests", type=int, default=600, help="in each sweep")
+    parser.add_argument("--node-timeout", type=float, default=4, help="more on a busy machine")
+    options = parser.parse_args()
     with scratch_bench(standins=True) as bench:
         bench.env["STANDIN_GPUS"] = "2"
-        suite = with_library(bench, mixed_suite(600, 150, every=60))
+        suite = with_library(bench, mixed_suite(options.tests, 150, every=60))
         bench.write("project/cudasan.toml", f"node_timeout = {options.node_timeout}\n{suite}")
         (bench.path / "project/data/large").write_bytes(random.randbytes(10 * 2**20))
-        with running_hosts(bench, bench.path / "project") as hosts:
-            hosts.start_ray(hosts.head, [])
-            soak = Soak(bench, hosts, options)
+        with running_site(bench, options.engine) as site:
+            soak = Soak(bench, site, options)
             results, findings = soak.sweep(faults=0)
             killed_skips = 0
             while soak.struck.total() < options.faults:
