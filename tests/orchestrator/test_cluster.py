@@ -10,6 +10,7 @@ import pytest
 
 from standins.bench import CLEAN, KILL_WORKER, Bench, wait_until
 from standins.cluster import running_cluster
+from standins.commands import command_on
 from standins.in_process import sweep
 from standins.mixed_suite import contents, mixed_suite
 
@@ -145,9 +146,6 @@ def test_stopping_and_resuming(bench, cluster):
         assert "still running" in bench.run("resume", "latest", code=2)[1]
         driver.send_signal(signal.SIGTERM)
         assert driver.wait(60) == 130
-    assert "--max-duration" in bench.run("resume", "latest", "--max-duration", 4, code=130)[0]
-    assert not bench.test_processes()
-    bench.write("go", "")
     bench.gtest(cases | {"A.New": CLEAN})
     assert (
         "changed since this run began: the tests of suite"
@@ -155,7 +153,13 @@ def test_stopping_and_resuming(bench, cluster):
     )
     assert bench.results() == {"A.T": ("not-run", "unchecked")}
     bench.gtest(cases)
-    bench.run("resume", "latest")
+    # A run that began on a cluster can end on the submitter's own GPU.
+    bench.env["STANDIN_GPUS"] = "1"
+    del bench.env["RAY_ADDRESS"]
+    assert "--max-duration" in command_on(bench, "resume", "--max-duration", 1, code=130)[0]
+    assert not bench.test_processes()
+    bench.write("go", "")
+    command_on(bench, "resume")
     assert bench.latest("test, verdict", "results") == [("A.T", "clean")]
 
 

@@ -29,6 +29,12 @@ sys.stdout.flush()
 os._exit(status)
 """
 SANITIZER = [sys.executable, "-I", "-S", "-c", _IMPORT]
+_HELP = HERE.parents[1] / "orchestrator/runs/demo/recordings/help.log"
+#: Every sweep asks for the help twice, and the shell answers that five times as fast as Python.
+_SANITIZER_SCRIPT = f"""\
+[ "$*" = --help ] && [ ! -e "$STANDIN_STATE/2026.4" ] && exec /bin/cat {shlex.quote(str(_HELP))}
+exec {shlex.join(SANITIZER)} "$@"
+"""
 CLEAN = "@cuda"
 OVERRUN = "@cuda now memcheck.global_write"
 RACE = "@cuda now racecheck.race_read_write"
@@ -72,7 +78,7 @@ class Bench:
         plugins = ("hypothesispytest", "dependency", "rerunfailures", "timeout")
         self.env["PYTEST_ADDOPTS"] = " ".join(f"-p no:{name}" for name in plugins)
         if standins:
-            self.script(".state/bin/compute-sanitizer", f'exec {shlex.join(SANITIZER)} "$@"')
+            self.script(".state/bin/compute-sanitizer", _SANITIZER_SCRIPT)
             self.env.pop("CUDA_VISIBLE_DEVICES", None)
             self.env["PATH"] = f"{self.state}/bin:{Path(sys.executable).parent}:{self.env['PATH']}"
             self.env["PYTHONPATH"] = f"{HERE}/nvml:{HERE}/startup:{HERE.parents[1]}/src"
