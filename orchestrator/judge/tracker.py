@@ -242,8 +242,11 @@ class Tracker:
             if keeps_all or observed.outcome is not Outcome.NOT_RUN or observed.troubled
         }
         rest = [test for test in result.tests if test not in ran]
-        if result.parts:
-            self.queue.add_parts(rest, result.parts)
+        if result.split_into:
+            self.queue.add_parts(rest, result.split_into)
+        elif process.ending is Ending.NORMAL and self.queue.reuses_processes:
+            # It could not find them. They would end each long-lived process that took them next.
+            self.queue.add_parts(rest, 1)
         else:
             self.queue.add(rest, result.request.need)
         return [test for test in started if test in ran]

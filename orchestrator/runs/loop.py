@@ -223,9 +223,9 @@ class Loop:
             for occurrence in progress.occurrences:
                 self._emit(FindingSeen(work, occurrence))
         logs = {}
-        for result in update.results:
+        for position, result in enumerate(update.results):
             if result.log:
-                logs[result.batch_id] = self._recorder.add_log(result.log)
+                logs[position] = self._recorder.add_log(result.log)
         ended = self._scheduler.on_update(id, update, time.monotonic(), logs)
         self._trackers.on_ended(ended)
 

@@ -16,8 +16,8 @@ from .tuner import Tuner
 #: time that a GPU admits 5 starts.
 _SHORTEST_STARTUPS = 2
 
-#: A batch runs for at most this long. Results are final when their process ends, so this also
-#: bounds what a killed driver loses.
+#: A batch that has a process of its own runs for at most this long. Its results are final when that
+#: process ends, so this also bounds what a killed driver loses.
 _LONGEST_SECONDS = 120
 
 #: A batch may always run for this many times its start-up time. A sweep that is no longer than

@@ -38,13 +38,17 @@ class RunningBatch:
     finished: dict[str, Observation] = field(default_factory=dict)
     held: Memory = field(default_factory=Memory)
     #: While it is giving up tests: how many batches it is split into, or 0 if they are requeued.
-    parts: int | None = None
+    split_into: int | None = None
     #: Whether its process has run all of its tests, and waits for more.
     wants_tests: bool = False
     #: Whether its process has been told that no more tests will come.
     is_ending: bool = False
     #: How many tests have finished, with those that earlier parts of its result have taken away.
     tests_run: int = 0
+    #: The memory that its process held when it first asked for more tests.
+    first_held: Memory | None = None
+    #: A file that has changed while its process ran, which spoils all of its later results too.
+    changed_file: str | None = None
 
     def __post_init__(self) -> None:
         self.tests = list(self.request.tests)
@@ -97,6 +101,8 @@ class RunningBatch:
         self.finished |= progress.finished
         self.tests_run += len(progress.finished)
         self.wants_tests |= progress.wants_tests
+        if self.wants_tests and self.first_held is None and self.held != Memory():
+            self.first_held = self.held
         self.weight_left -= weight
         if progress.released:
             self._drop_last(progress.released)

@@ -77,8 +77,8 @@ class BatchResult:
     log: str | None = None
     #: How many times as long its tests took for being beside others.
     slowdown: float = 1
-    #: If it was preempted to share out its tests, into how many parts.
-    parts: int = 0
+    #: If it was preempted to share out its tests, into how many batches.
+    split_into: int = 0
 
     @property
     def is_alone(self) -> bool:

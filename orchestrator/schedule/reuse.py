@@ -6,10 +6,16 @@ from .gpus import RunningBatch
 from .queue import Need, SuiteQueue
 from .tuner import Tuner
 
+#: A process has grown if it holds this many times the memory that it began with.
+_GROWTH = 1.5
+
 
 def _has_grown_too_large(batch: RunningBatch) -> bool:
+    """Tell whether a new process would free memory, of which less is left than this one holds."""
+    first = batch.first_held or batch.held
     free = batch.gpus[0].free
-    return batch.held.gpu > free.gpu or batch.held.host > free.host
+    too_large_on_gpu = batch.held.gpu > max(free.gpu, _GROWTH * first.gpu)
+    return too_large_on_gpu or batch.held.host > max(free.host, _GROWTH * first.host)
 
 
 def _room_beside(batch: RunningBatch) -> int:
@@ -29,7 +35,8 @@ def _keeps_out_a_rerun(batch: RunningBatch, of_its_queue: Sequence[RunningBatch]
 
 def must_end(batch: RunningBatch, of_its_queue: Sequence[RunningBatch]) -> bool:
     """Tell whether a waiting process has to give up its place, even if tests are left for it."""
-    if not batch.gpus[0].is_our_turn or _room_beside(batch) < 0:
+    is_our_turn = all(gpu.is_our_turn for gpu in batch.gpus)
+    if batch.changed_file or not is_our_turn or _room_beside(batch) < 0:
         return True
     return _has_grown_too_large(batch) or _keeps_out_a_rerun(batch, of_its_queue)
 

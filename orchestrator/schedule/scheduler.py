@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 
 from cudasan_batch.orchestrator.plan.work import SuiteKey, Work
@@ -25,12 +26,12 @@ from .tuner import Tuner
 
 _log = logging.getLogger(__name__)
 
-#: The batches whose processes have ended, each with its result.
+#: Batches, each with the result of its process or with a part of that result.
 Ended = list[tuple[RunningBatch, BatchResult]]
 
 
 def _can_give_up_tests(batch: RunningBatch) -> bool:
-    return batch.has_first_tries and batch.parts is None and batch.unfinished > 1
+    return batch.has_first_tries and batch.split_into is None and batch.unfinished > 1
 
 
 class Scheduler:
@@ -82,7 +83,7 @@ class Scheduler:
         """Return whether the GPUs have room that no queued test will use. Ask after `assign`."""
         for batch in self._running.values():
             # A batch that is starting, or being split, may yet need the room.
-            if batch.began is None or batch.parts is not None:
+            if batch.began is None or batch.split_into is not None:
                 return False
         return bool(self._open_gpus(now)) and next(self._ready_queues(), None) is None
 
@@ -125,13 +126,13 @@ class Scheduler:
             else:
                 outside = Observation(Outcome.CRASHED, reason=death)
                 result = ProcessResult(batch.id, Ending.LOST, batch.finished, outside)
-            ended.append(self._end(result, log=None))
+            ended.append(self._take_result(result, log=None))
         return ended
 
     def on_update(
         self, id: int, update: WorkerUpdate, now: float, logs: Mapping[int, str]
     ) -> Ended:
-        """Take in what a GPU's worker reports. `logs` has the stored log of each ended batch."""
+        """Take in what a GPU's worker reports. `logs` has each result's log, by its position."""
         gpu = self._gpus[id]
         self._follow_progress(gpu, update, now)
         gpu.updated = now
@@ -139,7 +140,10 @@ class Scheduler:
         for result in update.results:
             if result.ending is Ending.OUT_OF_MEMORY:
                 self._on_out_of_memory(gpu, result)
-        return [self._end(result, log=logs.get(result.batch_id)) for result in update.results]
+        return [
+            self._take_result(result, logs.get(position))
+            for position, result in enumerate(update.results)
+        ]
 
     def _follow_progress(self, gpu: GpuState, update: WorkerUpdate, now: float) -> None:
         """Bring the GPU's batches up to date, and tell their tuner how fast they went."""
@@ -158,18 +162,20 @@ class Scheduler:
             return
         first = batches[0]
         if first.probe_until:
-            is_being_timed = under_way and first.parts is None
+            is_being_timed = under_way and first.split_into is None
             if is_being_timed and first.tuner.observe_probe(seconds, weight_done, tests_done):
                 first.probe_until = now  # The probe has seen enough.
         elif all(batch.tuner is first.tuner for batch in batches):
             first.tuner.observe(len(batches), under_way, seconds, weight_done, tests_done)
 
     def _requeue_released(self, batch: RunningBatch, tests: list[str]) -> None:
-        if batch.parts and not batch.queue.reuses_processes:
-            batch.queue.add_parts(tests, batch.parts - 1)  # The batch itself is the first part.
+        if batch.split_into and not batch.queue.reuses_processes:
+            batch.queue.add_parts(
+                tests, batch.split_into - 1
+            )  # The batch itself is the first part.
         else:
             batch.queue.add(tests, Need.BATCH)
-        batch.parts = None
+        batch.split_into = None
         batch.probe_until = None
 
     def _on_out_of_memory(self, gpu: GpuState, result: ProcessResult) -> None:
@@ -178,8 +184,13 @@ class Scheduler:
         for tuner in {batch.tuner for batch in gpu.batches.values()}:
             tuner.out_of_memory(last_started, len(gpu.batches))
 
-    def _end(self, result: ProcessResult, log: str | None) -> tuple[RunningBatch, BatchResult]:
+    def _take_result(
+        self, result: ProcessResult, log: str | None
+    ) -> tuple[RunningBatch, BatchResult]:
         batch = self._running[result.batch_id]
+        batch.changed_file = batch.changed_file or result.changed_file
+        if batch.changed_file:
+            result = replace(result, ending=Ending.CHANGED, changed_file=batch.changed_file)
         tests = batch.tests
         if result.continues:
             tests = list(result.tests)
@@ -198,7 +209,7 @@ class Scheduler:
             worker=batch.gpus[0].worker,
             log=log,
             slowdown=batch.tuner.slowdown(result.crowded),
-            parts=0 if result.continues else batch.parts or 0,
+            split_into=0 if result.continues else batch.split_into or 0,
         )
 
     # What it orders.
@@ -246,7 +257,7 @@ class Scheduler:
 
     def _answer_waiting_processes(self) -> Iterator[Order]:
         for batch in self._running.values():
-            if batch.wants_tests and batch.parts is None:
+            if batch.wants_tests and batch.split_into is None:
                 yield from self._answer(batch)
 
     def _answer(self, batch: RunningBatch) -> Iterator[Order]:
@@ -268,7 +279,7 @@ class Scheduler:
 
     def _take_half_from(self, lenders: Sequence[RunningBatch]) -> Iterator[Order]:
         begun = [each for each in lenders if each.began is not None]
-        if begun and all(each.parts is None for each in lenders):
+        if begun and all(each.split_into is None for each in lenders):
             longest = max(begun, key=lambda each: each.weight_left)
             yield self._take_back(longest, "for a process that waits", parts=2)
 
@@ -361,7 +372,7 @@ class Scheduler:
     def _take_back(self, batch: RunningBatch, why: str, *, parts: int = 0) -> Order:
         """Split a batch's unfinished tests into `parts` batches, or else queue them all again."""
         _log.info("batch %d gives up tests %s", batch.id, why)
-        batch.parts = parts
+        batch.split_into = parts
         worker = batch.gpus[0].id
         if not can_release(batch):
             return Preempt(worker, batch.id)
@@ -383,7 +394,7 @@ class Scheduler:
     def _split_a_long_batch(self, now: float) -> Iterator[Order]:
         """If there is room and nothing to put there, split the batch that gains most by that."""
         open_gpus = self._open_gpus(now)
-        already_splitting = any(batch.parts for batch in self._running.values())
+        already_splitting = any(batch.split_into for batch in self._running.values())
         if already_splitting or not open_gpus:
             return
         useful_parts = {

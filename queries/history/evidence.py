@@ -110,7 +110,7 @@ def can_replace_tests(store: Store, run: RunRow) -> bool:
     return has_every_test and has_launches(store, run)
 
 
-class Evidence:
+class FixEvidence:
     """Answers some questions. It reads the results that they need all at once."""
 
     def __init__(self, store: Store, questions: Sequence[Question]) -> None:

@@ -18,7 +18,7 @@ from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.sql_values import add_table
 
-from .evidence import Evidence, Question, Subject, Way, can_replace_tests
+from .evidence import FixEvidence, Question, Subject, Way, can_replace_tests
 
 #: Fewer than the most quiet runs that a defect needs, so that no such gap lies within a step.
 _RUNS_AT_ONCE = 24
@@ -156,7 +156,7 @@ class DefectStates:
 
     def _weigh(self, runs: Sequence[RunRow], start: int) -> list[_Weighed]:
         questions = list(self._questions(runs, start))
-        evidence = Evidence(self._store, [question for _, question in questions])
+        evidence = FixEvidence(self._store, [question for _, question in questions])
         weighed: dict[Subject, _Weighed] = {}
         for bit, question in questions:
             subject = question.subject

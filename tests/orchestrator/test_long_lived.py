@@ -7,6 +7,7 @@ import pytest
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.schedule import batching
 from cudasan_batch.workers.process import parts
+from standins.bench import DATA
 from standins.in_process import resume, sweep
 from standins.launches import covered, launch
 from standins.suites import CUDA_IN_PYTHON, with_driver
@@ -62,7 +63,7 @@ def module(): ran("("); yield; ran(")")
     swept = sweep(bench, "tests")
     assert (swept.code, swept.not_clean) == (0, {})
     listing, *sanitized = processes(bench)
-    assert (listing, sanitized) == ("..", [".[(ab.)(cd)]"])
+    assert (listing, sanitized) == ("..", [".[(ab).(cd)]"])
     assert len({row.log for row in swept.rows}) == 4
     assert "test_c" in swept.log("tests/deep/test_cd.py::test_c")
 
@@ -97,14 +98,23 @@ def test_a_failure_ends_its_process_only_if_the_context_is_dead(
     swept = sweep(bench, suite(bench, a="pass", b=fails, c="cuda()"), tools=("racecheck",))
     assert short(swept.not_clean) == {"b": ("failed", verdict)}
     assert processes(bench)[0] == first_process
+    assert not any(row.flaky for row in swept.rows)
 
 
-def test_an_error_of_our_own_wait_is_no_defect(bench):
-    capturing = (
-        "os.environ.update(STANDIN_WAIT='900', STANDIN_WAIT_CUE='@cuda now memcheck.api_error')"
-    )
-    swept = sweep(bench, suite(bench, a=capturing, b="pass"))
-    assert (swept.code, swept.findings) == (0, [])
+@pytest.mark.parametrize(("call", "code"), [("cuCtxSynchronize", 0), ("cudaMalloc", 1)])
+def test_an_error_is_no_defect_if_it_is_of_our_own_wait(bench, call, code):
+    recorded = (DATA / "recordings/2025.3/memcheck.api_error.log").read_text()
+    record = recorded.partition("========= \n")[0].replace("cudaMalloc", call)
+    record = record.replace("cudaErrorMemoryAllocation (error 2)", "CAPTURE (error 900)")
+    log = bench.write("memcheck.wait.log", f"{record}========= \n")
+    cue = f"@cuda now {log.with_suffix('')}"
+    capturing = f"os.environ.update(STANDIN_WAIT='900', STANDIN_WAIT_CUE={cue!r})"
+    assert sweep(bench, suite(bench, a=capturing, b="pass")).code == code
+
+
+def test_a_fault_that_only_our_wait_tells_of_leaves_its_test_unchecked(bench):
+    swept = sweep(bench, suite(bench, a="os.environ['STANDIN_WAIT'] = '700'", b="pass"))
+    assert short(swept.not_clean) == {"a": ("passed", "unchecked")}
 
 
 def test_a_test_that_leaves_an_endless_kernel_is_not_timed_out_by_our_wait(bench):
@@ -176,18 +186,72 @@ def test_a_loss_that_the_sanitizer_admits_at_exit_keeps_the_earlier_parts_from_p
     assert "7 errors were skipped" in swept.run.problems[0]
 
 
-def test_a_file_that_a_used_process_cannot_import_gets_a_new_one(bench):
-    suite(bench, a="os.environ['SPOILED'] = '1'")
-    picky = "assert 'SPOILED' not in os.environ\ndef test_b(): ran('b'); cuda()"
-    bench.write("tests/test_b.py", CUDA_IN_PYTHON + picky)
+@pytest.mark.parametrize(
+    ("leak", "import_time", "expected"),
+    [
+        ("os.environ['CPU'] = '1'", "skips = 'CPU' in os.environ", ["ab", "b"]),
+        ("os.cpu = True", "skips = hasattr(os, 'cpu')", ["a", "b", "b"]),
+        ("os.cpu = True", "skips = False; assert not hasattr(os, 'cpu')", ["a", "b", "b"]),
+    ],
+    ids=["a variable", "a skip", "an error"],
+)
+def test_what_a_test_leaves_behind_does_not_change_how_a_later_file_is_imported(
+    bench, leak, import_time, expected
+):
+    suite(bench, a=leak)
+    marked = f"@pytest.mark.skipif(skips, reason='')\ndef test_b(): ran('b'); {OVERRUN}"
+    bench.write("tests/test_b.py", f"{CUDA_IN_PYTHON}{import_time}\n{marked}")
     swept = sweep(bench, "tests")
-    assert (swept.code, swept.not_clean, processes(bench)) == (0, {}, ["a", "b"])
+    assert (short(swept.not_clean), processes(bench)) == ({"b": ("passed", "findings")}, expected)
 
 
-def test_a_file_that_changes_before_its_process_takes_it_leaves_its_test_unchecked(bench):
-    suite(bench, a="open('tests/test_b.py', 'a').write('# changed')")
-    bench.write("tests/test_b.py", CUDA_IN_PYTHON + "def test_b(): cuda()\n")
-    assert short(sweep(bench, "tests").not_clean)["b"] == ("not-run", "unchecked")
+@pytest.mark.parametrize("later_file", [True, False])
+def test_a_fixture_that_fails_in_its_teardown_fails_its_test(bench, later_file):
+    with_driver(bench, "tests", "@pytest.fixture(scope='module')\ndef bad(): yield; assert False")
+    tests = "def test_a(): pass\ndef test_b(bad): cuda()"
+    bench.write("tests/test_a.py", CUDA_IN_PYTHON + tests)
+    if later_file:
+        bench.write("tests/test_c.py", "def test_c(): pass")
+    swept = sweep(bench, "tests")
+    assert (swept.code, short(swept.not_clean)) == (4, {"b": ("failed", "clean")})
+
+
+def test_a_hook_may_read_any_attribute_of_the_next_item(bench):
+    tests = suite(bench, a="pass", b="pass")
+    with_driver(
+        bench, tests, "def pytest_runtest_teardown(nextitem): nextitem and nextitem.function"
+    )
+    assert (sweep(bench, tests).code, processes(bench)) == (0, ["ab"])
+
+
+def test_a_process_in_which_every_test_has_come_to_fail_is_replaced(bench):
+    bodies = dict.fromkeys("bcdef", "cuda(); assert not hasattr(os, 'spoiled')")
+    sweep(bench, suite(bench, a="os.spoiled = True", **bodies))
+    assert processes(bench)[0] == "abcd" and "ef" in processes(bench)
+
+
+def test_a_gpu_in_exclusive_process_mode_takes_a_long_lived_process(bench):
+    (bench.state / "GPU-00-standin.exclusive").touch()
+    swept = sweep(bench, suite(bench, a="pytest.skip()", b="pass", c="pass"))
+    assert (swept.code, processes(bench)) == (0, ["abc"])
+
+
+def test_a_test_that_cannot_be_collected_again_ends_only_one_process(bench):
+    tests = suite(bench, a="pass", b="pass", c="pass", d="pass", e="pass")
+    file = bench.path / "tests/test_a.py"
+    unstable = "@pytest.mark.parametrize('_', [os.getpid()])\ndef test_b(_)"
+    file.write_text(file.read_text().replace("def test_b()", unstable))
+    swept = sweep(bench, tests)
+    assert list(swept.not_clean.values()) == [("not-run", "unchecked")]
+    assert processes(bench) == ["a", "cde"]
+
+
+def test_a_file_that_changes_during_its_tests_ends_their_process(bench):
+    suite(bench, a="open('tests/test_a.py', 'a').write('# changed')")
+    for name in "bcd":
+        bench.write(f"tests/test_{name}.py", CUDA_IN_PYTHON + f"def test_{name}(): cuda()\n")
+    verdicts = short(sweep(bench, "tests").verdicts)
+    assert [verdicts[name] for name in "acd"] == [("not-run", "unchecked"), PASSED, PASSED]
 
 
 def test_a_test_with_a_secret_in_its_name_can_be_a_later_one(bench):

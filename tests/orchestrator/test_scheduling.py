@@ -251,6 +251,8 @@ def test_no_process_is_started_that_would_be_ready_only_after_the_last_test():
     assert len(Night(suite, last=Night(suite)).batches) <= 4
 
 
-def test_a_process_that_holds_more_memory_than_is_left_is_replaced():
-    small, large = (Suite([1] * 300, kind="pytest", gpu_bytes=size * GIB) for size in (1, 50))
-    assert (len(Night(small, fixed=1).batches), len(Night(large, fixed=1).batches)) == (1, 5)
+@pytest.mark.parametrize(
+    ("memory", "processes"), [({"gpu_bytes": 50 * GIB}, 1), ({"leaked_bytes": 0.4 * GIB}, 3)]
+)
+def test_a_process_is_replaced_if_it_has_grown_to_more_memory_than_is_left(memory, processes):
+    assert len(Night(Suite([1] * 300, kind="pytest", **memory), fixed=1).batches) == processes

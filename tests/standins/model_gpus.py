@@ -43,6 +43,8 @@ class Suite:
     tool: str = "memcheck"
     startup: float = 0.7
     gpu_bytes: float = GIB
+    #: What a process takes in addition for each second that it runs.
+    leaked_bytes: float = 0
     #: The tests that run out of memory beside others, each with the most processes that it stands.
     stands: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
@@ -101,7 +103,8 @@ class Process:
         """Run for one tick, on a GPU that has `busy` processes at work."""
         began = now >= self.ready
         progress = BatchProgress(began, released=self.released)
-        progress.held = Memory(self.suite.gpu_bytes if began else 0, 0)
+        held = self.suite.gpu_bytes + self.suite.leaked_bytes * (now - self.ready)
+        progress.held = Memory(held if began else 0, 0)
         self.released = None
         sharing = max(busy, 1)
         speed = self.suite.speed(sharing) / sharing

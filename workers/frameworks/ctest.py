@@ -17,7 +17,7 @@ from .capabilities import NamesEntrySuites, SplitsEntries, Trait, traits_of
 from .ctest_entries import Entry, read_entries
 from .ctest_wrappers import Detect
 from .expectations import compile_regex
-from .parts import Parts
+from .parts import ListingParts
 
 _FrameworkOf = Callable[[str], Framework]
 
@@ -41,7 +41,7 @@ class CTest(Framework):
             return None
         return replace(target.program(target.which("ctest")), cwd=str(target.path))
 
-    def list_parts(self, request: ListRequest) -> Parts:
+    def list_parts(self, request: ListRequest) -> ListingParts:
         binaries = _TestBinaries(request.capture, self._framework_of)
         entries = [
             entry
@@ -139,12 +139,12 @@ class _Directory:
         self._has_secrets = _have_own_secrets(entries, request.program)
         self._stems_given_early: set[str] = set()
 
-    def parts(self) -> Parts:
+    def parts(self) -> ListingParts:
         by_stem: dict[str, list[Entry]] = defaultdict(list)
         for stem, entry in zip(self._stems, self._entries, strict=True):
             by_stem[stem].append(entry)
         early = [partial(self._early, stem, entries) for stem, entries in by_stem.items()]
-        return Parts(early=early, rest=self._rest)
+        return ListingParts(early=early, rest=self._rest)
 
     def _early(self, stem: str, entries: Sequence[Entry]) -> list[Group]:
         """List these entries. If they must wait, `_rest` finds their binaries already listed."""

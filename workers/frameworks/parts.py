@@ -13,7 +13,7 @@ ListPart = Callable[[], list[Group]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parts:
+class ListingParts:
     #: These are called side by side. Their tests wait for no other test, and none waits for them.
     early: Sequence[ListPart] = ()
     #: This is called once they have all returned, and gives whatever they have not.
@@ -22,5 +22,5 @@ class Parts:
 
 @runtime_checkable
 class ListsInParts(Protocol):
-    def list_parts(self, request: ListRequest) -> Parts:
+    def list_parts(self, request: ListRequest) -> ListingParts:
         """Divide the work of `list_groups`, in its place. Raises Unlistable."""

@@ -29,6 +29,7 @@ from .base import (
     Started,
     Target,
     TestEvent,
+    Trouble,
     WantsTests,
     as_reason,
     listing_failed,
@@ -91,7 +92,10 @@ class Pytest(Framework):
 
     def select(self, program: Program, tests: Sequence[Test], scratch: Path) -> Program:
         file = scratch / "tests.json"
-        selection = [(test.name, test.file, _node_of(test), test.occurrence) for test in tests]
+        selection = [
+            (test.name, test.has_skip_mark, test.file, _node_of(test), test.occurrence)
+            for test in tests
+        ]
         file.write_text(json.dumps(selection))
         options = [f"--cudasan-select={file}"]
         if (scratch / TOKENS).exists():
@@ -187,6 +191,8 @@ def read_event(line: str) -> TestEvent | None:
         return None
     if status == "started":
         return Started(name)
+    if status == "trouble":
+        return Trouble(name)
     ending = _ENDINGS.get(status)
     return ending and replace(ending, test=name, reason=reason)
 

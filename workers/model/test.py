@@ -38,6 +38,8 @@ class Test:
     occurrence: int = 0
     #: How many tests the framework picks. Above 1, this test needs a process of its own.
     among: int = 1
+    #: Whether it was marked to skip where it was listed. It still runs, since a GPU may differ.
+    has_skip_mark: bool = False
 
     @property
     def own_name(self) -> str:
@@ -53,6 +55,7 @@ class Test:
             self.shared_name,
             self.occurrence,
             self.among,
+            self.has_skip_mark,
         )
         return Test, fields
 

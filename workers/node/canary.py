@@ -96,6 +96,9 @@ class CanaryCheck:
         self._failed_batches = 0
         self._lock = threading.Lock()
 
+    def has_passed(self) -> bool:
+        return self._passed_at >= 0 and not self._failure
+
     def require_pass(self, since: float = 0.0) -> None:
         """Wait until a canary has passed that started no earlier than `since`."""
         with self._lock:

@@ -231,6 +231,7 @@ class Worker:
             return run_batch(here, monitor, self._sanitizer, gpus, self._processes, restore)
 
         canary = self._canaries[batch.checks.tool]
+        monitor.parts.gpu_is_trusted = canary.has_passed
         if not self._early_canaries:
             canary.before()
             monitor.clock.restart()
@@ -242,9 +243,8 @@ class Worker:
                 result.ending = Ending.CHANGED
                 result.changed_file = changed
             self._check_health()
-            canary.after(result, began)
+            if not result.continues:
+                canary.after(result, began)
             if not self._unfit:
                 self._outbox.put(mask.result(result))
             began = time.monotonic()
-            if result.continues:  # A canary may have kept its output waiting.
-                monitor.clock.restart()

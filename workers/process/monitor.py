@@ -21,7 +21,7 @@ from cudasan_batch.workers.frameworks.base import (
 from cudasan_batch.workers.frameworks.capabilities import FindsTestsInStacks
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Condition, Observation, Occurrence
-from cudasan_batch.workers.model.finding import Finding, Kind
+from cudasan_batch.workers.model.finding import Finding
 from cudasan_batch.workers.model.launches import Launch
 from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Outcome, Test
@@ -44,7 +44,7 @@ from .endings import (
 )
 from .findings import Annotator, FloodLimit, can_be_announced, may_only_follow
 from .follower import Follower, Session, mark_unchecked
-from .parts import Parts
+from .parts import ResultParts
 from .tokens import Tokens
 
 PREFIX = "==cudasan=="
@@ -91,7 +91,7 @@ class OutputMonitor:
         self._body_in = adapter.body_in if isinstance(adapter, FindsTestsInStacks) else None
         self._session = Session(tests=self.result.tests, outside=self.result.outside)
         self._follower = Follower(self.parser, self._session)
-        self.parts = Parts(self.result, self._session, self.parser, batch.checks)
+        self.parts = ResultParts(self.result, self._session, self.parser, batch.checks)
         self._annotator = Annotator(batch)
         self._flood = FloodLimit(batch.checks)
         self._preceding = {batch.tests[position].name for position in batch.preceding}
@@ -180,13 +180,11 @@ class OutputMonitor:
         if status == _CUDA_SUCCESS:
             # The wait is for one GPU only.
             self.result.tests[test].waited_for_gpu = not self._batch.more_gpus
-        elif status in STICKY_ERRORS and not self._checks.reports_faults:
+        elif status in STICKY_ERRORS:
             self._read_driver_error(status, f"CUDA error {status}")
 
     def _ask_for_tests(self) -> None:
-        last_test = next(reversed(self.result.tests.values()), None)
-        is_spoiled = self._may_have_faulted or not last_test or last_test.unchecked_reason
-        if is_spoiled or self.result.outside.troubled or self.parts.is_overdue:
+        if self._may_have_faulted or not self.parts.may_go_on:
             self.tokens.close()
             return
         self.tokens.is_waiting = True
@@ -212,6 +210,7 @@ class OutputMonitor:
         self._follower.end_all()
         self._begin_stretch()
 
+        self.parts.on_test_ended(failed=failed)
         if failed and not (self._checks.reports_faults or observed.waited_for_gpu):
             self._may_have_faulted = True
         context_is_dead = observed.fault and not self._batch.runs_past_faults
@@ -252,9 +251,10 @@ class OutputMonitor:
             self.result.printed[likeness(finding, place)] += 1
         if self._ignoring or checks.silences(finding):
             return
-        record = finding.record
-        if self.clock.in_gpu_wait and record.kind is Kind.API_ERROR and not is_fault(record):
-            return  # That call was ours. It fails if a test has left a stream's capture open.
+        call = finding.record.api
+        is_our_wait = self.clock.in_gpu_wait and call and call.name.startswith("cuCtxSynchronize")
+        if is_our_wait and not is_fault(finding.record):
+            return  # It fails if a test has left a stream's capture open.
         expected = checks.expects(place, finding)
         if not expected and self._interrupt_for_record(finding, place):
             return

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from cudasan_batch.workers.frameworks.base import LISTING_THREADS, Capture, ListRequest
 from cudasan_batch.workers.frameworks.capabilities import ListsTogether, Trait
-from cudasan_batch.workers.frameworks.parts import ListPart, ListsInParts, Parts
+from cudasan_batch.workers.frameworks.parts import ListingParts, ListPart, ListsInParts
 from cudasan_batch.workers.frameworks.registry import framework, traits
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.note import Note
@@ -257,15 +257,15 @@ class _Lister:
             return dict(zip(paths, pool.map(state_of, paths), strict=True))
 
 
-def _parts_of(request: ListRequest, known_tests: Sequence[Test] | None) -> Parts:
+def _parts_of(request: ListRequest, known_tests: Sequence[Test] | None) -> ListingParts:
     if not request.program.argv:
         raise Unlistable("it holds no tests")
     if known_tests is not None:
-        return Parts(rest=lambda: request.groups(numbered(known_tests)))
+        return ListingParts(rest=lambda: request.groups(numbered(known_tests)))
     adapter = framework(request.program.kind)
     if isinstance(adapter, ListsInParts):
         return adapter.list_parts(request)
-    return Parts(rest=lambda: adapter.list_groups(request))
+    return ListingParts(rest=lambda: adapter.list_groups(request))
 
 
 def _notes(groups: Sequence[Group], source: Source) -> Iterator[Note]:

@@ -5,25 +5,28 @@ This runs in the suite's interpreter, so it imports only its siblings and keeps 
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import re
 import select
 import shlex
-from collections import Counter
+import traceback
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from . import cudasan_driver, cudasan_imports, cudasan_options, cudasan_pools, cudasan_report
+    from .cudasan_selection import Collector, Selection, has_skip_mark
 else:
     import cudasan_driver
     import cudasan_imports
     import cudasan_options
     import cudasan_pools
     import cudasan_report
+    from cudasan_selection import Collector, Selection, has_skip_mark
 
 # pytest has put its own import hook first. With `python_files = *.py` it loads every module.
 cudasan_imports.go_first()
@@ -77,51 +80,7 @@ def _skip_reason(report: Any) -> str:
     return re.sub(r"^Skipped(: |$)", "", str(message))
 
 
-def _has_skip_mark(item: Any) -> bool:
-    """Tell whether a test is sure to skip, whichever tests run before it."""
-    for mark in item.iter_markers("skipif"):
-        conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args
-        # A condition in a string is evaluated only when the test is set up.
-        if any(not isinstance(each, str) and each for each in conditions):
-            return True
-    decorated = [getattr(item, "function", None), getattr(item, "cls", None)]
-    skipped_by_unittest = any(getattr(each, "__unittest_skip__", False) for each in decorated)
-    return skipped_by_unittest or item.get_closest_marker("skip") is not None
-
-
-class Identity(NamedTuple):
-    """Names an item in a way that does not depend on which other files are collected."""
-
-    file: str
-    #: The part of its node id that follows the file.
-    name: str
-    #: How many items before it have the same file and name.
-    occurrence: int
-
-
-class Collector:
-    """Remembers the order in which items were collected, since a plugin may shuffle them."""
-
-    def __init__(self) -> None:
-        self._order: dict[int, int] = {}
-
-    def pytest_itemcollected(self, item: Any) -> None:
-        self._order.setdefault(id(item), len(self._order))
-
-    def identities(self, items: list[Any]) -> dict[int, Identity]:
-        """Return the identity of each item, by the item's id()."""
-        identities = {}
-        counts: Counter[tuple[str, str]] = Counter()
-        for item in sorted(items, key=lambda item: self._order.get(id(item), len(self._order))):
-            if id(item) not in identities:
-                file = str(item.path)
-                name = item.nodeid.partition("::")[2]
-                identities[id(item)] = Identity(file, name, counts[file, name])
-                counts[file, name] += 1
-        return identities
-
-
-class Lister(Collector):
+class ListingPlugin(Collector):
     def __init__(self, directory: str) -> None:
         super().__init__()
         self._directory = directory
@@ -166,56 +125,13 @@ class Lister(Collector):
         for item in sorted(items.values(), key=lambda item: identities[id(item)].occurrence):
             identity = identities[id(item)]
             test = {"name": item.nodeid, "file": identity.file, "occurrence": identity.occurrence}
-            tests.append((identity.file, test))
+            tests.append((identity.file, {**test, "has_skip_mark": has_skip_mark(item)}))
         config = session.config
         listing = {"tests": tests, "root": str(config.rootpath), "targets": config.args}
         self._save("tests.json", json.dumps(listing).encode())
 
 
-class Selection(Collector):
-    """Holds the tests that the worker has chosen, and collects each file only when it must."""
-
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self._config = config
-        self._chosen: list[tuple[str, Identity]] = []
-        self._items: dict[Identity, Any] = {}
-        self._files: set[str] = set()
-        self._directories: dict[Any, Any] = {}
-
-    def read(self) -> bool:
-        """Read the worker's choice, and tell whether pytest has files to collect for it."""
-        with open(self._config.option.cudasan_select) as file:
-            self._chosen = [(name, Identity(*rest)) for name, *rest in json.load(file)]
-        files = dict.fromkeys(identity.file for _, identity in self._chosen)
-        new_files = [file for file in files if file not in self._files]
-        self._files.update(new_files)
-        self._order.clear()
-        # The command line is the listing's, so the settings are too. Only these files are imported.
-        start = self._config.invocation_params.dir
-        self._config.args[:] = [os.path.relpath(file, start) for file in new_files]
-        self._config.option.pyargs = False
-        return bool(new_files)
-
-    def tests(self) -> list[tuple[str, Any]]:
-        """Return each chosen test's name and its item, which is None if it was not collected."""
-        return [(name, self._items.get(identity)) for name, identity in self._chosen]
-
-    @pytest.hookimpl(hookwrapper=True, optionalhook=True)
-    def pytest_collect_directory(self, path: Any) -> Iterator[None]:
-        """Keep one node for each directory, since that node has the fixtures of conftest.py."""
-        outcome: Any = yield
-        if not outcome.excinfo and outcome.get_result() is not None:
-            outcome.force_result(self._directories.setdefault(path, outcome.get_result()))
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_finish(self, session: Any) -> None:
-        identities = self.identities(session.items)
-        self._items.update((identities[id(item)], item) for item in session.items)
-        session.items[:] = [item for _, item in self.tests() if item]
-
-
-class Runner:
+class RunningPlugin:
     def __init__(self, selection: Selection, options: Any) -> None:
         self._selection = selection
         tokens = options.cudasan_tokens
@@ -248,7 +164,7 @@ class Runner:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=next_item)
         self._wait_for_gpu()
         if self._outcome == "skipped":
-            _announce("marked" if _has_skip_mark(item) else "skipped", name, self._reason)
+            _announce("marked" if has_skip_mark(item) else "skipped", name, self._reason)
         elif self._outcome == "passed" and self._was_rerun:
             _announce("flaky", name)
         else:
@@ -257,12 +173,12 @@ class Runner:
     def _run_selection(self, session: Any) -> None:
         tests = self._selection.tests()
         items = [item for _, item in tests if item]
-        # pytest tears down what the next item does not share. More tests of the file may yet come.
-        may_follow = items[-1].getparent(pytest.File) if items and self._is_open_ended else None
+        # pytest tears down what the next item does not share. More like the last may come.
+        may_follow = copy.copy(items[-1]) if items and self._is_open_ended else None
         following = iter([*items[1:], may_follow])
         for name, item in tests:
             if not self._take_token():
-                return  # pytest tears down the remaining fixtures when its session ends.
+                return
             if item:
                 self._run_test(name, item, next(following))
             if session.shouldfail:
@@ -279,20 +195,33 @@ class Runner:
         ((_, events),) = pipe.poll()
         return bool(events & select.POLLIN)
 
+    def _tear_down_to(self, session: Any, node: Any) -> bool:
+        """Tear down the fixtures that a node does not share, and tell whether that went well."""
+        try:
+            session._setupstate.teardown_exact(node)  # pytest has no public way to do this.
+        except BaseException as error:  # pytest's own outcomes are no `Exception`.
+            _write(traceback.format_exc()[-4000:])
+            _announce("trouble", f"a fixture failed in its teardown: {error!r}"[:300])
+            return False
+        return True
+
     def _prepare_more_tests(self, session: Any) -> bool:
         """Collect the next selection. What this process cannot collect is left to a new one."""
-        failures = session.testsfailed
+        _, last_item = self._selection.tests()[-1]
+        # The worker knows of every failure. At exit, it would not know which of them pytest means.
+        session.testsfailed = 0
         if self._selection.read():
-            session.config.hook.pytest_collection(session=session)
+            if not self._tear_down_to(session, last_item.getparent(pytest.File).parent):
+                return False
+            with self._selection.as_before_any_test():
+                session.config.hook.pytest_collection(session=session)
         items = [item for _, item in self._selection.tests()]
         session.testscollected = len(items)  # With none, pytest would exit with an error.
-        if session.testsfailed > failures or not all(items):
-            session.testsfailed = failures
+        if session.testsfailed or not self._selection.is_as_listed():
+            session.testsfailed = 0
             return False
         session.items[:] = items
-        # The last test kept its file's fixtures. pytest has no public way to tear them down.
-        session._setupstate.teardown_exact(items[0])
-        return True
+        return self._tear_down_to(session, items[0])
 
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_timeout_set_timer(self, settings: Any) -> bool:
@@ -320,10 +249,11 @@ class Runner:
         if options.collectonly or collection_failed:
             return None  # pytest's own loop says why nothing runs.
         self._run_selection(session)
-        # Tests that were not collected stay with this process, and hold up the sweep until it ends.
-        if self._is_open_ended and all(item for _, item in self._selection.tests()):
+        # The worker learns of a test that was not collected only when this process ends.
+        if self._is_open_ended and self._selection.is_as_listed():
             while self._wait_for_tokens() and self._prepare_more_tests(session):
                 self._run_selection(session)
+        self._tear_down_to(session, None)
         return True
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -389,9 +319,9 @@ def pytest_cmdline_main(config: Any) -> Iterator[None]:
 
 def pytest_configure(config: Any) -> None:
     if config.option.cudasan_list:
-        config.pluginmanager.register(Lister(config.option.cudasan_list))
+        config.pluginmanager.register(ListingPlugin(config.option.cudasan_list))
     elif config.option.cudasan_select:
         selection = Selection(config)
         selection.read()
         config.pluginmanager.register(selection)
-        config.pluginmanager.register(Runner(selection, config.option))
+        config.pluginmanager.register(RunningPlugin(selection, config.option))

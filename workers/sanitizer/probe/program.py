@@ -16,7 +16,7 @@ class DriverError(Exception):
     pass
 
 
-class Gpu:
+class Device:
     def __init__(self) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
         self._context, self._module = ctypes.c_void_p(), ctypes.c_void_p()
@@ -51,11 +51,11 @@ class Gpu:
         self._driver.cuDevicePrimaryCtxRelease_v2(0)
 
 
-def forget_to_free(gpu: Gpu) -> None:
+def forget_to_free(gpu: Device) -> None:
     gpu.allocate()
 
 
-TESTS: dict[str, Callable[[Gpu], None]] = {
+TESTS: dict[str, Callable[[Device], None]] = {
     "Fills": lambda gpu: gpu.launch(b"fill", 128),
     "ForgetsToFree": forget_to_free,
     "WritesPastTheEnd": lambda gpu: gpu.launch(b"overrun", 128),
@@ -71,7 +71,7 @@ def main(arguments: list[str]) -> int:
         print("Demo.", *TESTS, sep="\n  ")
         return 0
     wanted = flags["--gtest_filter"].split(":")
-    gpu, failed = Gpu(), False
+    gpu, failed = Device(), False
     for name, test in TESTS.items():
         if f"Demo.{name}" not in wanted:
             continue
