@@ -311,6 +311,8 @@ class Loop:
             return f"the tests of {widest.suite} wait for one another"
         if self._incidents:
             return f"no GPU is left: {self._incidents[-1]}"
+        if not self._on_cluster:
+            return f"no GPU: no worker started in {self._idle_seconds():.0f} s"
         return f"no GPU: Ray granted none in {self._idle_seconds():.0f} s"
 
     def _end_processes(self) -> None:

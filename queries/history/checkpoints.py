@@ -20,7 +20,7 @@ from .states import DefectStates, history_sql
 _RULES = ("states", "observe", "advance")
 
 #: Raise this with any change to the rules that is not in those files.
-_VERSION = 7
+_VERSION = 8
 
 _RUNS_BETWEEN_CHECKPOINTS = 4
 

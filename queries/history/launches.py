@@ -125,6 +125,9 @@ class KernelChecks:
         self, kernel: DefectKernel, run: RunRow, shown_in: RunRow | None = None
     ) -> bool:
         """Tell whether `run` checked the kernel. `shown_in` is the run that last showed it."""
+        stored = self.store.catalog.runs.get(run.run_id)
+        if stored and not stored.files:  # A live or killed run's launches cannot be read yet.
+            return False
         checked = self._checked(run, kernel)
         if checked is None:
             return True

@@ -241,6 +241,15 @@ def test_a_defect_of_no_single_test_is_not_fixed_while_a_suspect_skips(tmp_path,
     assert statuses(tmp_path) == [status]
 
 
+def test_a_run_that_has_yet_to_publish_its_launches_fixes_no_defect_of_a_kernel(tmp_path):
+    night(tmp_path, {"t": "a"})
+    writer = begin(tmp_path)
+    writer.add([result("t", gpu_name="H100")], [])
+    assert statuses(tmp_path) == ["open"]
+    finish(writer)
+    assert statuses(tmp_path) == ["fixed"]
+
+
 def test_the_defect_of_a_deleted_test_is_fixed_once_another_checks_its_kernel(repo):
     def status_after(cases, **flags):
         repo.commit(cases)

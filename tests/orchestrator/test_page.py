@@ -308,6 +308,7 @@ def test_the_conditions_stand_beside_passed(page, told):
         "Passed under memcheck, racecheck, initcheck",
         "only a part of the tests ran (Fill*)",
         "1 known defect was passed over",
+        "6 earlier defects were not shown to be fixed",
     ]
 
 

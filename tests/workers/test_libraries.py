@@ -76,7 +76,7 @@ class Project:
 
     def run_tests(self, source, names):
         self.write("test_a.py", source)
-        selection = [[name, str(self.path / "test_a.py"), name, 0] for name in names]
+        selection = [[name, False, str(self.path / "test_a.py"), name, 0] for name in names]
         self.write("selection", json.dumps(selection))
         options = ["-p", "cudasan_pytest", "--cudasan-select=selection"]
         self.start(["-m", "pytest", *options], switches().variables)
