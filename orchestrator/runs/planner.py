@@ -100,6 +100,8 @@ class Planner:
             self._receive(listing)
         if not (lister.done or self._can_plan_early()):
             return []
+        # The search for open defects reads the same runs, which should be fetched only once.
+        self._open_defects.result()
         if self._resumed:
             self._check_unchanged(self._resumed)
             self._writer.withdraw()
