@@ -22,15 +22,17 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="module")
-def one_duckdb_thread():
-    """With so few rows, a second thread only adds to the CPU time."""
+def duckdb_for_few_rows():
+    """With so few rows, a second thread and most of the optimizers only add to the CPU time."""
     connection = open_shared([], [])
-    connection.execute("SET threads = 1")
+    optimizers = {name for (name,) in connection.execute("FROM duckdb_optimizers()").fetchall()}
+    needless = optimizers - {"unused_columns", "filter_pushdown", "cte_inlining"}
+    connection.execute(f"SET threads = 1; SET disabled_optimizers = '{','.join(needless)}'")
     yield
-    connection.execute("RESET threads")
+    connection.execute("RESET threads; RESET disabled_optimizers")
 
 
-@pytest.mark.usefixtures("one_duckdb_thread")
+@pytest.mark.usefixtures("duckdb_for_few_rows")
 def test_no_history_fools_the_gate_or_keeps_an_honest_run_red(seed):
     steps = generate(seed)
     played = play(steps)

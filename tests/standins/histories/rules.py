@@ -122,7 +122,7 @@ class Run:
             return False
         if not self.flags.changed:
             return True
-        changed = (self.commit.facts ^ self.parent.facts) | (self.facts - self.commit.facts)
+        changed = self.facts ^ self.parent.facts
         return any(fact.subject == defect for fact in changed)
 
     @property
