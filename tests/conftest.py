@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from cudasan_batch.orchestrator.runs.ci_run import CI_RUN_VARIABLES
+from cudasan_batch.queries.store.connection import open_shared
 from cudasan_batch.workers.model.errors import GpuError
 from cudasan_batch.workers.node.gpus import visible_gpus
 from standins.bench import Bench
@@ -50,6 +51,12 @@ def pytest_runtest_setup(item):
             pytest.skip(str(error))
         if missing := [name for name in ("nvcc", "cmake") if not shutil.which(name)]:
             pytest.skip(f"needs {missing}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_duckdb_thread():
+    """With so few rows, further threads only add to the CPU time."""
+    open_shared([], []).execute("SET threads = 1")
 
 
 @pytest.fixture

@@ -23,13 +23,13 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="module")
 def duckdb_for_few_rows():
-    """With so few rows, a second thread and most of the optimizers only add to the CPU time."""
+    """With so few rows, most of the optimizers only add to the CPU time."""
     connection = open_shared([], [])
     optimizers = {name for (name,) in connection.execute("FROM duckdb_optimizers()").fetchall()}
     needless = optimizers - {"unused_columns", "filter_pushdown", "cte_inlining"}
-    connection.execute(f"SET threads = 1; SET disabled_optimizers = '{','.join(needless)}'")
+    connection.execute(f"SET disabled_optimizers = '{','.join(needless)}'")
     yield
-    connection.execute("RESET threads; RESET disabled_optimizers")
+    connection.execute("RESET disabled_optimizers")
 
 
 @pytest.mark.usefixtures("duckdb_for_few_rows")

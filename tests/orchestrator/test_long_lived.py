@@ -17,7 +17,8 @@ OVERRUN = 'cuda("now memcheck.global_write")'
 
 
 @pytest.fixture(autouse=True)
-def one_function_at_a_time(monkeypatch):
+def one_function_at_a_time(bench, monkeypatch):
+    bench.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # They take time to load.
     monkeypatch.setattr(batching, "_PART_SECONDS", 0)
     monkeypatch.setattr(batching, "_PART_SECONDS_ALONE", 0)
 

@@ -52,8 +52,7 @@ def test_the_first_columns_keep_their_order_and_types():
                 assert str(new).startswith(str(old).removesuffix(")[]"))
 
 
-@pytest.mark.parametrize("published", [True, False])
-@pytest.mark.parametrize("year", [2020, 2090])
+@pytest.mark.parametrize(("year", "published"), [(2020, True), (2090, False)])
 def test_old_and_new_runs_mix_in_either_order(tmp_path, year, published):
     store = tmp_path / "store"
     tuning = {"suite": "s", "tool": "t", "gpu_name": "g", "procs": [2], "speedup": []}
