@@ -39,7 +39,8 @@ def test_a_sweep_on_ray_and_every_kind_of_query(bench):
     command(store, "import", DATA / "recordings/2025.3/memcheck.leak.log", code=1)
     assert connect(store).sql("SELECT count(*) FROM runs").fetchall() == [(3,)]
     command(store, "prune", "--keep", "1", "--runs", "--yes")
-    assert len(rows(store, "runs")) == 1
+    # The run that last saw the open race is spared.
+    assert len(rows(store, "runs")) == 2
 
 
 def test_one_process_can_start_a_private_ray_twice(bench):
