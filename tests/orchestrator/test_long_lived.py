@@ -249,10 +249,11 @@ def test_a_test_that_cannot_be_collected_again_ends_only_one_process(bench):
 
 def test_a_file_that_changes_during_its_tests_ends_their_process(bench):
     suite(bench, a="open('tests/test_a.py', 'a').write('# changed')")
-    for name in "bcd":
+    for name in "bcde":
         bench.write(f"tests/test_{name}.py", CUDA_IN_PYTHON + f"def test_{name}(): cuda()\n")
     verdicts = short(sweep(bench, "tests").verdicts)
-    assert [verdicts[name] for name in "acd"] == [("not-run", "unchecked"), PASSED, PASSED]
+    # The process may be given b and c before the driver hears of the change.
+    assert [verdicts[name] for name in "ade"] == [("not-run", "unchecked"), PASSED, PASSED]
 
 
 def test_a_test_with_a_secret_in_its_name_can_be_a_later_one(bench):
