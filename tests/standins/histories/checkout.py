@@ -197,8 +197,7 @@ class Checkout:
                 code, line, closed = self._verdict(*words)
         except Killed:
             code, line, closed = None, "", frozenset()
-        printed = frozenset(test for test in DEFECTS if source_of(test) in gpu.output)
-        return Answer(code, line, printed, closed, cut_short=gpu.cut_short)
+        return Answer(code, line, frozenset(gpu.shown), closed, cut_short=gpu.cut_short)
 
     def merge(self, graph):
         commit = self._ids[graph.head.number]

@@ -26,7 +26,8 @@ from cudasan_batch.workers.suites.listing import list_suites
 
 from .. import sanitizer
 from ..bench import DATA
-from .steps import Ending
+from .files import source_of
+from .steps import DEFECTS, Ending
 
 GPU = Gpu("GPU-instant", "NVIDIA H100", "580.65", "13.0", (9, 0))
 
@@ -125,8 +126,10 @@ class InstantGpu:
         self._processes = 0
         worker = WorkerInfo("host", 1, GPU, "compute-sanitizer", _sanitizer().version)
         self._events = [Joined(0, "the GPU", "here", worker)]
-        #: All that the processes have printed.
-        self.output = ""
+        #: The tests whose defects were printed. A test that ran only to precede others is left out,
+        #: since it may be another shard's.
+        self.shown = set()
+        self._process = None
         #: Whether the sweep was cancelled or killed. A small one may finish before that.
         self.cut_short = False
         self._has_shown_a_defect = False
@@ -147,15 +150,17 @@ class InstantGpu:
 
     @contextlib.contextmanager
     def start(self, program):
-        process = _Process(program.argv, quiet=self._attempt.quiet)
-        self.output += process.text
-        yield process
+        self._process = _Process(program.argv, quiet=self._attempt.quiet)
+        yield self._process
 
     def send(self, order):
         if not isinstance(order, Start):
             return  # Every process has ended by the time that another order could reach it.
         monitor = OutputMonitor(order.batch, Secrets({}))
         (result,) = run_batch(order.batch, monitor, _sanitizer(), [GPU.uuid], self)
+        preceding = {order.batch.tests[position].name for position in order.batch.preceding}
+        printed = {test for test in DEFECTS if source_of(test) in self._process.text}
+        self.shown |= printed - preceding
         self._processes += 1
         self._has_shown_a_defect |= bool(result.occurrences)
         self._events.append(Updated(0, WorkerUpdate({order.batch.id: monitor.progress()})))
