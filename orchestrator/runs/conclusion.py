@@ -11,6 +11,7 @@ from cudasan_batch.orchestrator.judge.gate import Tally, concluded, gating_defec
 from cudasan_batch.orchestrator.plan.work import SuiteKey
 from cudasan_batch.orchestrator.settings.rules import unused_notes
 from cudasan_batch.orchestrator.settings.schema import Expect, Settings
+from cudasan_batch.queries.history.branches import is_finished
 from cudasan_batch.queries.store.errors import WriteError
 from cudasan_batch.queries.store.records import GateRules, RunRow, SilenceRule, SuppressionUse
 from cudasan_batch.workers.model.names import matches
@@ -123,7 +124,10 @@ def _with_less_checking(run: RunRow, facts: RunFacts, history: History) -> RunRo
     if facts.obstacles:  # An unfinished run always checks less, so comparing it says nothing.
         return run
     expects_every_suite = facts.expects_every_suite and not run.filter
-    comparison = history.less_checking(run, facts.tally, expects_every_suite=expects_every_suite)
+    comparison = None
+    if is_finished(run):  # A merge that lacks a part is unfinished too.
+        tally = facts.tally
+        comparison = history.less_checking(run, tally, expects_every_suite=expects_every_suite)
     kept_notes = [note for note in run.remarks or () if not _is_superseded(note, comparison)]
     new_notes = comparison.notes if comparison else ()
     run = run.with_remarks([*kept_notes, *new_notes])
@@ -136,7 +140,7 @@ def _is_superseded(note: Note, comparison: LessChecking | None) -> bool:
     """Tell whether a merge drops a note that it took over from one of its parts.
 
     Each part was compared with its own baseline. The merge's `comparison` replaces those
-    comparisons, unless it is None because the merge has no baseline.
+    comparisons, unless it is None because the merge has no baseline or lacks a part.
     """
     if note.kind in _NOTES_ABOUT_ONE_PART_ONLY:
         return True

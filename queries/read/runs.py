@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from cudasan_batch.queries.store import journal
 from cudasan_batch.queries.store.conversion import from_plain
 from cudasan_batch.queries.store.errors import StoreError
 from cudasan_batch.queries.store.files import Directory
-from cudasan_batch.queries.store.layout import LOGS, TABLES
+from cudasan_batch.queries.store.layout import LOGS, TABLES, Row
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import ROW_TYPES, FindingRow, ResultRow, TestId, Verdict
 
@@ -169,10 +170,20 @@ class RunRows:
         return self._reader.values("SELECT test_key FROM results")
 
     def batches(self, table: str) -> Iterator[list[Any]]:
+        for rows in self._plain_batches(table):
+            yield [from_plain(ROW_TYPES[table], row) for row in rows]
+
+    def _plain_batches(self, table: str) -> Iterator[list[Row]]:
+        stored = self._store.catalog.runs[self._run_id]
+        if table == "launch_lists" and not stored.files:
+            # The views lack these rows until the run is published, and a killed run never is.
+            entries = journal.read_run(stored.directory, launches=True)
+            yield from (entry[table] for entry in entries if table in entry)
+            return
         cursor = self._reader.connection.execute(f"FROM {table}")
         columns = [column[0] for column in cursor.description]
         while rows := cursor.fetchmany(_ROWS_AT_ONCE):
-            yield [from_plain(ROW_TYPES[table], dict(zip(columns, r, strict=True))) for r in rows]
+            yield [dict(zip(columns, row, strict=True)) for row in rows]
 
     def logs(self) -> Iterator[tuple[str, bytes]]:
         """Yield the name and the content of each log that has not been pruned."""

@@ -10,9 +10,10 @@ from cudasan_batch.orchestrator.plan.pacing import Pacing
 from cudasan_batch.orchestrator.runs.stopping import Stop
 from cudasan_batch.orchestrator.settings.suite_choice import Shard
 from cudasan_batch.queries import connect
+from cudasan_batch.queries.store.writer import RunWriter
 from standins.bench import CLEAN, OVERRUN, RACE
 from standins.commands import command, command_on
-from standins.launches import launch
+from standins.launches import covered, launch
 from standins.nights import begin, finish, night, result
 from standins.repository import Repository
 from standins.suites import ctest_directory
@@ -329,3 +330,25 @@ def test_an_old_time_out_in_one_job_excuses_no_new_failure_in_another(tmp_path):
         finish(writer)
     merge(tmp_path, tmp_path / "one", "--fail-on=new", code=0)
     merge(tmp_path, tmp_path / "one", tmp_path / "two", "--fail-on=new", code=3)
+
+
+def test_a_merge_has_the_launches_of_a_part_that_was_killed(bench):
+    repo = Repository(bench)
+    repo.commit({"A.T": [launch("_ZN3zoo14write_past_endIiLi1EEEvPT_i"), OVERRUN]})
+    covered(bench, "suite", coverage=False)
+    commit = repo.commit({"A.T": launch("another")})
+    with patch.object(RunWriter, "publish", side_effect=SystemExit), pytest.raises(SystemExit):
+        covered(bench, "suite", coverage=False)
+    command(bench.store, "merge", bench.store, f"--commit={commit}", code=3)
+    assert last_merge(bench.store, "function", "launches") == [("another",)]
+    assert repo.defects() == {"invalid-access": "open"}
+
+
+def test_a_merge_does_not_take_the_tests_of_an_unfinished_part_for_lost_ones(tmp_path):
+    night(tmp_path, {"memcheck1": "clean", "memcheck2": "clean"}, git_commit="c0")
+    shard(tmp_path, 1)
+    place = {"shard": "2/2", "filter": "--shard 2/2", "tools": ["memcheck"]}
+    begin(tmp_path, **place, git_commit="c1", listing="tests", content="A").close()
+    summary = merge(tmp_path, code=3)
+    assert "has not finished" in summary
+    assert "lost" not in summary
