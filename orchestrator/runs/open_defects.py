@@ -12,7 +12,7 @@ from pathlib import Path
 
 from cudasan_batch.orchestrator.plan.work import SuiteKey, Work
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
-from cudasan_batch.queries.history.branches import base_runs
+from cudasan_batch.queries.history.branches import base_runs, earlier_in_history
 from cudasan_batch.queries.history.changes import tests_with_open_kernels
 from cudasan_batch.queries.store.layout import key_of
 from cudasan_batch.queries.store.reader import Store
@@ -31,8 +31,12 @@ class OpenDefects:
 def _open_defects(path: Path, run: RunRow) -> OpenDefects:
     # The sweep's own thread opens the store too, and warns of what is damaged.
     store = Store(path, lambda _: None, refresh=False)
-    history = base_runs(store, run, retries=True)
-    histories = [history]
+    base = base_runs(store, run, retries=True)
+    histories = [base]
+    # The view `defects` follows these runs. They differ from the base after a force push.
+    earlier = earlier_in_history(store, run)
+    if earlier and earlier != base:
+        histories.append(earlier)
     if run.baseline and store.has_run(run.baseline):
         histories.append([store.run(run.baseline)])
     found = OpenDefects()

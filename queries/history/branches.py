@@ -133,15 +133,32 @@ def _main_histories(runs: Sequence[RunRow]) -> MainHistories:
     return {branch: _in_commit_order(by_branch[branch]) for branch in ranked}
 
 
-def histories(store: Store) -> list[list[RunRow]]:
+def histories(runs: Sequence[RunRow]) -> list[list[RunRow]]:
     """Return a history for each label and main branch.
 
     All runs of a label that has no run of a main branch are one history.
     """
     by_label: dict[str | None, list[RunRow]] = defaultdict(list)
-    for run in without_merged_parts(store.runs):
+    for run in without_merged_parts(runs):
         by_label[run.label].append(run)
-    return [each for runs in by_label.values() for each in _main_histories(runs).values() or [runs]]
+    return [
+        history
+        for with_label in by_label.values()
+        for history in _main_histories(with_label).values() or [with_label]
+    ]
+
+
+def earlier_in_history(store: Store, run: RunRow) -> list[RunRow]:
+    """Return the runs before this one in its history. A run of a feature branch may be in none.
+
+    Unlike `base_runs`, these include the runs of commits that a force push has dropped.
+    """
+    earlier = [each for each in store.runs if each.run_id < run.run_id]
+    for history in histories([*earlier, run]):
+        ids = [each.run_id for each in history]
+        if run.run_id in ids:
+            return history[: ids.index(run.run_id)]
+    return []
 
 
 def other_jobs(store: Store, run: RunRow) -> list[RunRow]:

@@ -133,15 +133,18 @@ class OpenTest:
 #: A leak or an API error has no kernel, so no launch bears on it.
 _OPEN_IN_A_KERNEL = """
 SELECT suite, tool, test_key,
-       bool_or(of_one_test AND (history > 0 OR quiet > 0 OR greatest(listed, last) >= $last_full))
+       bool_or(of_one_test AND (quiet > 0 OR greatest(listed, last) >= $last_full[history + 1]))
 FROM known WHERE unfixed AND NOT suppressed AND launch IS NOT NULL GROUP BY ALL"""
 
 
+def _last_full_run(history: Sequence[RunRow]) -> int:
+    return max((position for position, run in enumerate(history) if not run.filter), default=0)
+
+
 def tests_with_open_kernels(store: Store, histories: Sequence[Sequence[RunRow]]) -> list[OpenTest]:
-    """Return the tests with an open defect in a kernel. The first history is the run's own."""
-    full_runs = (position for position, run in enumerate(histories[0]) if not run.filter)
+    """Return the tests that have an open defect in a kernel, in any of these histories."""
     states = states_after(store, histories)
-    rows = states.ask(_OPEN_IN_A_KERNEL, last_full=max(full_runs, default=0))
+    rows = states.ask(_OPEN_IN_A_KERNEL, last_full=list(map(_last_full_run, histories)))
     return [OpenTest(*row) for row in rows]
 
 
@@ -200,7 +203,7 @@ class DefectRow:
 
 def defect_rows(store: Store, save: bool = True) -> list[DefectRow]:
     """Return the rows of the view `defects`. With `save`, checkpoints may be written."""
-    all_histories = histories(store)
+    all_histories = histories(store.runs)
     runs = [
         {
             "history": number,

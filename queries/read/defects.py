@@ -318,7 +318,7 @@ def defect_detail(store: Store, prefix: str) -> Defect:
     all_findings = store.only(list(store.catalog.runs), ["findings"])
     fingerprint = _whole_fingerprint(all_findings, prefix)
     on_any_branch = _test_keys_by_run(all_findings, fingerprint)
-    main_runs = {run.run_id for history in histories(store) for run in history}
+    main_runs = {run.run_id for history in histories(store.runs) for run in history}
     on_main = {run_id: keys for run_id, keys in on_any_branch.items() if run_id in main_runs}
     test_keys = on_main or on_any_branch
 
@@ -350,7 +350,7 @@ def defect_detail(store: Store, prefix: str) -> Defect:
 
 def history_of(store: Store, defect: Defect) -> Sequence[RunRow]:
     """Return the runs of the main branch that last showed the defect, or none."""
-    for history in histories(store):
+    for history in histories(store.runs):
         if any(run.run_id == defect.last_run for run in history):
             return history
     return ()

@@ -19,7 +19,7 @@ from .baseline import Baseline
 
 def _outside_histories(store: Store) -> list[list[RunRow]]:
     """Return each label's runs that are in no history, such as those of pull requests."""
-    in_history = {run.run_id for history in histories(store) for run in history}
+    in_history = {run.run_id for history in histories(store.runs) for run in history}
     by_label = defaultdict(list)
     for run in without_merged_parts(store.runs):
         if run.run_id not in in_history:
@@ -31,7 +31,7 @@ def latest_runs(store: Store, keep: int) -> set[str]:
     """Return the latest `keep` runs of each label and main branch, and of its other branches."""
     if not keep:
         return set()
-    series = [*histories(store), *_outside_histories(store)]
+    series = [*histories(store.runs), *_outside_histories(store)]
     latest = {run.run_id for runs in series for run in runs[-keep:]}
     # A damaged run is in no history, and may be readable again once its files are restored.
     newest = sorted([*store.catalog.runs, *store.damaged])[-keep:]
@@ -69,7 +69,7 @@ def _last_sightings(store: Store, runs: Sequence[RunRow]) -> set[str]:
 
 def _baselines(store: Store, latest: set[str]) -> Iterator[list[RunRow]]:
     """Yield what the next run of each main branch is compared with, and of each spared branch."""
-    for history in histories(store):
+    for history in histories(store.runs):
         yield history
         # Only a finished run makes a defect known, so the last of those to show it is needed too.
         yield [run for run in history if run.status == "finished"]

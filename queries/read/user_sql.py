@@ -34,7 +34,7 @@ def open_views(store: Store, sandbox: bool = False) -> duckdb.DuckDBPyConnection
         for row in defect_rows(store, save=False)
     ]
     add_table(connection, "defects", _PublishedDefect, defects)
-    main_runs = [run.run_id for history in histories(store) for run in history]
+    main_runs = [run.run_id for history in histories(store.runs) for run in history]
     connection.execute(_MAIN_RUNS, {"ids": main_runs})
     return connection
 

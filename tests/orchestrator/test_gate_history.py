@@ -199,6 +199,15 @@ def test_a_test_that_stops_launching_the_kernel_fixes_nothing_without_coverage(r
     assert "but 1 earlier defect was not shown to be fixed" in repo.summary().splitlines()[0]
 
 
+def test_a_force_push_to_a_test_that_stops_launching_the_kernel_fixes_nothing(repo):
+    start = repo.commit()
+    for steps in ([launch(ZOO), OVERRUN], [launch("another")]):
+        repo.git("reset", "-q", "--hard", start)
+        repo.commit({"A.T": steps})
+        covered(repo.bench, "suite", coverage=False)
+    assert repo.defects() == {"invalid-access": "open"}
+
+
 def test_the_defect_of_a_renamed_test_is_fixed_without_coverage(repo):
     for cases in ({"A.Old": [launch(ZOO), OVERRUN]}, {"A.New": launch(ZOO)}):
         repo.commit(cases)

@@ -32,7 +32,7 @@ def path(written, tmp_path):
 
 def both_ways(path):
     store = Store(path, pytest.fail)
-    (runs,) = histories(store)
+    (runs,) = histories(store.runs)
     one_by_one = DefectStates(store)
     for run in runs:
         one_by_one.add([run])
