@@ -137,14 +137,14 @@ def test_a_local_worker_that_cannot_start_ends_the_run_with_its_cause(bench):
     ids=["local", "local and frozen", "ray"],
 )
 def test_a_killed_driver_takes_its_workers_and_its_tests_with_it(bench, engine, step):
-    # Ray's agents would otherwise try for a minute to tell the dead head that their node has died.
-    bench.env["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"
     suite = bench.gtest({"A.T": [CLEAN, f"sh {step}", "hang"]})
     with bench.start("submit", suite, "--engine", engine, start_new_session=True) as driver:
         wait_until((bench.path / "began").exists)
         homes = {each.info["environ"].get("RAY_TMPDIR") for each in bench.processes()} - {None}
         psutil.Process(driver.pid).kill()
-    wait_until(lambda: not bench.processes())
+    # Ray's agents end only after they have tried for a minute to reach the dead head.
+    agents = {"ray::DashboardAgent", "ray::RuntimeEnvAgent"}
+    wait_until(lambda: all(agents & set(each.info["cmdline"]) for each in bench.processes()))
     assert len(homes) == (engine == "ray")
     for home in homes:
         shutil.rmtree(home, ignore_errors=True)  # Another test's driver may have done so.
