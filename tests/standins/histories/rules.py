@@ -212,16 +212,28 @@ def _must_be_known(defect, earlier_runs, run):
 def _untold_losses(earlier_runs, run):
     """Return the checks that the run lacks, that the main branch had, and that none has told of."""
     accepted = _must_count(earlier_runs, run)
+    # A partial run may be spared what an earlier run of the same part has told.
+    heard = [
+        each
+        for each in _may_count(earlier_runs, run)
+        if each in accepted or (run.flags.is_partial and _is_of_the_same_part(each, run))
+    ]
     return [
-        check for check, is_made in run.checks.items() if not is_made and _is_owed(check, accepted)
+        check for check, is_made in run.checks.items() if not is_made and _is_owed(check, heard)
     ]
 
 
-def _is_owed(check, accepted):
+def _is_of_the_same_part(earlier, run):
+    return earlier.complete and earlier.flags.selection == run.flags.selection
+
+
+def _is_owed(check, heard):
     owed = False
-    for each in accepted:
+    for each in heard:
         is_made = each.checks.get(check)
-        if is_made:
+        if not each.whole:
+            owed = owed and not (is_made is False and each.tells_of(check))
+        elif is_made:
             owed = True
         elif is_made is None:
             # A test that was gone for a time, or a run that recorded no launches, starts afresh.
