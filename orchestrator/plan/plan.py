@@ -8,7 +8,6 @@ from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings, Treat
 from cudasan_batch.orchestrator.settings.schema import Suite
 from cudasan_batch.queries.store.records import TestId
 from cudasan_batch.workers.frameworks.capabilities import Trait
-from cudasan_batch.workers.frameworks.ctest_entries import DISABLED
 from cudasan_batch.workers.frameworks.registry import traits
 from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.errors import NotFound
@@ -237,7 +236,7 @@ class Plan:
         else:
             skip = treatment.skip or test.skip
         if skip:
-            is_disabled_entry = group.entries and skip == DISABLED
+            is_disabled_entry = group.entries and test.is_disabled
             if treatment.skip or is_disabled_entry:
                 self._with_stated_skips.add((group.suite, tool))
             return Observation(Outcome.SKIPPED, reason=skip)

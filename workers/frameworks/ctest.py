@@ -218,6 +218,8 @@ def _group_of(entry: Entry, request: ListRequest, binaries: _TestBinaries) -> Gr
     tests = group.tests
     if entry.skip:
         tests = tuple(replace(test, skip=entry.skip, broken=None) for test in tests)
+    elif entry.is_disabled:
+        tests = tuple(test.as_disabled() for test in tests)
     constraints = entry.constraints
     if binaries.runs_tests_in_parallel(entry):
         constraints = replace(constraints, serial=False)

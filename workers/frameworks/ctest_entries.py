@@ -14,9 +14,6 @@ from .base import LISTING_THREADS, ListRequest, listing_failed
 from .command import COMMAND
 from .ctest_wrappers import Detect, Unwrapper, without_sanitizer
 
-#: The reason for skipping an entry that has the property DISABLED.
-DISABLED = "disabled"
-
 #: RAPIDS has a fixture that describes one node's GPUs, for CTest to share them out.
 _RESOURCE_SPEC_FIXTURE = "resource_spec"
 _RESOURCE_SPEC_ENTRY = "generate_resource_spec"
@@ -40,8 +37,9 @@ class Entry:
     name: str
     program: Program
     labels: tuple[str, ...]
-    #: Why it is not meant to run.
-    skip: str | None
+    is_disabled: bool
+    #: Why the sweep has no use for it.
+    skip: str | None = None
     timeout: float | None
     constraints: Constraints
     #: Whether its properties change the environment.
@@ -102,7 +100,7 @@ def _entry_from(test: _Json, request: ListRequest, detect: Detect) -> Entry:
         name=test["name"],
         program=program,
         labels=tuple(properties.get("LABELS", ())),
-        skip=DISABLED if properties.get("DISABLED") else None,
+        is_disabled=bool(properties.get("DISABLED")),
         timeout=properties.get("TIMEOUT") or None,
         constraints=constraints,
         has_variables=program.env != suite.env,

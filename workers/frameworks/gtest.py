@@ -87,9 +87,8 @@ class GoogleTest(Framework):
         return binary_holds(argv[0], *_SIGNATURES)
 
     def list_tests(self, program: Program, capture: Capture) -> list[Test]:
-        def skip_reason(name: str) -> str | None:
-            is_disabled = _DISABLED.search(name) and _RUN_DISABLED not in program.argv
-            return "disabled" if is_disabled else None
+        def is_disabled(name: str) -> bool:
+            return bool(_DISABLED.search(name)) and _RUN_DISABLED not in program.argv
 
         plain = _without_hiding(program)
         names = _list_names(plain, capture)
@@ -98,9 +97,9 @@ class GoogleTest(Framework):
         if has_filter and any(_SPECIAL.search(name) for name in names):
             # A wildcard in our filter also picks the tests that the suite's filter leaves out.
             all_names = _list_names(plain.with_arguments(f"{_FILTER}*"), capture)
-        tests = numbered([Test(name, skip=skip_reason(name)) for name in names])
-        runnable = [name for name in all_names if not skip_reason(name)]
-        return _with_occurrences(tests, runnable)
+        tests = [Test(name).as_disabled() if is_disabled(name) else Test(name) for name in names]
+        runnable = [name for name in all_names if not is_disabled(name)]
+        return _with_occurrences(numbered(tests), runnable)
 
     def select(self, program: Program, tests: Sequence[Test], scratch: Path) -> Program:
         plain = _without_hiding(program)

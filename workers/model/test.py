@@ -40,6 +40,8 @@ class Test:
     among: int = 1
     #: Whether it was marked to skip where it was listed. It still runs, since a GPU may differ.
     has_skip_mark: bool = False
+    #: Whether it is skipped because its project has disabled it.
+    is_disabled: bool = False
 
     @property
     def own_name(self) -> str:
@@ -56,8 +58,12 @@ class Test:
             self.occurrence,
             self.among,
             self.has_skip_mark,
+            self.is_disabled,
         )
         return Test, fields
+
+    def as_disabled(self) -> "Test":
+        return replace(self, skip="disabled", broken=None, is_disabled=True)
 
 
 def numbered(tests: Sequence[Test]) -> list[Test]:
