@@ -379,7 +379,11 @@ def may_be_fixed(defect, runs):
     """
     speakers = [run for run in runs if run.on_main] or runs
     sightings = [index for index, run in enumerate(runs) if defect in run.shown]
-    return any(
-        run in speakers and run.can_show(defect) and (defect not in run.planted or run.quiet)
-        for run in runs[min(sightings, default=0) + 1 :]
-    )
+    later = [run for run in runs[min(sightings, default=0) + 1 :] if run in speakers]
+    if any(run.can_show(defect) and (defect not in run.planted or run.quiet) for run in later):
+        return True
+    # A leak is printed at exit, so a run that is cut short knows only its suite, and not its test.
+    is_placed = any(defect in run.shown and run.complete for run in speakers)
+    if DEFECTS[defect] != "leak" or is_placed:
+        return False
+    return any(run.has(defect, Trait.DELETED) for run in later)
