@@ -19,6 +19,7 @@ OUT_OF_MEMORY_WORDS = re.compile(
 _TOO_LITTLE_MEMORY = re.compile(
     r"out.?of.?memory|\bOOM\b|(?:not enough|insufficient) (?:(?!shared)\w+ ){0,2}memory", re.I
 )
+_DIED_OF_A_SIGNAL = "the process died of a signal"
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def judge_exit(
     number = fatal_signal(session, status)
     if number is not None:
         cause = signal.strsignal(number) if 0 < number < signal.SIGRTMIN else None
-        return Outcome.CRASHED, f"the process died: {cause or 'of a signal'}"
+        return Outcome.CRASHED, f"the process died: {cause}" if cause else _DIED_OF_A_SIGNAL
     if in_test:
         return Outcome.CRASHED, f"the process exited with status {status} in mid-test"
     if not session.tests:
@@ -89,4 +90,4 @@ def crash_before_kill(session: Session, ending: Ending, test: str | None) -> str
         crashed = died and ending is Ending.PREEMPTED
     if not crashed:
         return None
-    return "the process died of a signal" if died else "the process exited in mid-test"
+    return _DIED_OF_A_SIGNAL if died else "the process exited in mid-test"
