@@ -1,7 +1,8 @@
 """Sweeps under seeded random faults, until 300 have struck. It needs no GPU.
 
 With `--engine ray`, the sweeps run on three hosts made of namespaces. The two with a GPU lack the
-suite, so it is sent to them. With `--engine local`, they run on two GPUs of this machine.
+suite, so it is sent to them. With `--engine local`, they run on two GPUs of this machine. The
+suite is GoogleTest's, unless `--pytest` puts the same tests in long-lived pytest processes.
 
 Every sweep must end, after `resume` where needed, with exactly the rows of an undisturbed one. Only
 a test that was killed before it could skip differs, since a skip does not make up for a crash.
@@ -16,13 +17,16 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGSTOP
 
 from common import scratch_bench
 
+from cudasan_batch.workers.frameworks.base import OPEN_ENDED
 from standins.bench import COMMAND, wait_until
 from standins.hosts import HEAD, running_hosts, why_no_namespaces
 from standins.mixed_suite import contents, mixed_suite, with_library
+from standins.suites import scripted_pytest
 
 #: How often each fault is drawn, relative to the others.
 FAULTS = {
@@ -39,6 +43,7 @@ FAULTS = {
 
 #: These match the start of a command line.
 BATCH = r"[^\0]*/bin/suite\0.*:.*:"
+PYTEST = r"[^\0]*\0-m\0pytest\0.*--cudasan-select=(?P<scratch>[^\0]*)/"
 WORKER = r"ray::GpuActor|.*\.local_worker\0"
 DRIVER = r".*-m\0cudasan_batch\0"
 RAY = r"ray::|[^\0]*/raylet\0"
@@ -46,6 +51,17 @@ RAY = r"ray::|[^\0]*/raylet\0"
 
 def matching(pattern, processes):
     return [pid for pid, command in processes.items() if re.match(pattern, command)]
+
+
+def batches(processes):
+    """Return the programs of several tests. A test that is killed twice has rightly crashed."""
+
+    def is_long_lived(command):
+        found = re.match(PYTEST, command)
+        return found and Path(found["scratch"], OPEN_ENDED).exists()
+
+    long_lived = [pid for pid, command in processes.items() if is_long_lived(command)]
+    return matching(BATCH, processes) + long_lived
 
 
 class Cluster:
@@ -104,8 +120,6 @@ class Soak:
         self.log = bench.state / "drivers.log"
         self.calm_until = 0
         self.struck = Counter()
-        #: The tests of the batches whose program was killed in the latest sweep.
-        self.in_killed_batches = set()
 
     def start(self, *arguments):
         with open(self.log, "a") as log:
@@ -116,14 +130,12 @@ class Soak:
         site = self.site
         host = self.rng.choice(site.nodes)
         processes = host.processes()
-        # A test that is killed on both of its tries has rightly crashed, so only batches are hit.
-        victims = matching(BATCH if fault == "test program" else WORKER, processes)
+        victims = batches(processes) if fault == "test program" else matching(WORKER, processes)
         if not victims:
             return False
         victim = self.rng.choice(victims)
         if fault == "test program":
             host.signal([victim], SIGKILL)
-            self.in_killed_batches.update(re.findall(r"S\d+\.T\d+", processes[victim]))
             return True
         # A test that loses its worker four times in a row is rightly blamed for that.
         if time.monotonic() < self.calm_until:
@@ -154,7 +166,6 @@ class Soak:
         return True
 
     def sweep(self, faults):
-        self.in_killed_batches.clear()
         self.site.start_nodes()
         self.start("submit", "--procs-per-gpu", 2)
         while self.driver.poll() is None:
@@ -169,8 +180,8 @@ class Soak:
 
     def with_killed_skips(self, results):
         """An undisturbed sweep's results, as the latest sweep must have them."""
-        reasons = dict(self.bench.latest("test, reason", "results"))
-        killed = {t for t in self.in_killed_batches if reasons.get(t) == "the process died: Killed"}
+        reasons = self.bench.latest("test, coalesce(reason, '')", "results")
+        killed = {test for test, reason in reasons if reason.startswith("the process died")}
         return [
             (tool, suite, test, "crashed", "unchecked")
             if outcome == "skipped" and test in killed
@@ -190,6 +201,13 @@ def running_site(bench, engine):
         yield Cluster(hosts)
 
 
+def as_pytest(bench, cases):
+    """Write the cases as files of ten tests, and return the settings."""
+    names = (f"tests/test_{n // 10}.py::test_{n}" for n in range(len(cases)))
+    scripted_pytest(bench, dict(zip(names, cases.values(), strict=True)))
+    return "[[suite]]\npath = '../tests'\n"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=FAULTS, default="ray")
@@ -197,12 +215,19 @@ def main():
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--tests", type=int, default=600, help="in each sweep")
     parser.add_argument("--node-timeout", type=float, default=4, help="more on a busy machine")
+    parser.add_argument("--pytest", action="store_true", help="needs --engine local")
     options = parser.parse_args()
+    if options.pytest and options.engine != "local":
+        parser.error("--pytest needs --engine local")
     with scratch_bench(standins=True) as bench:
         bench.env["STANDIN_GPUS"] = "2"
-        suite = with_library(bench, mixed_suite(options.tests, 150, every=60))
+        cases = mixed_suite(options.tests, 150, every=60)
+        if options.pytest:
+            suite = as_pytest(bench, cases)
+        else:
+            suite = with_library(bench, cases)
+            (bench.path / "project/data/large").write_bytes(random.randbytes(10 * 2**20))
         bench.write("project/cudasan.toml", f"node_timeout = {options.node_timeout}\n{suite}")
-        (bench.path / "project/data/large").write_bytes(random.randbytes(10 * 2**20))
         with running_site(bench, options.engine) as site:
             soak = Soak(bench, site, options)
             results, findings = soak.sweep(faults=0)

@@ -122,7 +122,7 @@ def with_driver(bench, directory, more=""):
 
 
 _STEPS_IN_PYTHON = """
-import subprocess
+import signal, subprocess
 
 def follow(steps):
     for step in steps:
@@ -133,6 +133,10 @@ def follow(steps):
             time.sleep(int(rest) / 1000)
         elif verb == "skip":
             pytest.skip()
+        elif verb == "fail":
+            pytest.fail()
+        elif verb == "segv":
+            os.kill(os.getpid(), signal.SIGSEGV)
         else:
             assert not subprocess.call(["sh", "-c", rest], stdout=int(os.environ["STANDIN_FD"]))
 """
