@@ -68,6 +68,8 @@ class Result:
     expected: Sequence[str]
     #: Whether it failed with its pool allocators off, and passed with them on.
     needs_pools: bool
+    #: Whether it failed or crashed without the tests before it, and passed after them.
+    needs_earlier_tests: bool
 
     @property
     def ended_early(self) -> bool:
@@ -86,6 +88,11 @@ class Result:
 
 def _failed_without_fault(attempt: Attempt) -> bool:
     return attempt.observed.outcome is Outcome.FAILED and not attempt.observed.fault
+
+
+def _failed_out_of_order(attempt: Attempt) -> bool:
+    failed = attempt.observed.outcome in (Outcome.FAILED, Outcome.CRASHED)
+    return failed and Condition.IN_ORDER not in attempt.process.conditions
 
 
 def _is_conclusive(verdict: Verdict, *, complete: bool, ended_early: bool) -> bool:
@@ -274,6 +281,7 @@ def settle(
     At least one attempt must have `counts` set. `suspected` says that the test's batch had a
     finding that could not be attributed, and that may be this test's.
     """
+    failed_out_of_order = any(map(_failed_out_of_order, attempts))
     attempts = _deciding_attempts(attempts)
     chosen = _representative(attempts)
     observed = chosen.observed
@@ -304,6 +312,7 @@ def settle(
 
     passed = observed.outcome is Outcome.PASSED and not observed.fault
     needs_pools = passed and Condition.POOLS_KEPT in chosen.process.conditions
+    passed_in_order = passed and Condition.IN_ORDER in chosen.process.conditions
     doubt = _doubt(chosen, needs_pools=needs_pools, suspected=suspected)
     why_incomplete = why_unchecked or unexpected_fault or doubt
 
@@ -322,6 +331,7 @@ def settle(
         findings=unexpected,
         expected=sorted(expected),
         needs_pools=needs_pools,
+        needs_earlier_tests=passed_in_order and failed_out_of_order and not disagreement,
     )
 
 

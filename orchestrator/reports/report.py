@@ -151,6 +151,7 @@ class Report:
             *sentences.still_open(self.unseen_defects),
             *sentences.excused(self.to_look_at["excused"]),
             *sentences.flaky(self.to_look_at["flaky"]),
+            *sentences.needed_earlier_tests(self.run),
         ]
 
     @property

@@ -46,6 +46,14 @@ def flaky(results: Sequence[ResultRow]) -> Iterator[str]:
         yield f"{_were(len(tests), 'test')} flaky ({listed(tests, EXAMPLES_SHOWN)})"
 
 
+def needed_earlier_tests(run: RunRow) -> Iterator[str]:
+    notes = (note for note in run.remarks or () if note.kind == NoteKind.NEEDED_EARLIER_TESTS)
+    tests = sorted({test for note in notes for test in note.names})
+    if tests:
+        examples = listed(tests, EXAMPLES_SHOWN)
+        yield f"{count(len(tests), 'test')} passed only after the earlier tests ({examples})"
+
+
 def excused(results: Sequence[ResultRow]) -> Iterator[str]:
     tests = _test_names(results)
     if tests:

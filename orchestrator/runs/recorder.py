@@ -41,6 +41,7 @@ _NOTES_ON_RESULTS = (
     NoteKind.UNRECOGNISED_LIBRARY,
     NoteKind.FILTERS_DROPPED,
     *_NOTES_ON_SUITES.values(),
+    NoteKind.NEEDED_EARLIER_TESTS,
 )
 
 
@@ -59,7 +60,9 @@ class _ResultNotes:
     def _add(self, kind: NoteKind, *names: str) -> None:
         self._names.setdefault(kind, set()).update(names)
 
-    def add(self, work: Work, result: Result) -> None:
+    def add(self, work: Work, test: str, result: Result) -> None:
+        if result.needs_earlier_tests:
+            self._add(NoteKind.NEEDED_EARLIER_TESTS, test)
         if result.needs_pools:
             self._add(NoteKind.POOLS_NEEDED)
         for doubt in result.attempt.observed.doubts:
@@ -258,7 +261,7 @@ class Recorder:
         has_findings = facts.findings or id in self._printed
         findings = list(self._findings_of(work, test, facts)) if has_findings else ()
         result = settle(test, attempts, findings, work.checks.expected, suspected=facts.suspected)
-        self._notes.add(work, result)
+        self._notes.add(work, test, result)
         row = result_row(work.tool, work.suite, test, result)
         row.tries = tries_of(attempts)
         row.skip_accepted = work.skip_accepted

@@ -51,6 +51,16 @@ def test_tests_that_need_an_earlier_one_are_checked_however_they_are_split(bench
     }
 
 
+def test_a_pass_names_a_test_that_crashed_until_it_ran_after_the_earlier_ones(bench):
+    twice = "sh mkdir first || mkdir second || exit 0; kill -SEGV $PPID"
+    cases = {"A.Prepares": [CLEAN, "prepare"], "A.Crashes": [CLEAN, twice]}
+    suite = bench.gtest(cases | {"A.Skips": ["skip-unprepared", CLEAN]})
+    summary, _ = command_on(bench, "submit", suite, "--procs-per-gpu", 3)
+    assert summary.splitlines()[0] == (
+        "Passed under memcheck, but 1 test passed only after the earlier tests (A.Crashes)"
+    )
+
+
 def test_the_confirming_run_has_the_tests_that_come_before(bench):
     cases = {"A.Prepares": [CLEAN, "prepare"], "A.Overruns": ["fail-unprepared", OVERRUN]}
     swept = sweep(bench, bench.gtest(cases))

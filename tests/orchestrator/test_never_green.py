@@ -13,6 +13,7 @@ import junitparser
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.schedule import batching
+from cudasan_batch.workers.model.note import NoteKind
 from standins.bench import CLEAN
 from standins.commands import command
 from standins.in_process import resume, sweep
@@ -152,6 +153,9 @@ def trusted_parts(swept):
 def check_nothing_printed_is_lost(swept, cases):
     assert swept.results.keys() == cases.keys() or swept.code == 130
     stored = "".join(row.raw for row in swept.findings)
+    notes = (note for note in swept.run.remarks if note.kind == NoteKind.NEEDED_EARLIER_TESTS)
+    named = {test for note in notes for test in note.names}
+    named |= {row.test for row in swept.rows if row.flaky}
     for test, part in trusted_parts(swept):
         assert all(each in stored for each in re.findall(r"===== .*\b(k\d+x\d)\b", part))
         result = swept.results[test]
@@ -160,12 +164,13 @@ def check_nothing_printed_is_lost(swept, cases):
         if "didn't terminate" in part and not re.search(
             r"Invalid __|\] .* ms\)|## (passed|failed|skipped)", part
         ):
-            assert not result.checked or result.flaky, test
+            assert not result.checked or test in named, test
     for log in logs_of(swept):
         failure = r'\[  FAILED  \] (.*) \(\d+ ms\)|##cudasan## failed "(.*)"'
         first = re.search(f"Invalid __|Returning 700|{failure}", log)
         if first and (result := swept.results.get(first[1] or first[2])):
-            assert not result.checked or result.flaky or result.outcome == "failed", result.test
+            is_told = result.test in named or result.outcome == "failed"
+            assert not result.checked or is_told, result.test
     done = [each.done for each in swept.of(events.Progress)]
     assert done == sorted(done)
 

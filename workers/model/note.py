@@ -75,6 +75,7 @@ class NoteKind(StrEnum):
     KERNELS_OVER_BUDGET = "kernels-over-budget"
 
     # How the run went.
+    NEEDED_EARLIER_TESTS = "needed-earlier-tests"
     GPU_INCIDENT = "gpu-incident"
     MERGED = "merged"
     EARLIER_TRIES = "earlier-tries"
@@ -218,6 +219,10 @@ _REMARKS: dict[str, str] = {
     NoteKind.KERNELS_OVER_BUDGET: (
         "Some kernels may be unchecked: the budget did not get through {subject} of {tests} chosen"
         " to launch every kernel."
+    ),
+    NoteKind.NEEDED_EARLIER_TESTS: (
+        "Some tests failed or crashed by themselves, and passed after the tests before them. They"
+        " depend on those, or are flaky: {names}."
     ),
     NoteKind.GPU_INCIDENT: "{detail}",
     NoteKind.MERGED: "Merged from {names}.",
