@@ -175,7 +175,7 @@ def check_nothing_printed_is_lost(swept, cases):
     assert done == sorted(done)
 
 
-def check_what_was_planted(swept, tool, planted, leaks_checked):
+def check_what_was_planted(swept, tool, planted, leaks_checked, in_pytest):
     """What a test does every time must show, up to the first thing that ends its checks."""
     barriers = {
         *ENDS_ITS_PROCESS,
@@ -185,7 +185,9 @@ def check_what_was_planted(swept, tool, planted, leaks_checked):
     for test, result in swept.results.items():
         own = [each for each in planted if each.test == test]
         for position, each in enumerate(own):
-            if any(earlier.kind in barriers for earlier in own[:position]):
+            earlier_kinds = {earlier.kind for earlier in own[:position]}
+            # A failure ends a test of pytest, and not one of GoogleTest.
+            if earlier_kinds & barriers or (in_pytest and "fail" in earlier_kinds):
                 break
             if each.once:
                 continue
@@ -238,7 +240,7 @@ def test_nothing_is_lost_and_green_means_checked(bench, seed, monkeypatch):
         swept = resume(bench, stop_at(rng) if rng.random() < 0.3 else None)
         assert before <= {row.fingerprint for row in swept.findings}
     check_nothing_printed_is_lost(swept, cases)
-    check_what_was_planted(swept, tool, planted, tool == "memcheck" and checks_leaks)
+    check_what_was_planted(swept, tool, planted, tool == "memcheck" and checks_leaks, in_pytest)
     check_reports(bench, swept.code)
     if swept.code == 0:
         assert all(row.checked and (row.faulted or row.outcome != "failed") for row in swept.rows)
