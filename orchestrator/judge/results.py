@@ -90,9 +90,13 @@ def _failed_without_fault(attempt: Attempt) -> bool:
     return attempt.observed.outcome is Outcome.FAILED and not attempt.observed.fault
 
 
-def _failed_out_of_order(attempt: Attempt) -> bool:
-    failed = attempt.observed.outcome in (Outcome.FAILED, Outcome.CRASHED)
-    return failed and Condition.IN_ORDER not in attempt.process.conditions
+def _failed_out_of_order(attempts: Sequence[Attempt]) -> bool:
+    """Tell whether a test failed or crashed in a try that lacked the tests before it."""
+    return any(
+        attempt.observed.outcome in (Outcome.FAILED, Outcome.CRASHED)
+        for attempt in attempts
+        if Condition.IN_ORDER not in attempt.process.conditions
+    )
 
 
 def _is_conclusive(verdict: Verdict, *, complete: bool, ended_early: bool) -> bool:
@@ -281,7 +285,7 @@ def settle(
     At least one attempt must have `counts` set. `suspected` says that the test's batch had a
     finding that could not be attributed, and that may be this test's.
     """
-    failed_out_of_order = any(map(_failed_out_of_order, attempts))
+    all_attempts = attempts
     attempts = _deciding_attempts(attempts)
     chosen = _representative(attempts)
     observed = chosen.observed
@@ -313,6 +317,7 @@ def settle(
     passed = observed.outcome is Outcome.PASSED and not observed.fault
     needs_pools = passed and Condition.POOLS_KEPT in chosen.process.conditions
     passed_in_order = passed and Condition.IN_ORDER in chosen.process.conditions
+    needs_earlier_tests = passed_in_order and _failed_out_of_order(all_attempts)
     doubt = _doubt(chosen, needs_pools=needs_pools, suspected=suspected)
     why_incomplete = why_unchecked or unexpected_fault or doubt
 
@@ -331,7 +336,7 @@ def settle(
         findings=unexpected,
         expected=sorted(expected),
         needs_pools=needs_pools,
-        needs_earlier_tests=passed_in_order and failed_out_of_order and not disagreement,
+        needs_earlier_tests=needs_earlier_tests and not disagreement,
     )
 
 

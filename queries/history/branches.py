@@ -153,7 +153,7 @@ def earlier_in_history(store: Store, run: RunRow) -> list[RunRow]:
 
     Unlike `base_runs`, these include the runs of commits that a force push has dropped.
     """
-    earlier = [each for each in store.runs if each.run_id < run.run_id]
+    earlier = [each for each in store.runs if each.label == run.label and each.run_id < run.run_id]
     for history in histories([*earlier, run]):
         ids = [each.run_id for each in history]
         if run.run_id in ids:
