@@ -14,7 +14,7 @@ from cudasan_batch.workers.model.note import Note, NoteKind
 from standins.bench import CLEAN, OVERRUN
 from standins.commands import command, command_on, rows
 from standins.in_process import sweep
-from standins.launches import covered, launch
+from standins.launches import ZOO, covered, launch
 from standins.nights import begin, finding, finish, night, result
 from standins.repository import Repository
 
@@ -184,9 +184,6 @@ def test_neither_a_silencing_rule_nor_kept_pools_fix_a_defect(repo):
         ("not-checked", "a test that showed it ran, but with a rule that silences it"),
         ("not-checked", "a test that showed it ran, but with its pools kept"),
     ]
-
-
-ZOO = "_ZN3zoo14write_past_endIiLi1EEEvPT_i"
 
 
 def test_a_test_that_stops_launching_the_kernel_fixes_nothing_without_coverage(repo):

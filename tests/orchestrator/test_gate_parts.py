@@ -13,7 +13,7 @@ from cudasan_batch.queries import connect
 from cudasan_batch.queries.store.writer import RunWriter
 from standins.bench import CLEAN, OVERRUN, RACE
 from standins.commands import command, command_on
-from standins.launches import covered, launch
+from standins.launches import ZOO, covered, launch
 from standins.nights import begin, finish, night, result
 from standins.repository import Repository
 from standins.suites import ctest_directory
@@ -334,7 +334,7 @@ def test_an_old_time_out_in_one_job_excuses_no_new_failure_in_another(tmp_path):
 
 def test_a_merge_has_the_launches_of_a_part_that_was_killed(bench):
     repo = Repository(bench)
-    repo.commit({"A.T": [launch("_ZN3zoo14write_past_endIiLi1EEEvPT_i"), OVERRUN]})
+    repo.commit({"A.T": [launch(ZOO), OVERRUN]})
     covered(bench, "suite", coverage=False)
     commit = repo.commit({"A.T": launch("another")})
     with patch.object(RunWriter, "publish", side_effect=SystemExit), pytest.raises(SystemExit):

@@ -12,13 +12,12 @@ from cudasan_batch.workers.sanitizer.launches import shape_bits
 from standins.bench import CLEAN, DATA, OVERRUN, RACE
 from standins.commands import command, command_on, rows
 from standins.in_process import resume, sweep
-from standins.launches import covered, launch
+from standins.launches import ZOO, covered, launch
 from standins.logs import prefixed
 
 MORE = DATA / "recordings" / "more"
 API_ERRORS = "@cuda malloc"
 UNINITIALIZED = "@cuda now initcheck.uninit_read"
-ZOO = "_ZN3zoo14write_past_endIiLi1EEEvPT_i"
 
 
 def findings_of(swept):

@@ -2,6 +2,9 @@
 
 from .in_process import sweep
 
+#: The symbol of the kernel that the step `OVERRUN` reports.
+ZOO = "_ZN3zoo14write_past_endIiLi1EEEvPT_i"
+
 
 def symbol(name):
     """Of `void NAME(int*)`."""
