@@ -48,6 +48,9 @@ WORKER = r"ray::GpuActor|.*\.local_worker\0"
 DRIVER = r".*-m\0cudasan_batch\0"
 RAY = r"ray::|[^\0]*/raylet\0"
 
+#: These start the reason of a test whose process was killed. The signal is not always known.
+KILLED = ("the process died: Killed", "the process died of a signal")
+
 
 def matching(pattern, processes):
     return [pid for pid, command in processes.items() if re.match(pattern, command)]
@@ -181,7 +184,7 @@ class Soak:
     def with_killed_skips(self, results):
         """An undisturbed sweep's results, as the latest sweep must have them."""
         reasons = self.bench.latest("test, coalesce(reason, '')", "results")
-        killed = {test for test, reason in reasons if reason.startswith("the process died")}
+        killed = {test for test, reason in reasons if reason.startswith(KILLED)}
         return [
             (tool, suite, test, "crashed", "unchecked")
             if outcome == "skipped" and test in killed
