@@ -28,7 +28,7 @@ def open_views(store: Store, sandbox: bool = False) -> duckdb.DuckDBPyConnection
     """Open all views. With `sandbox`, the connection is shut off from the file system."""
     runs = store.catalog.load(list(store.catalog.runs), TABLES)
     connection = open_sandbox(runs, TABLES) if sandbox else open_trusted(runs, TABLES)
-    connection.execute(sql_file("attempts"))
+    connection.execute(sql_file("attempts") + sql_file("fully_checked"))
     defects = [
         _PublishedDefect(**vars(row), fingerprint_v1=store.former_fingerprints.get(row.fingerprint))
         for row in defect_rows(store, save=False)

@@ -41,6 +41,8 @@ class StoredRun:
     intact: set[str] = field(default_factory=set)
     #: Whether its files must be read through `old_runs`.
     is_old: bool = False
+    #: Whether its files have exactly the columns that this release writes.
+    has_todays_columns: bool = False
 
     def path(self, table: str) -> Path:
         return self.directory / f"{table}.parquet"
@@ -85,6 +87,7 @@ def _read_published(run: Path, columns: set[str]) -> StoredRun:
             if table in FIRST_TABLES or f"{table}.parquet" in manifest["files"]:
                 size, crc = manifest["files"][f"{table}.parquet"]
                 stored.files[table] = size, crc
+        stored.has_todays_columns = manifest.get("columns") == COLUMNS
         columns.update(manifest.get("columns", []))
     except OSError as error:
         raise _DamagedRun(f"{path} cannot be read ({error.strerror})") from None

@@ -30,14 +30,25 @@ def sql_file(name: str, directory: str = "store/views") -> str:
     )
 
 
-def _parquet_scan(table: str, paths: Sequence[str]) -> str:
-    """The schema is stated, or DuckDB would take the first file's and drop later columns."""
-    schema = ", ".join(
+def _schema(table: str) -> str:
+    columns = ", ".join(
         f"'{name}': {{name: '{name}', type: '{sql_type(kind)}', default_value: NULL}}"
         for name, kind in columns_of(ROW_TYPES[table]).items()
     )
-    listed = ", ".join(sql_literal(glob.escape(path)) for path in paths)
-    return f"read_parquet([{listed}], schema = MAP {{{schema}}}, hive_partitioning = false)"
+    return f"MAP {{{columns}}}"
+
+
+def _parquet_scan(table: str, runs: Sequence[StoredRun]) -> str:
+    """Return SQL that reads the runs' files of a table, with today's columns.
+
+    DuckDB takes the columns of the first file unless the schema is stated. It parses a stated one
+    again wherever a query names the view, so the schema is stated only if it has to be.
+    """
+    paths = ", ".join(sql_literal(glob.escape(str(run.path(table)))) for run in runs)
+    arguments = [f"[{paths}]", "hive_partitioning = false"]
+    if not all(run.has_todays_columns for run in runs):
+        arguments.append(f"schema = {_schema(table)}")
+    return f"read_parquet({', '.join(arguments)})"
 
 
 def _new_connection() -> duckdb.DuckDBPyConnection:
@@ -52,8 +63,8 @@ def _new_connection() -> duckdb.DuckDBPyConnection:
     return connection
 
 
-#: Takes a table's name and files, and returns SQL that reads those files.
-_Scan = Callable[[str, Sequence[str]], str]
+#: Takes a table's name and some runs, and returns SQL that reads their files of that table.
+_Scan = Callable[[str, Sequence[StoredRun]], str]
 
 
 def _sources(
@@ -62,10 +73,9 @@ def _sources(
     """Yield SQL for each part of a table: old runs, other published runs, and unpublished ones."""
     published = [run for run in runs if table in run.files]
     if old := [run for run in published if run.is_old]:
-        stored = scan(table, [str(run.path(table)) for run in old])
-        yield old_runs.todays_rows(connection, table, stored, [run.row for run in old])
-    if paths := [str(run.path(table)) for run in published if not run.is_old]:
-        yield scan(table, paths)
+        yield old_runs.todays_rows(connection, table, scan(table, old), [run.row for run in old])
+    if others := [run for run in published if not run.is_old]:
+        yield scan(table, others)
     if unpublished := [row for run in runs for row in run.rows.get(table, [])]:
         from .schema import to_table
 
@@ -90,7 +100,6 @@ def _create_views(
     old = [run.row["run_id"] for run in runs if run.is_old]
     if old and {"runs", "findings"} <= set(tables):
         old_runs.set_failing(connection, old)
-    connection.execute(sql_file("fully_checked"))
     if set(LAUNCH_TABLES) <= set(tables):
         connection.execute(sql_file("launches") + sql_file("kernel_coverage"))
 
@@ -145,7 +154,8 @@ def open_sandbox(runs: Sequence[StoredRun], tables: Sequence[str]) -> duckdb.Duc
     connection = _new_connection()
     numbers = itertools.count()
 
-    def scan(table: str, paths: Sequence[str]) -> str:
+    def scan(table: str, published: Sequence[StoredRun]) -> str:
+        paths = [str(run.path(table)) for run in published]
         name = f"_published_{table}_{next(numbers)}"
         connection.register(name, pyarrow.dataset.dataset(paths, SCHEMAS[table], "parquet"))
         return name
