@@ -61,6 +61,7 @@ def finding_row(
         other_access=record.other_access or None,
         api_call=record.api,
     )
+    row.set_access(record.access)
     if found.batch:
         row.log = found.batch.log
         row.known_false_report = known_false_report(found.batch.worker.sanitizer_version, finding)

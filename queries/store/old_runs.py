@@ -1,6 +1,6 @@
 """Brings the runs of the releases ec39dc2 and 6108659 to today's shape, as they are read.
 
-No stored file is changed, and no other module knows how those releases differed.
+No stored file is changed, and only this module and `old_findings.py` know how they differed.
 
 - They stored notes as sentences, commands as shell text, and only a part of each record.
 - ec39dc2 also lacks the conclusions about a result, and the defects that failed the gate. Its
@@ -10,7 +10,6 @@ A year of results is too much for Python, so SQL converts the rows. What needs a
 out once for each distinct command and record, and joined to them.
 """
 
-import io
 import itertools
 import posixpath
 import re
@@ -21,12 +20,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cudasan_batch.workers.model.finding import ApiCall, Finding, Frame, Kind, Record, Severity
 from cudasan_batch.workers.model.invocation import Invocation, Variable
 from cudasan_batch.workers.model.note import Note, NoteKind
 
-from .conversion import from_plain
 from .layout import Entry, Row
+from .old_findings import todays_findings
 from .records import AttemptRow
 from .sql_values import add_table, sql_literal
 
@@ -34,7 +32,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 #: Raise this with any change to what an old run shows, so that its checkpoints are made anew.
-_RULES_VERSION = 1
+_RULES_VERSION = 2
 
 #: For each table that has changed, a column that neither release had.
 _NEW_COLUMN = {"runs": "remarks", "results": "tries", "findings": "subtype"}
@@ -199,131 +197,7 @@ class _ParsedCommand:
     invocation: Invocation | None
 
 
-# Records. The parser is imported only when it is needed, since most stores have no old run.
-
-_RACE_MESSAGE = re.compile(
-    r"Race between a (?P<first>\w+) in .* and a (?P<second>\w+) in (?P<function>.*?)"
-    r"(?: \((?P<file>.*):(?P<line>\d+)\))?"
-)
-
-
-class _XmlRecords(list[Record]):
-    """Collects the records that `read_xml` reports."""
-
-    def finding(self, finding: Finding, place: str | None) -> None:
-        self.append(finding.record)
-
-    def notice(self, notice: object, text: str, place: str | None) -> None:
-        pass
-
-
-def _records_in(raw: str) -> list[Record]:
-    from cudasan_batch.workers.sanitizer.records import read_record
-    from cudasan_batch.workers.sanitizer.xml_report import read_xml
-
-    if not raw.startswith("<record"):
-        return read_record(raw.split("\n"))
-    records = _XmlRecords()
-    document = f"<ComputeSanitizerOutput>{raw}</ComputeSanitizerOutput>"
-    read_xml(io.BytesIO(document.encode()), records)
-    return records
-
-
-def _with_other_access(stored: Record) -> Record:
-    """Complete a race. Its text may report several, of which its message names one."""
-    sides = _RACE_MESSAGE.fullmatch(stored.message)
-    if not sides:
-        return stored
-    for record in _records_in(stored.raw):
-        if record.message == stored.message:
-            return replace(record, severity=stored.severity, host_stack=stored.host_stack)
-    # A long text was stored cut short. The message still has the innermost frame.
-    line = int(sides["line"]) if sides["line"] else None
-    return replace(
-        stored,
-        kind=Kind.RACE,
-        subtype=f"{sides['first']} {sides['second']}",
-        other_access=(Frame(sides["function"], sides["file"], line),),
-    )
-
-
-def _stored_record(row: Row) -> Record:
-    from cudasan_batch.workers.sanitizer.messages import make_record
-
-    device = tuple(from_plain(Frame, frame) for frame in row["device_stack"] or ())
-    host = tuple(from_plain(Frame, frame) for frame in row["host_stack"] or ())
-    record = make_record(Severity(row["severity"]), row["message"], device, host, row["raw"] or "")
-    return _with_other_access(record)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _ParsedRecord:
-    """The columns that today's parser gives the findings with one key."""
-
-    key: int
-    fingerprint: str
-    fingerprint_version: int
-    function: str | None
-    kernel: str | None
-    file: str | None
-    line: int | None
-    nvidia_library: str | None
-    subtype: str
-    other_access: Sequence[Frame] | None
-    api_call: ApiCall | None
-
-
-def _parsed_records(rows: Sequence[Row]) -> Iterator[_ParsedRecord]:
-    from cudasan_batch.workers.sanitizer.demangle import demangled
-    from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION, identify
-    from cudasan_batch.workers.sanitizer.ownership import nvidia_library
-
-    findings = [identify(_stored_record(row)) for row in rows]
-    for row, finding in zip(rows, map(demangled, findings), strict=True):
-        yield _ParsedRecord(
-            key=row["key"],
-            fingerprint=finding.fingerprint,
-            fingerprint_version=FINGERPRINT_VERSION,
-            function=finding.function,
-            kernel=finding.kernel,
-            file=finding.file,
-            line=finding.line,
-            nvidia_library=nvidia_library(finding.record),
-            subtype=finding.record.subtype,
-            other_access=finding.record.other_access or None,
-            api_call=finding.record.api,
-        )
-
-
 # Tables.
-
-#: Findings with the same key get the same derived columns. A fingerprint covers the subtype.
-_RECORD_KEY = """(hash(
-    old.fingerprint,
-    CASE WHEN old.fingerprint_version = 1 THEN hash(old.device_stack, old.host_stack) END,
-    CASE WHEN old.kind = 'race' THEN hash(old.message, old.raw) END) >> 1)::BIGINT"""
-
-_DISTINCT_RECORDS = f"""
-SELECT struct_pack(key, severity, message, device_stack, host_stack, raw)
-FROM (SELECT DISTINCT ON (key) {_RECORD_KEY} AS key, * FROM {{rows}} old)"""
-
-_FINDINGS = f"""
-SELECT old.* REPLACE (
-    if(old.fingerprint_version = 1, new.fingerprint, old.fingerprint) AS fingerprint,
-    if(old.fingerprint_version = 1, old.fingerprint, old.fingerprint_v1) AS fingerprint_v1,
-    if(old.fingerprint_version = 1, new.function, old.function) AS function,
-    if(old.fingerprint_version = 1, new.kernel, old.kernel) AS kernel,
-    if(old.fingerprint_version = 1, new.file, old.file) AS file,
-    if(old.fingerprint_version = 1, new.line, old.line) AS line,
-    if(old.fingerprint_version = 1, new.nvidia_library, old.nvidia_library) AS nvidia_library,
-    new.fingerprint_version AS fingerprint_version,
-    new.subtype AS subtype,
-    new.other_access AS other_access,
-    new.api_call AS api_call,
-    parsed.invocation AS invocation)
-FROM {{rows}} old
-LEFT JOIN old_runs.records new ON new.key = {_RECORD_KEY}
-LEFT JOIN old_runs.commands_of_findings parsed ON parsed.command = old.command"""
 
 # ec39dc2 let any finding explain a failure. Today only a fault does, which `reason` tells.
 # A run that passed by the old rule still has no test that fails it.
@@ -383,24 +257,12 @@ def lacks_some_records(run: Row) -> bool:
     return "failing" not in run
 
 
-def _add_lookup(
-    connection: "DuckDBPyConnection", name: str, record_type: type, records: Sequence[object]
-) -> None:
-    """The table has a schema of its own, so that SHOW TABLES lists only the user's views."""
-    connection.execute("CREATE SCHEMA IF NOT EXISTS old_runs")
-    add_table(connection, f"old_runs.{name}", record_type, records)
-
-
 def _parse_commands(connection: "DuckDBPyConnection", table: str, rows: str) -> None:
     found = connection.execute(f"SELECT DISTINCT command FROM {rows} WHERE command IS NOT NULL")
     parsed = [_ParsedCommand(command, invocation_of(command)) for (command,) in found.fetchall()]
-    _add_lookup(connection, f"commands_of_{table}", _ParsedCommand, parsed)
-
-
-def _parse_records(connection: "DuckDBPyConnection", rows: str) -> None:
-    found = connection.execute(_DISTINCT_RECORDS.format(rows=rows))
-    distinct = [row for (row,) in found.fetchall()]
-    _add_lookup(connection, "records", _ParsedRecord, list(_parsed_records(distinct)))
+    # Lookups have a schema of their own, so that SHOW TABLES lists only the user's views.
+    connection.execute("CREATE SCHEMA IF NOT EXISTS old_runs")
+    add_table(connection, f"old_runs.commands_of_{table}", _ParsedCommand, parsed)
 
 
 def todays_rows(
@@ -413,8 +275,7 @@ def todays_rows(
         return f"({_RESULTS.format(rows=rows, passed=passed)})"
     if table == "findings":
         _parse_commands(connection, table, rows)
-        _parse_records(connection, rows)
-        return f"({_FINDINGS.format(rows=rows)})"
+        return todays_findings(connection, rows)
     return rows
 
 

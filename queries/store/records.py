@@ -10,6 +10,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Self
 
+from cudasan_batch.workers.model.access import Access, Direction, Miss
 from cudasan_batch.workers.model.finding import ApiCall, Finding, Frame, Kind, Record, Severity
 from cudasan_batch.workers.model.invocation import Invocation
 from cudasan_batch.workers.model.note import Note
@@ -331,6 +332,34 @@ class FindingRow:
     invocation: Invocation | None = None
     #: Why it may be false, if NVIDIA's release notes say so of the sanitizer that printed it.
     known_false_report: str | None = None
+    #: The fields of its `Access`.
+    access: Direction | None = None
+    access_bytes: int | None = None
+    distance_bytes: int | None = None
+    allocation_bytes: int | None = None
+    argument: str | None = None
+    miss: Miss | None = None
+    block_index: Sequence[int] | None = None
+
+    def set_access(self, access: Access) -> None:
+        self.access = access.direction
+        self.access_bytes = access.size
+        self.distance_bytes = access.distance
+        self.allocation_bytes = access.buffer_size
+        self.argument = access.argument
+        self.miss = access.miss
+        self.block_index = access.block
+
+    def _access(self) -> Access:
+        return Access(
+            direction=self.access,
+            size=self.access_bytes,
+            distance=self.distance_bytes,
+            buffer_size=self.allocation_bytes,
+            argument=self.argument,
+            miss=self.miss,
+            block=self.block_index and tuple(self.block_index),
+        )
 
     @property
     def finding(self) -> Finding:
@@ -345,6 +374,7 @@ class FindingRow:
             other_access=tuple(self.other_access or ()),
             api=self.api_call,
             raw=self.raw or "",
+            access=self._access(),
         )
         return Finding(
             record=record,

@@ -1,7 +1,9 @@
 """A finding is one record of the sanitizer, with its identity and its place in the code."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+
+from .access import Access
 
 
 class Kind(StrEnum):
@@ -57,6 +59,7 @@ class Record:
     other_access: Stack = ()
     api: ApiCall | None = None
     raw: str = field(default="", compare=False)
+    access: Access = field(default_factory=Access)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,3 +78,14 @@ class Finding:
     @property
     def site(self) -> tuple[str, str | None, int | None]:
         return self.fingerprint, self.file, self.line
+
+    def or_nearer(self, repeat: "Finding") -> "Finding":
+        """Take the record of a repeat at this site, if its access is nearer to a buffer.
+
+        Threads are reported in any order, and the nearest shows best which buffer was overrun.
+        """
+        if not repeat.record.access.is_nearer_than(self.record.access):
+            return self
+        new = repeat.record
+        record = replace(self.record, message=new.message, raw=new.raw, access=new.access)
+        return replace(self, record=record)

@@ -98,6 +98,7 @@ class Follower:
         if occurrence is None:
             occurrence = self.session.occurrences[key] = Occurrence(finding, place)
             return occurrence, True
+        occurrence.finding = occurrence.finding.or_nearer(finding)
         if counts:
             occurrence.count += 1
         return occurrence, False

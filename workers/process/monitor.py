@@ -71,6 +71,7 @@ class OutputMonitor:
         self.tokens = Tokens(batch.tests)
         self.clock = Clock(batch.checks)
         self.parser = TextParser(self, PREFIX, past_faults=batch.runs_past_faults)
+        self.parser.padding = batch.checks.padding
         self.parser.skips_information = batch.checks.records_launches
         #: Whether the process is to be killed. It may run on a little, and what it then prints is
         #: still evidence against its tests, though not for them.

@@ -161,6 +161,12 @@ class Checks:
         return _ABILITIES[self.tool].tracks_buffers and not kept
 
     @property
+    def padding(self) -> int:
+        """The bytes that the sanitizer leaves free after each buffer."""
+        stated = self._values.get("padding") or ""
+        return int(stated) if stated.isdecimal() else 0
+
+    @property
     def has_large_padding(self) -> bool:
         """Whether our own choice of padding may be why memory runs out."""
         chosen = self.default_options.get("padding")

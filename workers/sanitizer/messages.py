@@ -3,9 +3,11 @@
 import re
 from dataclasses import dataclass, replace
 
+from cudasan_batch.workers.model.access import Access, Direction
 from cudasan_batch.workers.model.finding import ApiCall, Frame, Kind, Record, Severity, Stack
 from cudasan_batch.workers.model.names import base_name
 
+from .accesses import access_in_message
 from .ownership import name_of
 
 
@@ -137,7 +139,8 @@ def make_record(severity: Severity, message: str, device: Stack, host: Stack, ra
     kind, words = _classify(message)
     api = _failed_call(message)
     subtype = f"{api.name} {api.code}" if api else _NUMBER.sub("N", words.strip(" .").lower())
-    return Record(kind, severity, message, subtype, device, host, api=api, raw=raw)
+    access = access_in_message(message)
+    return Record(kind, severity, message, subtype, device, host, api=api, raw=raw, access=access)
 
 
 def is_use_before_allocation(record: Record) -> bool:
@@ -171,4 +174,5 @@ def make_race(record: Record, one: tuple[str, Stack], other: tuple[str, Stack]) 
         subtype=f"{first_access} {second_access}",
         device_stack=first_stack,
         other_access=second_stack,
+        access=Access(direction=Direction.WRITE if first_access == "write" else None),
     )

@@ -1,11 +1,12 @@
 """Reads the lines of one text record, and the spellings of its stack frames."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from cudasan_batch.workers.model.finding import Frame, Record, Stack
 
+from .accesses import USUAL_PADDING, located, with_details
 from .messages import make_race, make_record, split_level
 
 _PC = r"0x[0-9a-fA-F]+"
@@ -152,7 +153,7 @@ def _read_details(header: str, lines: list[str]) -> _Details:
     return details
 
 
-def read_record(lines: list[str]) -> list[Record]:
+def read_record(lines: list[str], padding: int = USUAL_PADDING) -> list[Record]:
     """Read a header and its details. A race's report yields one record for each pair."""
     severity, header = split_level(lines[0].strip())
     details = _read_details(header, lines[1:])
@@ -164,7 +165,8 @@ def read_record(lines: list[str]) -> list[Record]:
         raw="\n".join(lines)[:MAX_RAW_CHARS],
     )
     if not details.sides:
-        return [record]
+        access = located(with_details(record.access, lines[1:]), record.message, padding)
+        return [replace(record, access=access)]
     first, *others = [(access, _device_stack(frames)) for access, frames in details.sides]
     if not others:  # The record was cut off after its first side.
         first_access, _ = first

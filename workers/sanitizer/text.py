@@ -6,6 +6,7 @@ from typing import Protocol
 from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.launches import Launch
 
+from .accesses import USUAL_PADDING, gap_in
 from .follow_on import FollowOnFilter, Sink
 from .identity import identify
 from .launches import LAUNCH_HEADER, read_launch
@@ -38,7 +39,7 @@ TERMINAL_ESCAPE = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|_[^\x07\x1b\n]*\x07)")
 # A record's shape is its text without addresses and threads. These three say what to leave out.
 _VARYING = re.compile(r"0x[0-9a-f]+(?= |$)|\([\d, ]+\)")
 
-_PER_THREAD = ("by thread", "and is ", "Current Value")
+_PER_THREAD = ("by thread", "Current Value")
 
 _WITH_ADDRESS = ("Access ", "Address ", "Uninitialized ", "Read Thread", "Write Thread")
 
@@ -68,6 +69,8 @@ class TextParser:
         self.skips_information = False
         #: racecheck's cap on hazards, where it is known.
         self.hazard_cap: int | None = None
+        #: The bytes that the sanitizer leaves free after each buffer.
+        self.padding = USUAL_PADDING
         self._hazards = 0
         self._listener = listener
         self._prefix = prefix
@@ -81,6 +84,8 @@ class TextParser:
         self._lines: list[str] = []
         self._shape: list[str] = []
         self._began_at: str | None = None
+        #: How far its access is from the nearest allocation.
+        self._gap: int | None = None
         self._count = RecordCount()
         # A flood repeats one record with other threads and addresses, so each shape is read once.
         self._known: dict[str, list[Finding]] = {}
@@ -183,6 +188,8 @@ class TextParser:
             detail = body.lstrip()
             if detail.startswith(_WITH_ADDRESS):
                 self._shape.append(_VARYING.sub("", detail))
+            elif detail.startswith("and is "):
+                self._gap = gap_in(detail)
             elif not detail.startswith(_PER_THREAD):
                 self._shape.append(detail)
             if detail.endswith(("hazard]", "hazards]")):
@@ -198,6 +205,8 @@ class TextParser:
     def _read_header(self, header: str) -> None:
         if header.startswith(_COMMON_FINDINGS):
             self._begin_finding(header)
+            # Another test has other buffers, so its first access is read anew.
+            self._shape.append(self.place or "")
         elif header.startswith(LAUNCH_HEADER):
             self._begin_launch(header)
         else:
@@ -220,6 +229,7 @@ class TextParser:
         is_information = header.startswith(("INFO:", "Info:"))
         self._lines = [] if is_information and self.skips_information else [header]
         self._shape = [_VARYING.sub("", header)]
+        self._gap = None
         self._began_at = self.place
         self._count.add(Counted.AS_INFORMATION if is_information else Counted.AS_ERROR)
 
@@ -255,12 +265,18 @@ class TextParser:
                 self._listener.launch(launch, self._began_at)
             return
         shape = "\n".join(self._shape)
-        findings = self._known.get(shape) or self._read_new_shape(shape, lines)
+        findings = self._known.get(shape)
+        if not findings or self._is_nearer_than(findings[0]):
+            findings = self._read_new_shape(shape, lines)
         for finding in findings:
             self._follow_on.push(finding, self._began_at)
 
+    def _is_nearer_than(self, known: Finding) -> bool:
+        """Tell whether this record is nearer to a buffer than the known one of its shape."""
+        return self._gap is not None and self._gap < (known.record.access.gap or 0)
+
     def _read_new_shape(self, shape: str, lines: list[str]) -> list[Finding]:
-        findings = [identify(each) for each in read_record(lines)]
+        findings = [identify(each) for each in read_record(lines, self.padding)]
         if self._known_chars > _CACHE_CHARS:
             self._known.clear()
             self._known_chars = 0

@@ -1,15 +1,19 @@
 """Reads the report that `compute-sanitizer --xml --save` writes."""
 
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from io import BufferedIOBase
 from xml.etree.ElementTree import Element, ParseError, tostring
 
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
+from cudasan_batch.workers.model.access import Access
 from cudasan_batch.workers.model.errors import NotALog, Unreadable
 from cudasan_batch.workers.model.finding import Frame, Record, Severity, Stack
 
+from .accesses import located
 from .follow_on import FollowOnFilter, Sink
 from .identity import identify
 from .messages import make_race, make_record, split_level
@@ -27,6 +31,8 @@ _ROOT_TAGS = ("ComputeSanitizerOutput", "CudaMemcheckOutput")
 _SIDE_TAGS = ("source", "destination", "thread0", "thread1")
 
 _MAX_LINE_DIGITS = 9
+
+_NUMBER = re.compile(r"0x[0-9a-fA-F]{1,16}|0|[1-9][0-9]{0,17}")
 
 
 def _is_pattern(frame: Element) -> bool:
@@ -79,6 +85,29 @@ def _message(element: Element) -> str:
     return text or f"{kind} record"
 
 
+def _number(element: Element, path: str) -> int | None:
+    text = element.findtext(path, "")
+    return int(text, 0) if _NUMBER.fullmatch(text) else None
+
+
+def _count(element: Element, path: str) -> int | None:
+    return _number(element, path) if element.findtext(path, "").isdecimal() else None
+
+
+def _access(element: Element, record: Record) -> Access:
+    """Add what the message lacks. A report does not name the nearest allocation."""
+    access = record.access
+    block = [_count(element, f"who/blockIdx/{axis}") for axis in "xyz"]
+    access = replace(
+        access,
+        size=access.size or _count(element, "what/accessSize"),
+        buffer_size=access.buffer_size or _count(element, "what/allocation/size"),
+        block=None if None in block else tuple(index or 0 for index in block),
+        address=_number(element, "what/address"),
+    )
+    return located(access, record.message)
+
+
 def _tidy(record: Element) -> None:
     """Undo what copying and reformatting do to the spaces in a report's values."""
     for element in record.iter():
@@ -98,7 +127,7 @@ def _records(element: Element) -> list[Record]:
     )
     sides = list(_race_sides(element))
     if len(sides) < 2:
-        return [record]
+        return [replace(record, access=_access(element, record))]
     first, *others = sides
     return [make_race(record, first, other) for other in others]
 
