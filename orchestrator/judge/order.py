@@ -5,6 +5,7 @@ size. A further round follows only if the last one changed an outcome.
 """
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -18,14 +19,16 @@ MIN_ALLOWANCE = 2_000
 _ALLOWED_SHARE = 0.1
 #: A process costs as much as this many tests.
 _TESTS_PER_START = 20
+#: Failures of one cause differ in the values that they quote.
+_NUMBER = re.compile(r"0x[0-9a-f]+|-?\d[\d.e+-]*")
 
 
 def _most_doubtful_first(tests: Mapping[str, TestFacts]) -> list[str]:
     """Take one test of each reason in turn. A reason that thousands share is hardly our doing."""
-    by_reason: dict[tuple[Outcome, str | None], list[str]] = defaultdict(list)
+    by_reason: dict[tuple[Outcome, str], list[str]] = defaultdict(list)
     for test, facts in tests.items():
         observed = facts.counted[-1].observed
-        by_reason[observed.outcome, observed.reason].append(test)
+        by_reason[observed.outcome, _NUMBER.sub("", observed.reason or "")].append(test)
     turns = itertools.zip_longest(*sorted(by_reason.values(), key=len))
     return [test for turn in turns for test in turn if test is not None]
 

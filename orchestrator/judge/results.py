@@ -34,6 +34,8 @@ from .facts import AttributedFinding, TestFacts
 
 #: `Result.expected` has this in place of a rule's name, for an out-of-memory error.
 HANDLED = "a lack of memory that the test handled"
+#: In a flaky test's reason, what follows this is about the try that disagrees.
+ANOTHER_TRY = "another try: "
 #: The verdicts of a test whose kernels the sanitizer saw.
 EXERCISED = frozenset({Verdict.CLEAN, Verdict.FINDINGS})
 #: The least severe comes first.
@@ -196,7 +198,7 @@ def _disagreement(attempts: Sequence[Attempt], chosen: Attempt, *, faulted: bool
         both_faulted = faulted and observed.fault
         if observed.outcome in disagreeing and not both_faulted:
             detail = observed.reason or observed.unchecked_reason
-            return f"another try: {observed.outcome}" + (f" ({detail})" if detail else "")
+            return f"{ANOTHER_TRY}{observed.outcome}" + (f" ({detail})" if detail else "")
     return None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cudasan_batch.orchestrator.judge.gate import Tally
+from cudasan_batch.orchestrator.judge.results import ANOTHER_TRY
 from cudasan_batch.queries.history import changes
 from cudasan_batch.queries.read.baseline import Baseline, accepted_lines_in, failures_in, last_runs
 from cudasan_batch.queries.store.reader import Store
@@ -15,7 +16,8 @@ from .less_checking import LessChecking, less_checking
 
 def _way_of_failing(row: ResultRow) -> tuple[object, ...]:
     """Other reasons than a crash's hold values and times, which differ from night to night."""
-    cause = row.reason if row.outcome == Outcome.CRASHED else None
+    own_reason = (row.reason or "").partition(f"; {ANOTHER_TRY}")[0]
+    cause = own_reason if row.outcome == Outcome.CRASHED else None
     return row.test_key, row.outcome, bool(row.faulted), cause
 
 
