@@ -43,9 +43,9 @@ def _with_ending(observed: Observation) -> Observation:
     """Give a test the outcome that its log suggests, so that it can be settled like any other."""
     if observed.outcome is not Outcome.UNKNOWN:
         return observed
-    if observed.reason:
-        return replace(observed, outcome=Outcome.CRASHED)
-    return replace(observed, outcome=Outcome.FAILED if observed.ended_early else Outcome.PASSED)
+    if observed.ended_early:
+        return replace(observed, outcome=Outcome.FAILED)
+    return replace(observed, outcome=Outcome.CRASHED if observed.reason else Outcome.PASSED)
 
 
 def _attempts(session: Session, name: str) -> Iterator[tuple[str, Attempt]]:
@@ -104,6 +104,7 @@ class Imported:
             # How a test ended is its own job's business. An import only says what was checked.
             stored = result_row(tool, suite, test, result)
             stored = replace(stored, outcome=Outcome.UNKNOWN, fails_run=False, log=log)
+            stored.own_failure = stored.own_failure and not stored.checked
             self._results[stored.id].append(stored)
         self.findings += (row for rows in findings.values() for row in rows)
         self._add_launches(session, name, tool, suite)
