@@ -8,6 +8,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <stdexcept>
 #include <string>
 
 static void cuda(std::string cue = "") {
@@ -53,6 +54,23 @@ static const bool odd_ones_registered = [] {
   add(overruns, "twin", "[odd][second]");
   add(more, "TWIN", "[odd]");
   add(more, "*win", "[odd]");
+#endif
+  return true;
+}();
+
+static int throws() { throw std::runtime_error("no <kernel> image"); }
+static const bool failing_ones_registered = [] {
+  if (!getenv("FAILING_CASES")) return false;
+  const auto add = [](void (*body)(), const char* name) {
+    Catch::AutoReg(Catch::makeTestInvoker(body), CATCH_INTERNAL_LINEINFO, "", {name, "[why]"});
+  };
+#line 1 "kernels/sum.cu"
+  add([] { const int sum = 5; CHECK(sum < 4); puts("later output"); CHECK(sum == 0); }, "differs");
+  add([] { REQUIRE(throws() == 1); }, "throws in an assertion");
+  add([] { FAIL("gave up"); }, "gives up");
+  add([] { FAIL(); }, "says nothing");
+#ifndef VERSION_2
+  add([] { SKIP("needs sm_90"); }, "skips");
 #endif
   return true;
 }();

@@ -28,6 +28,7 @@ class Ended:
     #: None stands for whichever test is running.
     test: str | None
     outcome: Outcome
+    #: Why it failed or skipped. The worker masks this, and then makes one short line of it.
     reason: str | None = None
     #: The test counts as passed, but stopped at a failure that was expected.
     ended_early: bool = False
@@ -159,11 +160,6 @@ def listing_failed(status: int, output: str) -> Unlistable:
     if not last_words:
         return Unlistable(f"listing its tests {ending}")
     return Unlistable(f"listing its tests {ending}: {last_words}")
-
-
-def as_reason(lines: Sequence[str]) -> str | None:
-    """Make one line of the message that a test skipped with."""
-    return " ".join(" ".join(lines).split()) or None
 
 
 def with_unique_names(read: EventReader, tests: Sequence[Test]) -> EventReader:

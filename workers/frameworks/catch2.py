@@ -8,21 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cudasan_batch.workers.model.errors import Unlistable
-from cudasan_batch.workers.model.test import Outcome, Program, Test, numbered
+from cudasan_batch.workers.model.test import Program, Test, numbered
 from cudasan_batch.workers.python.programs import binary_holds
 
-from .base import (
-    Capture,
-    CasesOf,
-    Ended,
-    EventReader,
-    Framework,
-    Started,
-    TestEvent,
-    as_reason,
-    listing_failed,
-    with_unique_names,
-)
+from .base import Capture, CasesOf, EventReader, Framework, listing_failed, with_unique_names
+from .catch2_events import Reader
 
 #: By major version. A static link holds the help text, and a shared one imports the symbol.
 _SIGNATURES = {
@@ -68,11 +58,6 @@ _TAG = re.compile(r"\[([^\]]*)\]")
 _ONLY_EXCLUDES_TAGS = re.compile(r"(?:~\[\w[\w-]*\] *)+", re.ASCII)
 _HIDDEN_TAG = "."
 
-_START = re.compile(r'<TestCase name="([^"]*)"')
-_END = re.compile(r'<OverallResult success="(?P<success>true|false)"(?: skips="(?P<skips>\d+)")?')
-_MAY_FAIL = re.compile(r'tags="[^"]*\[!(?:mayfail|shouldfail)\]', re.IGNORECASE)
-_FAILURE = re.compile(r'<(?:Expression success="false"|Failure |Exception |FatalErrorCondition )')
-
 
 @dataclass(frozen=True)
 class _Arguments:
@@ -116,7 +101,7 @@ class Catch2(Framework):
         return _called_with(program, *selection, *options, *_IN_DECLARED_ORDER, "-r", "xml")
 
     def event_reader(self, program: Program, tests: Sequence[Test]) -> EventReader:
-        return with_unique_names(_Reader(), tests)
+        return with_unique_names(Reader(), tests)
 
     def repeat(self, program: Program, test: Test) -> list[str]:
         name = test.own_name
@@ -141,52 +126,6 @@ class Catch2(Framework):
     def names_in_source(self, test: Test) -> Sequence[str]:
         # Catch2 adds " - TYPE" to the name of each test that a template makes.
         return [test.own_name, test.own_name.rpartition(" - ")[0]]
-
-
-def read_event(line: str) -> TestEvent | None:
-    if start := _START.search(line):
-        return Started(html.unescape(start[1]))
-    end = _END.search(line)
-    if not end:
-        return None
-    if end["success"] == "false":
-        return Ended(None, Outcome.FAILED)
-    return Ended(None, Outcome.SKIPPED if int(end["skips"] or 0) else Outcome.PASSED)
-
-
-class _Reader:
-    """Reads events, the message of a skip, and whether a case passes by an allowed failure."""
-
-    def __init__(self) -> None:
-        self._may_fail = False
-        self._failed = False
-        self._message: list[str] = []
-        self._in_message = False
-
-    def __call__(self, line: str) -> TestEvent | None:
-        event = read_event(line)
-        if isinstance(event, Started):
-            self._may_fail = bool(_MAY_FAIL.search(line))
-            self._failed = False
-            self._message = []
-            self._in_message = False
-        elif self._may_fail and _FAILURE.search(line):
-            self._failed = True
-        elif isinstance(event, Ended) and event.outcome is Outcome.PASSED:
-            return replace(event, ended_early=self._failed)
-        elif isinstance(event, Ended) and event.outcome is Outcome.SKIPPED:
-            return replace(event, reason=as_reason(self._message))
-        else:
-            self._read_message(line.strip())
-        return event
-
-    def _read_message(self, line: str) -> None:
-        if line.startswith("<Skip "):
-            self._in_message = not (self._message or line.endswith("/>"))
-        elif line == "</Skip>":
-            self._in_message = False
-        elif self._in_message:
-            self._message.append(html.unescape(line))
 
 
 def _parse(argv: Sequence[str]) -> _Arguments:

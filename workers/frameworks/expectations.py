@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from cudasan_batch.workers.model.test import Expectation, Outcome
 
-from .base import Ended, as_reason
+from .base import Ended
+from .reasons import ErrorLine
 
 #: A token is an escaped character, a set in brackets, or one character.
 _TOKEN = re.compile(rb"\\.|\[\^?+\]?+[^\]]*\]|.", re.DOTALL)
@@ -52,20 +53,23 @@ def compile_regex(pattern: str) -> re.Pattern[bytes]:
     return re.compile(b"".join(parts), re.DOTALL)
 
 
+def _with_line(how: str, line: str) -> str:
+    return f"{how}: {line}" if line else how
+
+
 class CommandOutput:
     """Keeps as much of a command's output as it takes to judge the command."""
 
     def __init__(self, expected: Expectation) -> None:
         self._expected = expected
-        self._last_line = ""
+        self._error = ErrorLine()
         # A pattern may span any amount of output, so all of it goes to disk.
         self._file = tempfile.TemporaryFile() if expected.patterns else None  # noqa: SIM115
         if self._file:
             weakref.finalize(self, self._file.close)
 
     def add(self, line: str) -> None:
-        if line:
-            self._last_line = line
+        self._error.add(line)
         if self._file:
             self._file.write(f"{line}\n".encode(errors="replace"))
 
@@ -80,24 +84,28 @@ class CommandOutput:
         if 0 < signal_number < signal.SIGRTMIN:
             return Ended(None, Outcome.CRASHED, f"died of {signal.strsignal(signal_number)}")
         if status in _NOT_STARTED:
-            cause = self._last_line.strip()[-300:]
-            return Ended(None, Outcome.CRASHED, f"could not be started: {cause}")
-        failed = not self._succeeded(status)
-        if failed == expected.will_fail:
-            return Ended(None, Outcome.PASSED, ended_early=failed)
-        return Ended(None, Outcome.FAILED, f"exited with status {status}")
+            return Ended(None, Outcome.CRASHED, f"could not be started: {self._error.last}")
+        failure = self._failure(status)
+        if failure and not expected.will_fail:
+            return Ended(None, Outcome.FAILED, _with_line(failure, self._error.text))
+        if expected.will_fail and not failure:
+            return Ended(None, Outcome.FAILED, "it passed, although it has WILL_FAIL")
+        return Ended(None, Outcome.PASSED, ended_early=bool(failure))
 
     def _skipped(self, how: str) -> Ended:
         """A command that skips tends to say why in its last line."""
-        last_line = as_reason([self._last_line])
-        return Ended(None, Outcome.SKIPPED, f"{how}: {last_line}" if last_line else how)
+        return Ended(None, Outcome.SKIPPED, _with_line(how, self._error.last))
 
-    def _succeeded(self, status: int) -> bool:
-        if self._matches(self._expected.fail_patterns):
-            return False
-        if self._expected.pass_patterns:
-            return self._matches(self._expected.pass_patterns)
-        return status == 0
+    def _failure(self, status: int) -> str | None:
+        """Say how the command failed, or return None if it succeeded."""
+        expected = self._expected
+        if self._matches(expected.fail_patterns):
+            return "its output matches FAIL_REGULAR_EXPRESSION"
+        if not expected.pass_patterns:
+            return f"exited with status {status}" if status else None
+        if not self._matches(expected.pass_patterns):
+            return "its output does not match PASS_REGULAR_EXPRESSION"
+        return None
 
     def _matches(self, patterns: Sequence[str]) -> bool:
         if not self._file:

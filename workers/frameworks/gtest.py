@@ -11,6 +11,7 @@ from pathlib import Path
 
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.finding import Stack
+from cudasan_batch.workers.model.names import base_name
 from cudasan_batch.workers.model.test import Outcome, Program, Test, numbered
 from cudasan_batch.workers.python.programs import binary_holds
 
@@ -23,10 +24,10 @@ from .base import (
     Started,
     TestEvent,
     Trouble,
-    as_reason,
     listing_failed,
     with_unique_names,
 )
+from .reasons import may_be_quoted
 
 _FILTER = "--gtest_filter="
 _FLAG_FILE = "--gtest_flagfile="
@@ -74,8 +75,10 @@ _EVENT = re.compile(r"\[ (RUN     |      OK| FAILED | SKIPPED) \] (.*\S)")
 _AFTER_NAME = re.compile(r", where (?:TypeParam|GetParam\(\)) = .*| \(\d+ ms\)$")
 _OUTCOMES = {"OK": Outcome.PASSED, "FAILED": Outcome.FAILED, "SKIPPED": Outcome.SKIPPED}
 _OUTSIDE_TESTS = ("SetUpTestSuite or TearDownTestSuite", "SetUpTestCase or TearDownTestCase")
-#: The message of GTEST_SKIP follows this line.
-_SKIP_HEADING = re.compile(r":\d+: Skipped$")
+#: A message follows a line that ends in one of these, after a file and a line.
+_HEADINGS = {"Failure": Outcome.FAILED, "Skipped": Outcome.SKIPPED}
+_PLACE = re.compile(r".*:\d+")
+_NO_PLACE = "unknown file"
 _MAX_MESSAGE_LINES = 10
 _BODY = re.compile(r"(\w+)_Test(?:<.*>)?::TestBody\b")
 
@@ -113,7 +116,7 @@ class GoogleTest(Framework):
         return plain.with_arguments(selection).with_variables(_shard_variables(tests[0]))
 
     def event_reader(self, program: Program, tests: Sequence[Test]) -> EventReader:
-        return with_unique_names(_Reader(), tests)
+        return with_unique_names(Reader(), tests)
 
     def repeat(self, program: Program, test: Test) -> list[str]:
         argv = [*_without_filters(program.argv), _filter_for([test])]
@@ -168,31 +171,43 @@ def read_event(line: str) -> TestEvent | None:
     return Started(name) if status == "RUN" else Ended(name, _OUTCOMES[status])
 
 
-class _Reader:
-    """Reads events, and adds its message to a skip."""
+class Reader:
+    """Reads events, and adds to a test's end the message of its first failure or of its skip."""
 
     def __init__(self) -> None:
-        self._message: list[str] = []
-        self._in_message = False
+        self._messages: dict[Outcome, list[str]] = {}
+        #: The lines of the message that is being printed, if one is.
+        self._open: list[str] | None = None
 
     def __call__(self, line: str) -> TestEvent | None:
         event = read_event(line)
         if event is None:
             self._read_message(line)
             return None
-        if isinstance(event, Ended) and event.outcome is Outcome.SKIPPED:
-            event = replace(event, reason=as_reason(self._message))
-        self._message = []
-        self._in_message = False
+        if isinstance(event, Ended) and self._messages.get(event.outcome):
+            event = replace(event, reason="\n".join(self._messages[event.outcome]))
+        self._messages = {}
+        self._open = None
         return event
 
     def _read_message(self, line: str) -> None:
-        if not self._in_message:
-            self._in_message = not self._message and bool(_SKIP_HEADING.search(line))
-        elif line.strip() and len(self._message) < _MAX_MESSAGE_LINES:
-            self._message.append(line)
+        place, _, word = line.rpartition(": ")
+        if word in _HEADINGS and (place.endswith(_NO_PLACE) or _PLACE.fullmatch(place)):
+            self._begin_message(_HEADINGS[word], place)
+        elif self._open is None or not may_be_quoted(line):
+            return
+        elif line.strip() and line != "Stack trace:" and len(self._open) < _MAX_MESSAGE_LINES:
+            self._open.append(line)
         else:
-            self._in_message = False
+            self._open = None
+
+    def _begin_message(self, outcome: Outcome, place: str) -> None:
+        if outcome in self._messages:
+            self._open = None
+            return
+        names_place = outcome is Outcome.FAILED and not place.endswith(_NO_PLACE)
+        self._open = [f"{base_name(place)}:"] if names_place else []
+        self._messages[outcome] = self._open
 
 
 def _without_hiding(program: Program) -> Program:

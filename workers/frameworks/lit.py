@@ -5,20 +5,27 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from cudasan_batch.workers.model.errors import Unlistable
-from cudasan_batch.workers.model.test import Program, Test
+from cudasan_batch.workers.model.test import Outcome, Program, Test
 from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY, cudasan_options
 from cudasan_batch.workers.python.programs import is_python
 
-from .base import TOKENS, Capture, EventReader, Framework, Target, listing_failed
+from .base import TOKENS, Capture, Ended, EventReader, Framework, Target, TestEvent, listing_failed
 from .pytests import read_event
+from .reasons import ErrorLine
 
 _PROGRAMS = ("lit", "lit.py", "llvm-lit", "llvm-lit.py")
 _CONFIGURATIONS = ("lit.cfg", "lit.cfg.py", "lit.site.cfg", "lit.site.cfg.py")
 _HIDING_VARIABLES = ("LIT_FILTER", "LIT_FILTER_OUT", "LIT_NUM_SHARDS", "LIT_RUN_SHARD")
 _FILTER = "--filter="
+
+#: lit's own shell puts this before each line that a command prints.
+_PRINTED = "# | "
+#: These lines of a test's output are lit's own, or a trace of the commands that it runs.
+_TRACE = re.compile(r"[#+] |-+$|RUN: |Exit Code: |Command Output |Script:")
 
 #: This variable turns the plugin on, and holds its settings as JSON.
 _PLUGIN_VARIABLE = "CUDASAN_LIT"
@@ -50,7 +57,7 @@ class Lit(Framework):
         return _with_plugin(program, tests=str(file), tokens=str(scratch / TOKENS))
 
     def event_reader(self, program: Program, tests: Sequence[Test]) -> EventReader:
-        return read_event  # The plugin prints the same lines as the one for pytest.
+        return _Reader()
 
     def repeat(self, program: Program, test: Test) -> list[str]:
         own_path = program.env.get("PYTHONPATH")
@@ -81,6 +88,33 @@ class Lit(Framework):
 
     def suite_of_entry(self, program: Program, entry: str) -> str:
         return entry
+
+
+class _Reader:
+    """Reads the events, which are those of pytest's plugin, and finds a failed test's error."""
+
+    def __init__(self) -> None:
+        self._error = ErrorLine()
+        self._follows_trace = False
+
+    def __call__(self, line: str) -> TestEvent | None:
+        event = read_event(line)
+        if event is None:
+            self._read_output(line)
+            return None
+        error = self._error.text
+        self._error = ErrorLine()
+        if isinstance(event, Ended) and event.outcome is Outcome.FAILED and not event.reason:
+            return replace(event, reason=error or "a command failed, and printed nothing")
+        return event
+
+    def _read_output(self, line: str) -> None:
+        # lit's own shell prints each command on the line after its comment.
+        if line.startswith(_PRINTED):
+            self._error.add(line.removeprefix(_PRINTED))
+        elif not (self._follows_trace or _TRACE.match(line)):
+            self._error.add(line)
+        self._follows_trace = line.startswith("# ")
 
 
 def _plugin_settings(program: Program, **files: str) -> str:

@@ -31,7 +31,6 @@ from .base import (
     TestEvent,
     Trouble,
     WantsTests,
-    as_reason,
     listing_failed,
 )
 
@@ -186,7 +185,7 @@ def read_event(line: str) -> TestEvent | None:
     status, quoted_name, quoted_reason = match.groups()
     try:
         name = json.loads(quoted_name)
-        reason = as_reason([json.loads(quoted_reason)]) if quoted_reason else None
+        reason = json.loads(quoted_reason) if quoted_reason else None
     except ValueError:
         return None
     if status == "started":

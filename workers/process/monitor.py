@@ -19,6 +19,7 @@ from cudasan_batch.workers.frameworks.base import (
     WantsTests,
 )
 from cudasan_batch.workers.frameworks.capabilities import FindsTestsInStacks
+from cudasan_batch.workers.frameworks.reasons import as_reason
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Condition, Observation, Occurrence
 from cudasan_batch.workers.model.finding import Finding
@@ -58,8 +59,6 @@ _DRIVER_LOG = re.compile(
 #: How much of its output is quoted when a process starts no test.
 _QUOTED_LINES = 3
 _QUOTED_CHARS = 300
-#: A reason is cut to this length once it is masked, so that no part of a secret is left.
-_REASON_CHARS = 400
 
 
 class OutputMonitor:
@@ -205,7 +204,7 @@ class OutputMonitor:
             observed.ended_early = ended.ended_early
             observed.skipped_by_mark = ended.skipped_by_mark
             observed.failed_at_first = ended.failed_at_first
-            observed.reason = ended.reason and self.secrets.mask(ended.reason)[:_REASON_CHARS]
+            observed.reason = as_reason(ended.reason, self.secrets)
             observed.seconds = self.clock.seconds
             self._news.append((test, observed))
         self._follower.end_all()

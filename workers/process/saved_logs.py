@@ -44,9 +44,9 @@ _LABEL = re.compile(
 class _Streams:
     """Tells apart the processes that share a log, by the label that starts each of their lines."""
 
-    def __init__(self) -> None:
+    def __init__(self, secrets: Sequence[str]) -> None:
         #: The reader of each label. Lines without a label are under the empty one.
-        self.readers: dict[str, SessionReader] = defaultdict(SessionReader)
+        self.readers: dict[str, SessionReader] = defaultdict(lambda: SessionReader(secrets))
         #: Whether the log has labels. It is None until the sanitizer's banner shows that.
         self._labelled: bool | None = None
 
@@ -105,7 +105,7 @@ def _chunks(stream: io.BufferedIOBase) -> Iterator[str]:
 
 
 def _read_text(stream: io.BufferedIOBase, start: bytes, secrets: Sequence[str]) -> Log:
-    streams = _Streams()
+    streams = _Streams(secrets)
     log = CappedLog(secrets)
     damage = None
     has_prefix = False

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from cudasan_batch.workers.frameworks import catch2, gtest, pytests
-from cudasan_batch.workers.frameworks.base import Ended, Started, TestEvent
+from cudasan_batch.workers.frameworks.base import Ended, Started
+from cudasan_batch.workers.frameworks.reasons import as_reason
 from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.launches import Launch
+from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.checks import TOOLS
 from cudasan_batch.workers.sanitizer.follow_on import is_fault
@@ -17,6 +18,7 @@ from cudasan_batch.workers.sanitizer.notices import Notice
 from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX, TextParser
 
 from .follower import Follower, Session, mark_unchecked, tests_at
+from .logged_events import Explained, LoggedEvents
 
 
 @dataclass(frozen=True)
@@ -28,28 +30,7 @@ class Log:
     sanitizer_only: bool = False
 
 
-_MAX_NODE_ID_CHARS = 2_000
-
-_PYTEST_OUTCOMES = {
-    "PASSED": Outcome.PASSED,
-    "XPASS": Outcome.PASSED,
-    "XFAIL": Outcome.PASSED,
-    "FAILED": Outcome.FAILED,
-    "ERROR": Outcome.FAILED,
-    "SKIPPED": Outcome.SKIPPED,
-}
-
-_OUTCOME = "|".join(_PYTEST_OUTCOMES)
-
-_NAME = re.compile(r"\w[\w:]*+(?:\[.*\])?(?= )")
-
-# pytest's closing summary names tests too, after how they ended or how long they took.
-_IN_SUMMARY = re.compile(rf"(?:{_OUTCOME}|\ds \w+)$")
-
-_END = re.compile(rf"\b({_OUTCOME})(?: \(.*\))? *+(?:\[ *\d+%\])?\s*+$")
-
-_XDIST_END = re.compile(rf"\[gw\d+\] (?:\[ *\d+%\] )?({_OUTCOME}) (\S.*)")
-
+_NO_END = "the log does not show this test's end"
 
 # GoogleTest's and pytest's last lines.
 _TESTS_OVER = re.compile(r"\[==========\] \d+ tests? from .* ran|\d (?:passed|failed).{0,80} in \d")
@@ -75,60 +56,15 @@ def _failure_to_start(line: str) -> str | None:
     return found[0].strip() if found else None
 
 
-def _started_node_id(line: str, *, alone: bool) -> str | None:
-    """Return the test that `pytest -v` starts on a line. With `alone`, nothing may follow it."""
-    # Searching for the whole id would scan a long C++ name again from each of its characters.
-    head, separator, tail = line[:_MAX_NODE_ID_CHARS].partition(".py::")
-    name = _NAME.match(tail)
-    if not name or (alone and tail[name.end() :].strip()):
-        return None
-    *before, file = (head + separator).rsplit(maxsplit=1)
-    if before and _IN_SUMMARY.search(before[0][-40:]):
-        return None
-    return file + name[0]
-
-
-class EventReader:
-    """Reads GoogleTest, Catch2's XML reporter, our own pytest plugin and `pytest -v`."""
-
-    def __init__(self) -> None:
-        #: Whether tests overlap, as they do under pytest-xdist.
-        self.parallel = False
-
-    def read(self, line: str, running: Sequence[str]) -> list[TestEvent]:
-        if "scheduling tests via " in line:
-            self.parallel = True
-        elif " test session starts " in line:
-            self.parallel = False
-        elif "[gw" in line and (end := _XDIST_END.search(line)):
-            self.parallel = True
-            return [Ended(end[2].rstrip(), _PYTEST_OUTCOMES[end[1]])]
-        # Most lines report nothing, so each search comes after a cheap test for a substring.
-        events: list[TestEvent] = []
-        if ".py::" in line and (self.parallel or not running):
-            test = _started_node_id(line, alone=self.parallel)
-            if test:
-                events.append(Started(test))
-                running = [test]
-        if " ] " in line or "<" in line or "##" in line:
-            event = gtest.read_event(line) or pytests.read_event(line) or catch2.read_event(line)
-            if event:
-                events.append(event)
-        if running and not self.parallel and "::" in running[0]:
-            end = _END.search(line[-300:])
-            if end:
-                events.append(Ended(None, _PYTEST_OUTCOMES[end[1]]))
-        return events
-
-
 class SessionReader:
     """The parser's listener for one stream of a log. `sessions` is ready after `finish`."""
 
-    def __init__(self) -> None:
+    def __init__(self, secrets: Sequence[str] = ()) -> None:
+        self._secrets = Secrets(unnamed=secrets)
         self.parser = TextParser(self)
         self.sessions: list[Session] = []
         self.has_program_output = False
-        self._events = EventReader()
+        self._events = LoggedEvents()
         #: The tool in the last command that the log echoed, which is the next session's tool.
         self._announced_tool: str | None = None
         self._begin_session()
@@ -138,6 +74,7 @@ class SessionReader:
         self.sessions.append(self._session)
         self._follower = Follower(self.parser, self._session)
         self._failed: set[str] = set()
+        self._unended: set[str] = set()
         #: The notice that the cap on hazards has been reached.
         self._hazard_cap: str | None = None
         self._tests_over = False
@@ -167,7 +104,9 @@ class SessionReader:
             if isinstance(event, Started):
                 self._start(event.test)
             elif isinstance(event, Ended):
-                self._end(event.test, event.outcome)
+                self._end(event)
+            elif isinstance(event, Explained):
+                self._explain(event)
 
     def finding(self, finding: Finding, place: str | None) -> None:
         self._leave_ended_session()
@@ -209,10 +148,9 @@ class SessionReader:
             tests = tests_at(occurrence.test)
             if len(tests) > 1:
                 occurrence.test = self._culprit(occurrence.finding, tests)
-        for observation in session.tests.values():
-            if not observation.fault:
-                # Only a test whose end is missing has a reason.
-                mark_unchecked(observation, observation.reason)
+        for test in self._unended:
+            if not session.tests[test].fault:
+                mark_unchecked(session.tests[test], _NO_END)
         if Notice.RETURNED_ERROR in session.notices and not self._explains_error():
             reason = "the program ended with an error, and the log does not show how far it got"
             mark_unchecked(session.outside, reason)
@@ -222,9 +160,7 @@ class SessionReader:
     def _explains_error(self) -> bool:
         """Tell whether the log shows where a program with a bad exit code stopped."""
         session = self._session
-        if self._failed or Notice.FAULT in session.notices:
-            return True
-        if any(test.reason for test in session.tests.values()):  # That test never ended.
+        if self._failed or self._unended or Notice.FAULT in session.notices:
             return True
         return bool(session.tests) and self._tests_over
 
@@ -238,24 +174,35 @@ class SessionReader:
         parallel = self._events.parallel
         if parallel and test in self._session.tests:
             return  # pytest's list of warnings names tests in the same way.
-        self._observe(test).reason = "the log does not show this test's end"
+        observation = self._observe(test)
+        observation.reason = _NO_END
+        observation.ended_early = False
+        self._unended.add(test)
         self._tests_over = False
         self._follower.start(test, overlaps=parallel)
 
-    def _end(self, test: str | None, outcome: Outcome) -> None:
+    def _end(self, ended: Ended) -> None:
+        outcome = ended.outcome
         running = self._follower.running
-        test = test or next(iter(running), None)
+        test = ended.test or next(iter(running), None)
         # pytest-xdist's start lines end in a space, and are not found once that is stripped.
         if test is None or not (test in running or self._events.parallel):
             return
         self._leave_ended_session()
         observation = self._observe(test)
         observation.outcome = Outcome.SKIPPED if outcome is Outcome.SKIPPED else Outcome.UNKNOWN
-        observation.reason = None
+        reason = None if outcome is Outcome.PASSED else ended.reason
+        observation.reason = as_reason(reason, self._secrets)
         observation.ended_early = outcome is Outcome.FAILED
         if outcome is Outcome.FAILED:
             self._failed.add(test)
+        self._unended.discard(test)
         self._follower.end(test)
+
+    def _explain(self, failure: Explained) -> None:
+        if failure.test in self._failed:
+            observation = self._session.tests[failure.test]
+            observation.reason = observation.reason or as_reason(failure.reason, self._secrets)
 
     def _observe(self, test: str) -> Observation:
         observation = self._session.tests.setdefault(test, Observation(Outcome.UNKNOWN))

@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import cudasan_options, cudasan_report
+    from .cudasan_events import event_line
 else:
     import cudasan_options
     import cudasan_report
+    from cudasan_events import event_line
 
 #: Every test gets the variables whose names start with one of these.
 _ALWAYS_PASSED = (
@@ -32,8 +34,16 @@ _ENDINGS = {"PASS": "passed", "FLAKYPASS": "flaky", "XFAIL": "xfailed", "UNSUPPO
 
 
 def _announce(event: str, test: str, reason: str = "") -> None:
-    texts = [test, reason[:1000]] if reason else [test]
-    print(f"\n##cudasan## {event} {' '.join(map(json.dumps, texts))}", flush=True)
+    print(f"\n{event_line(event, test, reason)}", flush=True)
+
+
+def _reason(result: Any) -> str:
+    """Return what lit itself says about a result. The worker finds the error of a failed test."""
+    if result.code.name == "XPASS":
+        return "it passed, although it is marked XFAIL"
+    if result.code.name == "UNSUPPORTED":
+        return result.output or ""
+    return ""
 
 
 def _take_limit(test: Any, lit_config: Any) -> float:
@@ -74,7 +84,7 @@ def _run_test(test: Any, lit_config: Any, stated: list[str]) -> str:
     environment.pop(cudasan_report.TEST_VARIABLE, None)  # The tests of a directory share it.
     sys.stdout.buffer.write((test.result.output or "").encode(errors="replace"))
     ending = _ENDINGS.get(test.result.code.name, "failed")
-    _announce(ending, name, test.result.output if ending == "marked" else "")
+    _announce(ending, name, _reason(test.result))
     return ending
 
 

@@ -19,6 +19,7 @@ import pytest
 
 if TYPE_CHECKING:
     from . import cudasan_driver, cudasan_imports, cudasan_options, cudasan_pools, cudasan_report
+    from .cudasan_events import end_of, event_line, start_of
     from .cudasan_selection import Collector, Selection, has_skip_mark
 else:
     import cudasan_driver
@@ -26,6 +27,7 @@ else:
     import cudasan_options
     import cudasan_pools
     import cudasan_report
+    from cudasan_events import end_of, event_line, start_of
     from cudasan_selection import Collector, Selection, has_skip_mark
 
 # pytest has put its own import hook first. With `python_files = *.py` it loads every module.
@@ -60,6 +62,7 @@ _NEUTRAL = {
     "json_report": False,
 }
 _INHERITS_OPTIONS = "--cudasan-inherits-options"
+_TRACEBACK_CHARS = 4_000
 
 
 def _write(text: str) -> None:
@@ -67,8 +70,18 @@ def _write(text: str) -> None:
 
 
 def _announce(event: str, test: str, reason: str = "") -> None:
-    texts = [test, reason[:1000]] if reason else [test]
-    _write(f"##cudasan## {event} {' '.join(map(json.dumps, texts))}")
+    _write(event_line(event, test, reason))
+
+
+def _failure_reason(report: Any) -> str:
+    """Return the first line of a failure's message, or all of it if that line only leads in."""
+    crash = getattr(report.longrepr, "reprcrash", None)
+    # A missing fixture has an `errorstring`, and an unexpected pass has only a text.
+    message = getattr(crash, "message", None) or getattr(report.longrepr, "errorstring", None)
+    message = (message or report.longreprtext).strip()
+    first_line = message.partition("\n")[0].rstrip()
+    reason = message if first_line.endswith(":") else first_line
+    return reason if report.when == "call" else f"in its {report.when}: {reason}"
 
 
 def _skip_reason(report: Any) -> str:
@@ -165,6 +178,8 @@ class RunningPlugin:
         self._wait_for_gpu()
         if self._outcome == "skipped":
             _announce("marked" if has_skip_mark(item) else "skipped", name, self._reason)
+        elif self._outcome == "failed":
+            _announce("failed", name, self._reason)
         elif self._outcome == "passed" and self._was_rerun:
             _announce("flaky", name)
         else:
@@ -200,8 +215,8 @@ class RunningPlugin:
         try:
             session._setupstate.teardown_exact(node)  # pytest has no public way to do this.
         except BaseException as error:  # pytest's own outcomes are no `Exception`.
-            _write(traceback.format_exc()[-4000:])
-            _announce("trouble", f"a fixture failed in its teardown: {error!r}"[:300])
+            _write(end_of(traceback.format_exc(), _TRACEBACK_CHARS))
+            _announce("trouble", start_of(f"a fixture failed in its teardown: {error!r}", 300))
             return False
         return True
 
@@ -258,12 +273,14 @@ class RunningPlugin:
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.failed:
+            if self._outcome != "failed":
+                self._reason = _failure_reason(report)
             self._outcome = "failed"
             # pytest explains failures when it ends, and it may be stopped before then.
-            _write(report.longreprtext[-4000:])
+            _write(end_of(report.longreprtext, _TRACEBACK_CHARS))
         elif report.outcome == "rerun":  # pytest-rerunfailures will try again.
             self._was_rerun = True
-            _write(report.longreprtext[-4000:])
+            _write(end_of(report.longreprtext, _TRACEBACK_CHARS))
         elif report.skipped and self._outcome in ("passed", "xfailed"):
             if report.when != "setup" and hasattr(report, "wasxfail"):
                 self._outcome = "xfailed"
