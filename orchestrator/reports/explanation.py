@@ -4,16 +4,27 @@ The texts hold users' names as they are, so a report must escape them. None hold
 which differs from run to run and means nothing to a reader.
 """
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cudasan_batch.workers.model.access import Access, Direction, Miss
 from cudasan_batch.workers.model.finding import Finding, Frame, Kind, Record
+from cudasan_batch.workers.model.kernel_launch import Constant, KernelLaunch, Tensor
 from cudasan_batch.workers.model.wording import count, within
 from cudasan_batch.workers.sanitizer.ownership import device_site, name_of
 
 _ADDRESS = re.compile(r"(?: (?:at|to|in allocation|with handle|address:?))* 0x[0-9a-fA-F]+\b")
+
+#: A kernel with more constants than this gets a line of its own for them.
+_CONSTANTS_IN_PLACE = 4
+
+_SIDES = {
+    Miss.PAST_END: "past the end of",
+    Miss.ACROSS_END: "across the end of",
+    Miss.BEFORE_START: "before the start of",
+}
 
 _WITHOUT_BUFFER = {
     Miss.NULL: "through a null pointer",
@@ -63,14 +74,32 @@ def _operation(access: Access) -> str:
     return f"{access.size:,}-byte {direction}" if access.size else direction
 
 
-def _missed_buffer(access: Access) -> str:
-    distance = access.distance or 0
-    if access.miss is Miss.ACROSS_END:
-        return f"across the end of {_buffer(access)}"
-    if access.miss is Miss.BEFORE_START:
-        return f"{count(-distance, 'byte')} before the start of {_buffer(access)}"
-    how_far = count(distance, "byte") if distance else "just"
-    return f"{how_far} past the end of {_buffer(access)}"
+def _missed_buffer(access: Access, miss: Miss) -> str:
+    buffer = f"`{access.argument}`, {_buffer(access)}" if access.argument else _buffer(access)
+    if miss is Miss.ACROSS_END:
+        return f"{_SIDES[miss]} {buffer}"
+    how_far = count(abs(access.distance), "byte") if access.distance else "just"
+    return f"{how_far} {_SIDES[miss]} {buffer}"
+
+
+def _numbers(values: Sequence[int]) -> str:
+    return ", ".join(map(str, values))
+
+
+def _tensor_of(record: Record) -> Tensor | None:
+    return record.launch.tensor if record.launch else None
+
+
+def _argument(record: Record) -> str:
+    """Such as "`totals` (float32[1000])"."""
+    name = f"`{record.access.argument}`"
+    tensor = _tensor_of(record)
+    return f"{name} ({tensor.dtype}[{_numbers(tensor.shape)}])" if tensor else name
+
+
+def _at_element(record: Record) -> str:
+    tensor = _tensor_of(record)
+    return f", at element {tensor.element}" if tensor else ""
 
 
 def _memory(record: Record) -> str:
@@ -81,10 +110,16 @@ def _memory(record: Record) -> str:
 
 def _invalid_access(record: Record) -> str | None:
     access = record.access
+    if access.miss is Miss.NULL and access.argument:
+        return f"{_operation(access)} through {_argument(record)}, which is a null pointer"
+    if access.miss in _SIDES and _tensor_of(record):
+        # Its width is the cause only if it began inside its buffer.
+        what = _operation(access) if access.miss is Miss.ACROSS_END else access.direction
+        return f"{what or 'access'} {_SIDES[access.miss]} {_argument(record)}{_at_element(record)}"
     if access.miss in _WITHOUT_BUFFER:
         return f"{_operation(access)} {_WITHOUT_BUFFER[access.miss]}"
     if access.miss:
-        return f"{_operation(access)} {_missed_buffer(access)}"
+        return f"{_operation(access)} {_missed_buffer(access, access.miss)}"
     if record.message.endswith("out of bounds"):
         return f"{_operation(access)} out of bounds in {_memory(record)}"
     return None
@@ -94,6 +129,8 @@ def _misaligned_access(record: Record) -> str | None:
     access = record.access
     if not access.size:
         return None
+    if access.argument:
+        return f"misaligned {_operation(access)} in {_argument(record)}{_at_element(record)}"
     where = _buffer(access) if access.buffer_size else _memory(record)
     return f"misaligned {_operation(access)} in {where}"
 
@@ -103,6 +140,8 @@ def _uninitialized_read(record: Record) -> str:
     if not record.device_stack and record.subtype == "host api":
         amount = f" of {count(access.size, 'byte')}" if access.size else ""
         return f"copy{amount} that reads uninitialised memory"
+    if access.argument:
+        return f"read of uninitialised memory in {_argument(record)}{_at_element(record)}"
     return f"{_operation(access)} of uninitialised {_memory(record)}"
 
 
@@ -180,16 +219,78 @@ def _sites(finding: Finding) -> list[Site]:
     ]
 
 
-def _place_parts(finding: Finding, sites: list[Site], root: str | None) -> Iterator[str]:
+def _block(record: Record, launch: KernelLaunch) -> str | None:
+    """Such as "program 7 of 8". Blocks are counted from 0, as the kernel counts them."""
+    block = record.access.block
+    grid = launch.grid
+    if not (block and grid):
+        return None
+    noun = "program" if launch.library == "Triton" else "block"
+    axes = max((axis + 1 for axis, size in enumerate(grid) if size > 1), default=1)
+    if axes == 1:
+        return f"{noun} {block[0]} of {grid[0]}"
+    return f"{noun} ({_numbers(block[:axes])}) of ({_numbers(grid[:axes])})"
+
+
+def _assigned(constants: Sequence[Constant]) -> str:
+    return ", ".join(f"{each.name}={each.value}" for each in constants)
+
+
+def _constants_fit_in_place(launch: KernelLaunch) -> bool:
+    return len(launch.constants) <= _CONSTANTS_IN_PLACE
+
+
+def _place_parts(finding: Finding, sites: list[Site], root: str | None) -> Iterator[str | None]:
     for site in sites:
         yield f"{site.label} {_where(site.frame, root)}".strip()
     if finding.kernel and finding.kernel != finding.function:
         yield f"kernel {finding.kernel}"
+    launch = finding.record.launch
+    if launch:
+        yield _block(finding.record, launch)
+        if _constants_fit_in_place(launch):
+            yield _assigned(launch.constants)
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    return all(
+        size == 1 or stride == math.prod(tensor.shape[axis + 1 :])
+        for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.strides, strict=False))
+    )
+
+
+def _index(tensor: Tensor) -> list[int]:
+    """Return the element's index in a contiguous tensor. Only its first axis is out of range."""
+    rest = tensor.element
+    index = []
+    for size in reversed(tensor.shape[1:]):
+        rest, position = divmod(rest, size)
+        index.append(position)
+    return [rest, *reversed(index)]
+
+
+def _layout(name: str, tensor: Tensor) -> Iterator[str]:
+    strides = f"`{name}` has the strides ({_numbers(tensor.strides)})"
+    if not _is_contiguous(tensor):
+        yield f"{strides}. The element is counted in memory, from its first."
+    elif len(tensor.shape) > 1 and 0 not in tensor.shape:
+        yield f"{strides}, so that element has the index [{_numbers(_index(tensor))}]."
+
+
+def _launch_details(record: Record, launch: KernelLaunch) -> Iterator[str]:
+    if launch.tensor and record.access.argument:
+        yield from _layout(record.access.argument, launch.tensor)
+    constants = [] if _constants_fit_in_place(launch) else launch.constants
+    settings = _assigned([*constants, *launch.options])
+    if settings:
+        yield f"It was launched with {settings}."
 
 
 def _details(record: Record) -> Iterator[str]:
     if record.access.miss in _CAUSES:
         yield _CAUSES[record.access.miss]
+    if record.launch:
+        yield from _launch_details(record, record.launch)
 
 
 def explain(finding: Finding, root: str | None = None) -> Explanation:

@@ -60,6 +60,7 @@ def finding_row(
         subtype=record.subtype,
         other_access=record.other_access or None,
         api_call=record.api,
+        launch=record.launch,
     )
     row.set_access(record.access)
     if found.batch:

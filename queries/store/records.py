@@ -13,6 +13,7 @@ from typing import Annotated, Self
 from cudasan_batch.workers.model.access import Access, Direction, Miss
 from cudasan_batch.workers.model.finding import ApiCall, Finding, Frame, Kind, Record, Severity
 from cudasan_batch.workers.model.invocation import Invocation
+from cudasan_batch.workers.model.kernel_launch import KernelLaunch
 from cudasan_batch.workers.model.note import Note
 
 #: A tool, a suite and a test. The test is None for a finding of no single test.
@@ -340,6 +341,7 @@ class FindingRow:
     argument: str | None = None
     miss: Miss | None = None
     block_index: Sequence[int] | None = None
+    launch: KernelLaunch | None = None
 
     def set_access(self, access: Access) -> None:
         self.access = access.direction
@@ -375,6 +377,7 @@ class FindingRow:
             api=self.api_call,
             raw=self.raw or "",
             access=self._access(),
+            launch=self.launch,
         )
         return Finding(
             record=record,

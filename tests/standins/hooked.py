@@ -11,7 +11,8 @@ from . import autotuners
 
 
 def our_modules():
-    return [name for name in sys.modules if name.startswith(("cudasan_autotune", "cudasan_report"))]
+    ours = ("cudasan_autotune", "cudasan_launches", "cudasan_report")
+    return [name for name in sys.modules if name.startswith(ours)]
 
 
 class Process:

@@ -41,3 +41,32 @@ class Driver:
 
     def launcher_cls(self, source, metadata):
         return lambda x, y, z, stream, binary, *rest: self.launches.append(binary)
+
+
+class Tensor:
+    """A contiguous tensor of PyTorch's, as far as Triton and the start-up hook look at one."""
+
+    dtype = "torch.float32"
+
+    def __init__(self, address, length):
+        self.shape = (length,)
+        self.data_ptr = lambda: address
+        self.element_size = lambda: 4
+        self.stride = lambda: (1,)
+        storage = SimpleNamespace(data_ptr=self.data_ptr, nbytes=lambda: 4 * length)
+        self.untyped_storage = lambda: storage
+
+
+def use_real_launcher(on_launch):
+    """Have this process launch through Triton's own launcher, down to its call into C."""
+    import triton
+    from triton.backends.nvidia import driver as nvidia
+
+    driver = Driver()
+    driver.launcher_cls = nvidia.CudaLauncher
+    driver.utils.launch = lambda *arguments: on_launch()
+    driver.utils.unload_module = lambda module: None
+    nvidia.annotate_arguments = nvidia.make_kernel_signature = list
+    triton.runtime.driver.set_active(driver)
+    # The real key reads all of Triton's files.
+    triton.runtime.cache.triton_key = lambda: "release"

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from .access import Access
+from .kernel_launch import KernelLaunch
 
 
 class Kind(StrEnum):
@@ -60,6 +61,8 @@ class Record:
     api: ApiCall | None = None
     raw: str = field(default="", compare=False)
     access: Access = field(default_factory=Access)
+    #: Only a sweep knows it, from the start-up hook.
+    launch: KernelLaunch | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,8 +87,13 @@ class Finding:
 
         Threads are reported in any order, and the nearest shows best which buffer was overrun.
         """
-        if not repeat.record.access.is_nearer_than(self.record.access):
-            return self
+        old = self.record
         new = repeat.record
-        record = replace(self.record, message=new.message, raw=new.raw, access=new.access)
+        if not new.access.is_nearer_than(old.access):
+            return self
+        if old.access.argument and not new.access.argument:
+            return self
+        record = replace(
+            old, message=new.message, raw=new.raw, access=new.access, launch=new.launch
+        )
         return replace(self, record=record)

@@ -32,6 +32,7 @@ from cudasan_batch.workers.sanitizer.notices import Notice
 from cudasan_batch.workers.sanitizer.rules import OUT_OF_MEMORY, is_out_of_memory
 from cudasan_batch.workers.sanitizer.text import TextParser
 
+from .arguments import LaunchFinder
 from .batch import CAUSED_BY_THE_SWEEP, Batch, BatchProgress, Ending, ProcessResult, likeness
 from .clock import Clock, Overdue
 from .endings import (
@@ -81,6 +82,8 @@ class OutputMonitor:
         #: whether our switches are why the process of a finding allocates in stream order.
         self.group = 0
         self.uses_our_stream_order: Callable[[Finding], bool] = lambda finding: False
+        #: The runner sets this too, once the process has a scratch directory.
+        self.launch_finder: LaunchFinder | None = None
         #: The worker sets this, to hear at once that the process waits for more tests.
         self.on_waiting: Callable[[], None] = lambda: None
 
@@ -258,6 +261,8 @@ class OutputMonitor:
         expected = checks.expects(place, finding)
         if not expected and self._interrupt_for_record(finding, place):
             return
+        if self.launch_finder:
+            finding = self.launch_finder.complete(finding, place)
         body = self._body_in(finding.record.host_stack) if self._body_in else None
         occurrence, is_new = self._follower.add_finding(
             finding, place, body, counts=not self.stopped

@@ -20,6 +20,7 @@ from cudasan_batch.workers.sanitizer.flags import Sanitizer
 from cudasan_batch.workers.sanitizer.notices import CAP_VARIABLE, DEFAULT_CAP
 from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX
 
+from .arguments import LaunchFinder
 from .batch import Batch, Ending, ProcessResult
 from .launcher import Launcher, Process
 from .libraries import ProcessLibraries
@@ -156,6 +157,9 @@ def run_batch(
             monitor.result.flags = tuple(flags)
             monitor.result.recorded_launches = checks.records_launches and sanitizer.dumps_launches
             monitor.parser.hazard_cap = hazard_cap
+            monitor.launch_finder = LaunchFinder(
+                scratch, checks.padding, runs_past_faults=batch.runs_past_faults
+            )
             monitor.uses_our_stream_order = libraries.uses_our_stream_order
             with launcher.start(replace(program, argv=argv)) as process:
                 monitor.group = process.group

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Hashable, Iterable, Sequence
     from typing import Any
 
-    from . import cudasan_report
+    from . import cudasan_launches, cudasan_report
 else:
+    import cudasan_launches
     import cudasan_report
 
 #: It is not zero, because tests divide by it.
@@ -84,7 +85,8 @@ def launch_once(launch: Callable[[], Any], grad_to_none: Iterable[Any] | None = 
 def wait_for_gpu() -> None:
     cuda = _cuda_in_use()
     if cuda is not None and not cuda.is_current_stream_capturing():
-        cuda.synchronize()
+        with cudasan_launches.waiting_for_gpu():
+            cuda.synchronize()
 
 
 def _cuda_in_use() -> Any:

@@ -41,6 +41,7 @@ cudasan_pools.install()
 if cudasan_report.PATH:
     cudasan_timing.install()
     cudasan_usage.install()
+    _apply_patches_of("cudasan_launches")
 if os.environ.get(cudasan_libraries.LINES_VARIABLE) == "1":
     _apply_patches_of("cudasan_lines")
 if os.environ.get(cudasan_libraries.AUTOTUNE_VARIABLE):
