@@ -9,7 +9,14 @@ from typing import Protocol, runtime_checkable
 
 from cudasan_batch.orchestrator.events import SendingFiles
 from cudasan_batch.orchestrator.schedule.demand import Demand
-from cudasan_batch.orchestrator.schedule.orders import Extend, Order, Preempt, Release, Start
+from cudasan_batch.orchestrator.schedule.orders import (
+    EndForkServers,
+    Extend,
+    Order,
+    Preempt,
+    Release,
+    Start,
+)
 from cudasan_batch.workers.model.gpu import WorkerInfo
 from cudasan_batch.workers.node.worker import WorkerUpdate
 from cudasan_batch.workers.suites.model import Source
@@ -93,3 +100,5 @@ def worker_call(order: Order) -> tuple[str, *tuple[object, ...]]:
             return "release", batch_id, tests
         case Preempt(_, batch_id):
             return "preempt", batch_id
+        case EndForkServers():
+            return ("end_fork_servers",)

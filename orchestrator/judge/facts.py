@@ -21,6 +21,7 @@ from cudasan_batch.workers.sanitizer.checks import Checks
 #: After these endings, a test that had a process to itself answers for all that happened in it.
 _OWN_ENDINGS = (Ending.NORMAL, Ending.STOPPED, Ending.BROKEN)
 _LAST_KERNELS = "its process was ended before its last kernels could be reported"
+_CUDA_IN_DOUBT = "its forked process gave no sign of having used CUDA"
 _OWN_KERNELS_SKIPPED = "the filters for libraries' kernels may have left out one of the project's"
 
 
@@ -172,6 +173,8 @@ def attempts_in(result: BatchResult, checks: Checks) -> Iterator[tuple[str, Atte
         missing = _missing_in(process, list(ran), checks)
     if process.skipped_own_kernels:
         missing = dict.fromkeys(ran, _OWN_KERNELS_SKIPPED)
+    if process.cuda_is_in_doubt:
+        missing = dict.fromkeys(ran, _CUDA_IN_DOUBT)
     is_usual = not (result.request.conditions or result.request.is_control)
     for test, observed in ran.items():
         attempt = Attempt(observed, result.info)

@@ -38,6 +38,8 @@ MAX_HANGS = 3
 #: the rest of the suite is no longer checked for that. Each such test costs two more processes.
 MAX_CLEAN_CONTROLS = 3
 
+#: If one test needs such a condition, the other tests of its suite are likely to need it too.
+_FOR_WHOLE_SUITE = (Condition.NO_GPU_WAIT, Condition.NO_FORK)
 _NO_ENDING = (Outcome.CRASHED, Outcome.TIMEOUT, Outcome.NOT_RUN)
 _SHARED = "outside the tests of a process that it shared, and not again"
 
@@ -187,8 +189,11 @@ class Tracker:
             for test, observed in process.tests.items():
                 if observed.unchecked_reason or process.outside.unchecked_reason:
                     self.queue.require(test, Condition.HIGHER_HAZARD_CAP)
-        if process.needs is Condition.NO_GPU_WAIT:
-            self.queue.conditions |= {Condition.NO_GPU_WAIT}
+        if process.cuda_is_in_doubt:
+            for test in result.tests:
+                self.queue.require(test, Condition.NO_FORK)
+        if process.needs in _FOR_WHOLE_SUITE:
+            self.queue.conditions |= {process.needs}
         elif process.needs:
             self._require_of_last_tests(result, process.needs)
         if process.skipped_own_kernels:

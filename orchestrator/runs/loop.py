@@ -22,7 +22,7 @@ from cudasan_batch.orchestrator.execute.executor import (
 from cudasan_batch.orchestrator.execute.listers import Lister, was_rebuilt
 from cudasan_batch.orchestrator.execute.turns import Turns
 from cudasan_batch.orchestrator.schedule.demand import RecentDemand, demand_of, spare_gpus
-from cudasan_batch.orchestrator.schedule.orders import Start
+from cudasan_batch.orchestrator.schedule.orders import EndForkServers, Start
 from cudasan_batch.orchestrator.schedule.scheduler import Scheduler
 from cudasan_batch.workers.node.worker import WorkerUpdate
 from cudasan_batch.workers.process.batch import Ending
@@ -115,6 +115,7 @@ class Loop:
         self._on_cluster = on_cluster
         self._elastic = executor if on_cluster and isinstance(executor, Elastic) else None
         self._gpu_names: dict[int, str] = {}
+        self._with_fork_servers: set[int] = set()
         self._recent_demand = RecentDemand()
         self._last_busy = time.monotonic()
         self._last_progress = 0.0
@@ -139,12 +140,14 @@ class Loop:
             self._store_and_report()
             all_tests_have_results = self._planner.all_listed and not self._scheduler.queues
             if all_tests_have_results:
+                self._end_fork_servers()
                 return None
             if waits_for_other_sweep or self._is_busy():
                 self._last_busy = time.monotonic()
             elif not self._is_worth_waiting():
                 return EarlyEnd(self._why_stuck())
         self._end_processes()
+        self._end_fork_servers()
         return _stopped_by(self._stop)
 
     # What the workers tell us.
@@ -217,6 +220,11 @@ class Loop:
         return None
 
     def _on_update(self, id: int, update: WorkerUpdate) -> None:
+        self._with_fork_servers.discard(id)
+        if update.has_fork_servers:
+            self._with_fork_servers.add(id)
+        for message in update.late_losses:
+            self._recorder.store_late_loss(self._gpu_names[id], message)
         for batch_id, progress in update.progress.items():
             work = self._scheduler.work_of(batch_id)
             self._timekeeper.on_tests_ended(work, progress.finished)
@@ -286,6 +294,14 @@ class Loop:
             self._last_progress = now
             all_listed = self._planner.all_listed
             self._emit(self._timekeeper.progress(self._scheduler, total, all_listed=all_listed))
+
+    def _end_fork_servers(self) -> None:
+        """Wait for their sanitizers' summaries, which may tell of records that were lost."""
+        deadline = time.monotonic() + _STOP_SECONDS
+        for id in self._with_fork_servers & self._scheduler.gpus.keys():
+            self._executor.send(EndForkServers(id))
+        while self._with_fork_servers & self._scheduler.gpus.keys() and time.monotonic() < deadline:
+            self._handle_events()
 
     # How the loop ends with work left.
 

@@ -71,8 +71,8 @@ class _ResultNotes:
             self._last_process = result.attempt.process
             self._add_process(work, result.attempt.process)
 
-    def add_late_loss(self, work: Work, message: str) -> None:
-        self._add(NoteKind.LATE_LOSS, f"{message} ({work.suite})")
+    def add_late_loss(self, where: str, message: str) -> None:
+        self._add(NoteKind.LATE_LOSS, f"{message} ({where})")
 
     def _add_process(self, work: Work, process: ProcessInfo) -> None:
         for library in process.libraries.pools_off:
@@ -170,9 +170,9 @@ class Recorder:
         self._launches.add_outside(row.tool, row.suite, outside.launches, not outside.troubled)
         outside.launches = None
 
-    def store_late_loss(self, work: Work, message: str) -> None:
+    def store_late_loss(self, where: str, message: str) -> None:
         """Keep the run from passing, since final results cannot be taken back."""
-        self._notes.add_late_loss(work, message)
+        self._notes.add_late_loss(where, message)
         self._store_notes()
 
     def add_log(self, gzipped: bytes) -> str:

@@ -55,7 +55,7 @@ class Trackers:
             self._timekeeper.on_process_ended(result)
             work = batch.queue.work
             if process.late_loss:
-                self._recorder.store_late_loss(work, process.late_loss)
+                self._recorder.store_late_loss(work.suite, process.late_loss)
             tracker = self._trackers[work]
             tracker.on_result(result)
             self._announce_decided(work)

@@ -38,7 +38,12 @@ class Preempt:
     batch_id: int
 
 
-Order = Start | Extend | Release | Preempt
+@dataclass(frozen=True)
+class EndForkServers:
+    worker: int
+
+
+Order = Start | Extend | Release | Preempt | EndForkServers
 
 
 def batch_of(running: RunningBatch, names: Sequence[str]) -> Batch:

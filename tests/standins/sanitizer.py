@@ -15,6 +15,7 @@ A cue is a line that the program writes to descriptor $STANDIN_FD:
     @cuda hazards COUNT   that many hazards of racecheck, which may be over its cap
     @cuda races COUNT KERNEL   a race of that many hazards, cut at the cap with no warning
     @cuda half NAME       the first line of a record, and no more of it
+    @cuda unprinted       a record that is only counted
     @cuda slowly          a first CUDA call that comes after a minute
     @cuda malloc          an allocation that fails, and the API errors that follow from that
     @cuda large           the same, but only with over 512 bytes of padding
@@ -180,6 +181,8 @@ class Session:
             self.say("Error: No attachable process found. compute-sanitizer timed-out.")
         elif verb == "half":
             self.write(records(argument)[0].splitlines(True)[0])
+        elif verb == "unprinted":
+            self.headers.append("")
         elif verb == "early":
             self.early_use(always=argument == "own")
         elif verb == "greedy" and "--force-synchronization-limit" not in self.flags:
@@ -194,6 +197,12 @@ class Session:
             self.launch(*argument.split())
         elif verb == "say":
             self.say(argument)
+
+    def end_forked_process(self):
+        """The next process has a context of its own."""
+        while self.late:
+            self.replay(self.late.pop(0))
+        self.dead = False
 
     def finish(self, status):
         """Print what the real tool prints once the program has ended, and return an exit status."""
@@ -279,6 +288,8 @@ def main(arguments):
     os.close(sink)
     with open(source, "rb") as output:
         for line in output:
+            if b"##cudasan## fork server: ended" in line:
+                session.end_forked_process()
             before, cued, cue = line.partition(b"@cuda")
             sys.stdout.buffer.write(before)
             sys.stdout.buffer.flush()

@@ -18,8 +18,18 @@ MARK = "##cudasan##"
 
 # The sanitizer loses the exit status of a program that never calls CUDA, so a shell prints it.
 _SHELL = f'echo "{MARK} began"; "$@"; printf "\\n{MARK} exited %s\\n" "$?"'
+IN_SHELL = ("/bin/sh", "-c", _SHELL, "sh")
 _BEGAN = f"{MARK} began"
 _EXITED = re.compile(MARK + r" exited (\d{1,3})$")
+
+
+def shell_output_before() -> bytes:
+    return f"{_BEGAN}\n".encode()
+
+
+def shell_output_after(status: int) -> bytes:
+    """Return what the shell prints for an exit status, or for minus the number of a signal."""
+    return f"\n{MARK} exited {status if status >= 0 else 128 - status}\n".encode()
 
 
 def empty_program(cwd: str) -> Program:
@@ -35,7 +45,7 @@ class Command(Framework):
         return [Group(request.suite, request.program, (Test(request.suite),))]
 
     def select(self, program: Program, tests: Sequence[Test], scratch: Path) -> Program:
-        return replace(program, argv=("/bin/sh", "-c", _SHELL, "sh", *program.argv))
+        return replace(program, argv=(*IN_SHELL, *program.argv))
 
     def event_reader(self, program: Program, tests: Sequence[Test]) -> EventReader:
         return _Reader(tests[0].name, program.expectation)

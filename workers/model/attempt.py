@@ -49,6 +49,8 @@ class Condition(StrEnum):
     CONCURRENT_LAUNCHES = "concurrent-launches"
     #: A test does not end with a wait for the GPU, since some kernel of its suite outlives it.
     NO_GPU_WAIT = "no-gpu-wait"
+    #: Its Python process is not forked from one that has already imported the GPU libraries.
+    NO_FORK = "no-fork"
 
 
 Conditions = frozenset[Condition]

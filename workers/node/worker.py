@@ -15,12 +15,13 @@ from cudasan_batch.workers.model.gpu import Gpu, Memory, WorkerInfo
 from cudasan_batch.workers.node.shipping.model import ShippingError
 from cudasan_batch.workers.node.shipping.site import Site
 from cudasan_batch.workers.process.batch import Batch, BatchProgress, Ending, ProcessResult
+from cudasan_batch.workers.process.forks import ForkServers
 from cudasan_batch.workers.process.launcher import Processes
 from cudasan_batch.workers.process.monitor import OutputMonitor
 from cudasan_batch.workers.process.runner import Restore, run_batch
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.flags import describe, locate
-from cudasan_batch.workers.sanitizer.releases import why_unsupported
+from cudasan_batch.workers.sanitizer.releases import checks_forks, why_unsupported
 from cudasan_batch.workers.suites.listing import Listing, list_suites
 from cudasan_batch.workers.suites.model import Source
 
@@ -59,6 +60,10 @@ class WorkerUpdate:
     #: What `list_suites` has yielded, then None once it has ended or the error that ended it.
     listings: list[Listing | NotFound | None] = field(default_factory=list)
     free: Memory | None = None
+    #: Whether it has fork servers, whose sanitizers have yet to give their summaries.
+    has_fork_servers: bool = False
+    #: What such sanitizers have said at their ends, which casts doubt on results that are final.
+    late_losses: list[str] = field(default_factory=list)
     #: Why this GPU must get no more work. Its unreported batches do not count.
     unfit: str | None = None
 
@@ -92,6 +97,7 @@ class Worker:
         self._free = self._meter.read([]).free
         self._metered = 0.0
         self._processes = Processes(environment, setup.heartbeat_timeout)
+        self._forks = ForkServers(self._processes)
         self._monitors: dict[int, OutputMonitor] = {}
         self._masks: dict[int, BatchMask] = {}
         self._site = Site(environment)
@@ -160,6 +166,9 @@ class Worker:
         if monitor := self._monitors.get(batch_id):
             monitor.preempted = True
 
+    def end_fork_servers(self) -> None:
+        self._forks.end_idle()
+
     def poll(self, wait: float) -> WorkerUpdate:
         """Return what is new after `wait` seconds, or sooner if the driver has to act on it."""
         self._processes.heartbeat()
@@ -181,11 +190,13 @@ class Worker:
                 del self._masks[result.batch_id]
         if update.results or time.monotonic() - self._metered > _METER_SECONDS:
             self._measure(update, monitors)
+        update.has_fork_servers, update.late_losses = self._forks.news()
         update.unfit = self._unfit
         return update
 
     def close(self) -> None:
         self._processes.close()
+        self._forks.close()
         self._site.close()
 
     def _measure(self, update: WorkerUpdate, monitors: dict[int, OutputMonitor]) -> None:
@@ -228,7 +239,8 @@ class Worker:
 
         def run(here: Batch, restore: Restore) -> Iterator[ProcessResult]:
             gpus = [self._gpu.uuid, *batch.more_gpus]
-            return run_batch(here, monitor, self._sanitizer, gpus, self._processes, restore)
+            forks = self._forks if checks_forks(self._sanitizer.version) else None
+            return run_batch(here, monitor, self._sanitizer, gpus, self._processes, restore, forks)
 
         canary = self._canaries[batch.checks.tool]
         monitor.parts.gpu_is_trusted = canary.has_passed
@@ -237,7 +249,8 @@ class Worker:
             monitor.clock.restart()
         began = time.monotonic()
         changed = self._site.changed_file(batch)
-        for result in [monitor.result] if changed else self._site.run(batch, run):
+        results = [monitor.result] if changed else self._site.run(batch, run, lambda: monitor.group)
+        for result in results:
             changed = changed or self._site.changed_file(mask.batch)
             if changed:
                 result.ending = Ending.CHANGED

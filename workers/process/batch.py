@@ -59,6 +59,15 @@ class Ending(Enum):
 CAUSED_BY_THE_SWEEP = frozenset({Ending.OUT_OF_MEMORY, Ending.WRONG_CONDITIONS})
 
 
+class ForkEnding(Enum):
+    """How a forked process ended by itself. The sanitizer has no last line for such a process."""
+
+    USED_CUDA = auto()
+    NO_SIGN_OF_CUDA = auto()
+    #: It found that it would not behave as after a plain start.
+    REFUSED = auto()
+
+
 def likeness(finding: Finding, test: str | None) -> tuple[object, ...]:
     """Return what a record has both with and without its host stack."""
     record = finding.record
@@ -105,6 +114,8 @@ class ProcessResult:
     needs: Condition | None = None
     #: Whether the filters for libraries' kernels may have left out a kernel of the project.
     skipped_own_kernels: bool = False
+    #: Whether it was forked, and nothing shows if it used CUDA. Only a plain start can tell.
+    cuda_is_in_doubt: bool = False
     #: How often each record was printed, by its `likeness`. Those that a rule silences count too.
     printed: Counter[object] = field(default_factory=Counter)
     #: A long-lived process gives its result in parts. Each but the last one continues.

@@ -45,6 +45,9 @@ class Process(Protocol):
     def group(self) -> int:
         """The id of its process group, by which its memory is measured."""
 
+    def has_output(self, wait: float) -> bool:
+        """Tell whether a read would return at once, after waiting for that at most so long."""
+
     def read(self, wait: float) -> bytes | None:
         """Return more of its output and errors, which is empty once they have ended.
 
@@ -78,8 +81,11 @@ class _Subprocess:
         self._readable = select.poll()
         self._readable.register(self._pipe, select.POLLIN)
 
+    def has_output(self, wait: float) -> bool:
+        return bool(self._readable.poll(wait * 1000))
+
     def read(self, wait: float) -> bytes | None:
-        if not self._readable.poll(wait * 1000):
+        if not self.has_output(wait):
             return None
         data = os.read(self._pipe, _READ_BYTES)
         if wait and not data:  # A closed pipe is always ready, so the caller would spin.
@@ -104,6 +110,8 @@ class Processes:
         self.environment = environment
         self._owner = 2**61 + secrets.randbits(61)
         self._groups: set[int] = set()
+        #: The groups that only wait for work, and hold no GPU.
+        self.idle_groups: set[int] = set()
         self._lock = threading.RLock()
         guard = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))]
         self._guard = subprocess.Popen(
@@ -121,8 +129,9 @@ class Processes:
 
     @property
     def groups(self) -> list[int]:
+        """The process groups that are at work."""
         with self._lock:
-            return list(self._groups)
+            return list(self._groups - self.idle_groups)
 
     def heartbeat(self) -> None:
         with self._lock:
@@ -165,6 +174,7 @@ class Processes:
                 _kill(child)
                 with self._lock:
                     self._groups.discard(child.pid)
+                    self.idle_groups.discard(child.pid)
 
     def capture(self, program: Program) -> tuple[int, str, str]:
         """Run a program without the sanitizer, and return its exit status, output and errors."""

@@ -97,7 +97,7 @@ class ProcessLibraries:
         Each result gets the time that has been noted since the one before it. It gets all else
         that has been noted since the process started.
         """
-        result.overheads = self._overheads(result)
+        result.overheads += self._overheads(result)
         report = self._report(each.finding for each in result.occurrences)
         result.libraries = self._use(report)
         result.loaded = [LoadedFile(*each) for each in report.code_files.items()]

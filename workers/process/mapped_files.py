@@ -5,7 +5,7 @@ import glob
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cudasan_batch.workers.suites.files import signature_of
@@ -26,12 +26,11 @@ def _read(path: str) -> bytes:
         return b""
 
 
-def _descendants(thread: str) -> Iterator[int]:
-    """Yield the processes that descend from a thread, given its directory in /proc."""
-    for child in map(int, _read(f"{thread}/children").split()):
-        yield child
-        for childs_thread in glob.glob(f"/proc/{child}/task/*"):
-            yield from _descendants(childs_thread)
+def _with_descendants(process: int) -> Iterator[int]:
+    yield process
+    for thread in glob.glob(f"/proc/{process}/task/*"):
+        for child in _read(f"{thread}/children").split():
+            yield from _with_descendants(int(child))
 
 
 def _code_files(process: int) -> set[str]:
@@ -39,19 +38,18 @@ def _code_files(process: int) -> set[str]:
 
 
 @contextlib.contextmanager
-def watching_mapped_files() -> Iterator[dict[str, tuple[int, ...]]]:
-    """Watch the processes that the calling thread starts within the block.
+def watching_mapped_files(root: Callable[[], int]) -> Iterator[dict[str, tuple[int, ...]]]:
+    """Watch a process and its descendants. `root` gives its id, or 0 until it has started.
 
     The dictionary gains each file, with the signature that it was first seen with.
     """
-    thread = f"/proc/self/task/{threading.get_native_id()}"
     signatures: dict[str, tuple[int, ...]] = {}
     ended = threading.Event()
 
     def watch() -> None:
         pause = _FIRST_PAUSE
         while not ended.wait(pause):
-            for process in _descendants(thread):
+            for process in _with_descendants(root()):
                 for path in _code_files(process) - signatures.keys():
                     signatures[path] = signature_of(path)
             pause = min(pause * _GROWTH, _LONGEST_PAUSE)

@@ -33,7 +33,15 @@ from cudasan_batch.workers.sanitizer.rules import OUT_OF_MEMORY, is_out_of_memor
 from cudasan_batch.workers.sanitizer.text import TextParser
 
 from .arguments import LaunchFinder
-from .batch import CAUSED_BY_THE_SWEEP, Batch, BatchProgress, Ending, ProcessResult, likeness
+from .batch import (
+    CAUSED_BY_THE_SWEEP,
+    Batch,
+    BatchProgress,
+    Ending,
+    ForkEnding,
+    ProcessResult,
+    likeness,
+)
 from .clock import Clock, Overdue
 from .endings import (
     OUT_OF_MEMORY_WORDS,
@@ -374,6 +382,15 @@ class OutputMonitor:
                 self.abort(Outcome.FAILED, "stopped, since no new record followed its fault")
 
     # After the process has ended.
+
+    def on_fork_ended(self, ending: ForkEnding) -> None:
+        if ending is ForkEnding.REFUSED:
+            self._interrupt(Interruption(Ending.WRONG_CONDITIONS, Condition.NO_FORK))
+            return
+        self._session.notices.add(Notice.SUMMARY)  # The fork server's own is checked later.
+        waited = any(test.waited_for_gpu for test in self.result.tests.values())
+        has_other_sign = waited or self._session.occurrences or self.result.is_later_part
+        self.result.cuda_is_in_doubt = ending is ForkEnding.NO_SIGN_OF_CUDA and not has_other_sign
 
     def finish(self, status: int) -> ProcessResult:
         if self.stopped or status < 0:

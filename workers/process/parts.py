@@ -77,6 +77,7 @@ class ResultParts:
         )
         self.ready.append(part)
         result.tests.clear()
+        result.overheads = []
         result.outside.launches = None
         result.is_later_part = True
         self._session.occurrences.clear()

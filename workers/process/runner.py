@@ -22,6 +22,7 @@ from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX
 
 from .arguments import LaunchFinder
 from .batch import Batch, Ending, ProcessResult
+from .forks import ForkServers
 from .launcher import Launcher, Process
 from .libraries import ProcessLibraries
 from .logs import CappedLog
@@ -127,6 +128,7 @@ def run_batch(
     gpus: Sequence[str],
     launcher: Launcher,
     restore: Restore = bytes,
+    forks: ForkServers | None = None,
 ) -> Iterator[ProcessResult]:
     """Run one process, and yield its result. Only an open-ended batch gives several parts."""
     checks = batch.checks
@@ -151,7 +153,8 @@ def run_batch(
 
             flags = sanitizer.flags(checks, libraries.kernel_exclusions)
             stream_flags = sanitizer.stream_flags(checks, PREFIX)
-            argv = (*sanitizer.command, *flags, *stream_flags, *program.argv)
+            sanitized = (*sanitizer.command, *flags, *stream_flags)
+            argv = (*sanitized, *program.argv)
             output.begin(argv)
 
             monitor.result.flags = tuple(flags)
@@ -161,7 +164,8 @@ def run_batch(
                 scratch, checks.padding, runs_past_faults=batch.runs_past_faults
             )
             monitor.uses_our_stream_order = libraries.uses_our_stream_order
-            with launcher.start(replace(program, argv=argv)) as process:
+            fork = forks and forks.start(batch, sanitized, program, scratch, monitor)
+            with fork or launcher.start(replace(program, argv=argv)) as process:
                 monitor.group = process.group
                 for part in _follow(process, monitor, output):
                     libraries.add_to(part)

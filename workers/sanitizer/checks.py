@@ -216,6 +216,12 @@ class Checks:
         return self.checks_leaks or (self.tool == "initcheck" and tracks_unused)
 
     @property
+    def can_share_a_sanitizer(self) -> bool:
+        """Whether processes that follow one another under one sanitizer are checked alike."""
+        spans_processes = self._states("launch-count", "launch-skip", "save")
+        return not (spans_processes or self.reports_at_exit or Condition.NO_FORK in self.conditions)
+
+    @property
     def runs_past_faults(self) -> bool:
         """Whether a memory fault ends only its kernel, and leaves the context alive."""
         return self.tool == "memcheck" and self._values.get(_ON_FAULT) == "kernel"

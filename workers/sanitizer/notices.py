@@ -66,6 +66,10 @@ class RecordCount:
         elif counted is Counted.AS_INFORMATION:
             self._information += 1
 
+    def include(self, other: "RecordCount") -> None:
+        self._errors += other._errors
+        self._information += other._information
+
     def settle(self, summary: str) -> str | None:
         """Say what is missing, if anything. Any surplus is left for another process's summary."""
         total = sum(int(number.replace(",", "")) for number in _TOTAL.findall(summary))

@@ -20,6 +20,8 @@ _NEEDS_TURING = (2025, 3)
 _FIRST_RELEASES = {(10, 0): (2024, 4), (8, 9): (2022, 3)}
 _FIXED_STREAM_ORDER = (2025, 4, 1)
 _FIXED_INITCHECK_LEAK = (2026, 4)
+#: No earlier release has been seen to check a process that was forked before CUDA started.
+_CHECKS_FORKS = (2026, 4)
 #: The notes were read up to the release before this one. Nothing is claimed of later releases.
 _FIRST_UNREAD = (2026, 5)
 
@@ -61,6 +63,10 @@ def remarks(version: str) -> list[str]:
     if release < _FIXED_STREAM_ORDER:
         said.append(f"{_dotted(_FIXED_STREAM_ORDER)} fixes a false report of stream-ordered races")
     return said
+
+
+def checks_forks(version: str) -> bool:
+    return _release(version) >= _CHECKS_FORKS
 
 
 def leaks_stream_ordered_memory(version: str) -> bool:

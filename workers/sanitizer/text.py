@@ -71,7 +71,9 @@ class TextParser:
         self.hazard_cap: int | None = None
         #: The bytes that the sanitizer leaves free after each buffer.
         self.padding = USUAL_PADDING
-        self._hazards = 0
+        #: The hazards and the records since the sanitizer started.
+        self.hazards = 0
+        self.count = RecordCount()
         self._listener = listener
         self._prefix = prefix
         self._past_faults = past_faults
@@ -86,7 +88,6 @@ class TextParser:
         self._began_at: str | None = None
         #: How far its access is from the nearest allocation.
         self._gap: int | None = None
-        self._count = RecordCount()
         # A flood repeats one record with other threads and addresses, so each shape is read once.
         self._known: dict[str, list[Finding]] = {}
         self._known_chars = 0
@@ -197,8 +198,8 @@ class TextParser:
 
     def _count_hazards(self, line: str) -> None:
         """Count them at once, since the next test may start before the record is seen to end."""
-        self._hazards += hazards_in(line)
-        reason = capped(self._hazards, self.hazard_cap)
+        self.hazards += hazards_in(line)
+        reason = capped(self.hazards, self.hazard_cap)
         if reason:
             self._listener.notice(Notice.HAZARD_CAP, reason, self._began_at)
 
@@ -221,7 +222,7 @@ class TextParser:
         self._lines = [header]
         self._shape = []
         self._began_at = self.place
-        self._count.add(Counted.AS_INFORMATION)
+        self.count.add(Counted.AS_INFORMATION)
         self.recognised = True
         self._listener.notice(Notice.REMARK, header, self.place)
 
@@ -231,19 +232,19 @@ class TextParser:
         self._shape = [_VARYING.sub("", header)]
         self._gap = None
         self._began_at = self.place
-        self._count.add(Counted.AS_INFORMATION if is_information else Counted.AS_ERROR)
+        self.count.add(Counted.AS_INFORMATION if is_information else Counted.AS_ERROR)
 
     def _read_notice(self, rule: NoticeRule, header: str) -> None:
         self.recognised = True
         # A remark may come between a failed call and its explanation.
         if rule.notice is not Notice.REMARK:
             self._follow_on.flush()
-        self._count.add(rule.counted)
+        self.count.add(rule.counted)
         if rule.notice is Notice.BANNER:
-            self._count = RecordCount()
+            self.count = RecordCount()
             self._forget_process()
         elif rule.notice is Notice.SUMMARY:
-            missing = self._count.settle(header)
+            missing = self.count.settle(header)
             if missing:
                 # The missing records may be any test's.
                 self._listener.notice(Notice.TEST_UNCHECKED, missing, None)
@@ -252,7 +253,7 @@ class TextParser:
 
     def _forget_process(self) -> None:
         self._follow_on = FollowOnFilter(self._listener, past_faults=self._past_faults)
-        self._hazards = 0
+        self.hazards = 0
 
     def _end_record(self) -> None:
         lines = self._lines

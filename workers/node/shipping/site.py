@@ -137,14 +137,20 @@ class Site:
         return copies.batch(batch) if copies else batch
 
     def run(
-        self, batch: Batch, run: Callable[[Batch, Restore], Iterator[ProcessResult]]
+        self,
+        batch: Batch,
+        run: Callable[[Batch, Restore], Iterator[ProcessResult]],
+        process_id: Callable[[], int],
     ) -> Iterator[ProcessResult]:
-        """Have `run` run a batch, from copies if its suite has them."""
+        """Have `run` run a batch, from copies if its suite has them.
+
+        `process_id` gives the id of the process that `run` has started, or 0 before that.
+        """
         copies = self._copies_of(batch.program.source)
         # `bytes` leaves the output as it is.
         restore: Restore = OutputRestorer(copies.paths.prefix) if copies else bytes
         reported: set[str] = set()
-        with watching_mapped_files() as mapped:
+        with watching_mapped_files(process_id) as mapped:
             for result in run(self.located(batch), restore):
                 if copies:
                     _restore_paths(copies, result)

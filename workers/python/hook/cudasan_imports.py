@@ -21,6 +21,7 @@ else:
 
 _before: dict[str, list[Patch]] = {}
 _after: dict[str, list[Patch]] = {}
+_instead: dict[str, Callable[[str], None]] = {}
 _executing: set[str] = set()
 
 
@@ -35,6 +36,14 @@ def after_import(name: str, patch: Patch) -> None:
 def after_imports(patches: Mapping[str, Patch]) -> None:
     for name, patch in patches.items():
         after_import(name, patch)
+
+
+def instead_of_import(name: str, supply: Callable[[str], None] | None) -> None:
+    """Have a function put a module into `sys.modules` when it is imported. None undoes that."""
+    if supply:
+        _instead[name] = supply
+    else:
+        _instead.pop(name, None)
 
 
 def is_executing(name: str) -> bool:
@@ -67,10 +76,16 @@ class _Loader:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
+    def create_module(self, spec: Any) -> Any:
+        return None if spec.name in _instead else self._loader.create_module(spec)
+
     def exec_module(self, module: Any) -> None:
         self._spec.loader = self._loader
         module.__loader__ = self._loader
         name = self._spec.name
+        if name in _instead:
+            _instead[name](name)
+            return
         _apply(_before.get(name, []), name, module)
         _executing.add(name)
         try:
@@ -88,7 +103,7 @@ class _Finder:
         self._searching: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        is_wanted = name in _before or name in _after
+        is_wanted = name in _before or name in _after or name in _instead
         if not is_wanted or name in self._searching:
             return None
         self._searching.add(name)

@@ -35,7 +35,13 @@ _CUPY_OWN_KERNEL = "__global__ void cupy_"
 #: The default size of a block in CuPy's `linear_launch`.
 _CUPY_BLOCK_SIZE = 128
 
-_ring = cudasan_ring.Ring(os.path.dirname(cudasan_report.PATH)) if cudasan_report.PATH else None
+
+def _scratch_directory() -> str:
+    """A process of a fork server learns its report's path only after this module is imported."""
+    return os.path.dirname(cudasan_report.PATH or "")
+
+
+_ring = cudasan_ring.Ring(_scratch_directory) if cudasan_report.PATH else None
 
 
 def _note(kernel: dict[str, Any], grid: Sequence[int], tensors: list[Any]) -> None:

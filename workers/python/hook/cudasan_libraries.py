@@ -121,6 +121,8 @@ class Library:
     defaults: Mapping[str, str] = field(default_factory=dict)
     #: The start-up hook takes over its autotuner, and keeps the results out of its caches.
     autotunes: bool = False
+    #: It is slow to import, and starts no CUDA as it is imported, so a fork server may load it.
+    preloads: bool = False
 
     def way_set_in(self, environment: Mapping[str, str]) -> str | None:
         """Return the way in which this environment turns the pool off, if it does."""
@@ -136,6 +138,7 @@ PYTORCH = Library(
         "off": _TorchBackend(_TORCH_OPTIONS, "backend:cudaMallocAsync", stream_ordered=True),
         "uncached": _TorchNoCaching(_TORCH_NO_CACHING, "1", read_late=True),
     },
+    preloads=True,
 )
 # CuPy has no variable for its pool. The start-up hook reads this one.
 CUPY = Library(
@@ -146,6 +149,7 @@ CUPY = Library(
         "uncached": PoolSwitch("CUDASAN_NO_CUPY_POOL", "uncached"),
     },
     always={LINES_VARIABLE: "1"},
+    preloads=True,
 )
 # JAX has no uncached way: its `platform` allocator hides overruns.
 JAX = Library(
@@ -201,7 +205,13 @@ LIBRARIES = (
     Library("Warp", package="warp", always={LINES_VARIABLE: "1"}),
     Library("Numba", package="numba.cuda", always={LINES_VARIABLE: "1"}),
     Library("CuTe DSL", package="cutlass", always={"CUTE_DSL_LINEINFO": "1"}),
-    Library("Triton", package="triton", defaults={"TRITON_DISABLE_LINE_INFO": "0"}, autotunes=True),
+    Library(
+        "Triton",
+        package="triton",
+        defaults={"TRITON_DISABLE_LINE_INFO": "0"},
+        autotunes=True,
+        preloads=True,
+    ),
     Library("FlagGems", package="flag_gems", autotunes=True),
     Library("flash-linear-attention", package="fla", autotunes=True),
 )

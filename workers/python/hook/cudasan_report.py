@@ -31,6 +31,26 @@ PATH = os.environ.get(REPORT_VARIABLE)
 _dumps, _open, _write, _close = json.dumps, os.open, os.write, os.close
 
 _noted: set[tuple[str, str, str | None]] = set()
+#: The lists that take notes in place of the report.
+_holders: list[list[tuple[str, str]]] = []
+
+
+def start_over() -> None:
+    """Begin the report that the variable names now, as a fork server's new process must."""
+    global PATH
+    PATH = os.environ.get(REPORT_VARIABLE)
+    _noted.clear()
+    note(STARTED, "Python")
+
+
+@contextlib.contextmanager
+def holding_notes() -> Iterator[list[tuple[str, str]]]:
+    """Collect each event and subject within the block, and write none of them."""
+    _holders.append([])
+    try:
+        yield _holders[-1]
+    finally:
+        _holders.pop()
 
 
 def _append(event: str, subject: object, test: str | None) -> bool:
@@ -52,6 +72,9 @@ def _append(event: str, subject: object, test: str | None) -> bool:
 
 def note(event: str, subject: str) -> None:
     """Append one line, unless the running test has it already."""
+    if _holders:
+        _holders[-1].append((event, subject))
+        return
     test = os.environ.get(TEST_VARIABLE)
     if (event, subject, test) not in _noted and _append(event, subject, test):
         _noted.add((event, subject, test))

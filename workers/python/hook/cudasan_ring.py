@@ -15,6 +15,7 @@ from json import JSONEncoder
 TYPE_CHECKING = False  # Importing `typing` would slow the start of every Python process.
 if TYPE_CHECKING:
     import mmap
+    from collections.abc import Callable
     from typing import Any
 
 FILE_PREFIX = "launches-"
@@ -43,16 +44,16 @@ def _map_new_file(path: str) -> mmap.mmap:
 
 
 class Ring:
-    """The launches of one process. Its file is made at the first launch."""
+    """The launches of one process. Its file is made at the first launch, in `directory()`."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: Callable[[], str]) -> None:
         self._directory = directory
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
     def _start_afresh(self) -> None:
         self._lock = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
-        self._path = f"{self._directory}/{FILE_PREFIX}{_urandom(8).hex()}"
+        self._name = f"{FILE_PREFIX}{_urandom(8).hex()}"
         self._memory: mmap.mmap | None = None
         self._position = HEADER_BYTES
         #: How many launches it has been given.
@@ -62,7 +63,7 @@ class Ring:
         """Write the launch's number, counted from 0, and these fields. Raises OSError."""
         with self._lock:
             if self._memory is None:
-                self._memory = _map_new_file(self._path)
+                self._memory = _map_new_file(f"{self._directory()}/{self._name}")
             text = _encode((self.count, *fields)).encode()
             line = b"\n%08x%b\n" % (crc32(text), text)
             self.count += 1

@@ -101,7 +101,7 @@ def _time_compilers(names: tuple[str, ...], module: Any) -> None:
             setattr(module, name, _timed(getattr(module, name)))
 
 
-def _time_running() -> None:
+def time_running() -> None:
     """Note the span from now until the last exit handler. A forked child inherits that handler."""
     began = _now()
     process = os.getpid()
@@ -115,7 +115,7 @@ def _time_running() -> None:
 
 
 def install() -> None:
-    _time_running()
+    time_running()
     _time_imports()
     for module, names in _COMPILERS.items():
         cudasan_imports.after_import(module, functools.partial(_time_compilers, names))

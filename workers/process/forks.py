@@ -1,0 +1,182 @@
+"""Keeps a worker's fork servers, so that a new Python process need not import its libraries."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cudasan_batch.workers.frameworks.command import IN_SHELL
+from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.python.forking import can_be_forked, packages_to_preload
+from cudasan_batch.workers.python.overheads import Activity, Overhead
+
+from .batch import Batch
+from .fork_server import ForkedProcess, ForkServer
+from .launcher import Process, Processes
+from .monitor import OutputMonitor
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """What all processes of one server have in common."""
+
+    #: The sanitizer, its flags and the interpreter.
+    command: tuple[str, ...]
+    cwd: str
+    variables: frozenset[tuple[str, str | None]]
+
+
+@dataclass(frozen=True)
+class _Request:
+    setting: _Setting
+    packages: tuple[str, ...]
+    #: The sanitizer and the interpreter, with all of the process's variables.
+    sanitized_python: Program
+    arguments: Sequence[str]
+    #: The variables that name the process's own files.
+    own_variables: Mapping[str, str]
+    in_shell: bool
+
+
+def _request_for(
+    batch: Batch, sanitizer: Sequence[str], program: Program, scratch: Path
+) -> _Request | None:
+    in_shell = program.argv[: len(IN_SHELL)] == IN_SHELL
+    argv = program.argv[len(IN_SHELL) :] if in_shell else program.argv
+    if not (batch.checks.can_share_a_sanitizer and can_be_forked(argv, program.cwd)):
+        return None
+    packages = packages_to_preload(batch.files)
+    if not packages:
+        return None
+    own = {name: value for name, value in program.env.items() if value and str(scratch) in value}
+    shared = frozenset(each for each in program.env.items() if each[0] not in own)
+    command = (*sanitizer, argv[0])
+    return _Request(
+        setting=_Setting(command, program.cwd, shared),
+        packages=packages,
+        sanitized_python=replace(program, argv=command),
+        arguments=argv[1:],
+        own_variables=own,
+        in_shell=in_shell,
+    )
+
+
+class ForkServers:
+    """There are never more servers than there have been processes at one time."""
+
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
+        self._lock = threading.Lock()
+        #: The servers without a process. The first has been idle for longest.
+        self._idle: dict[ForkServer, _Setting] = {}
+        #: How many servers have been started, and have not ended.
+        self._running = 0
+        self._losses: list[str] = []
+        #: The packages that cannot be imported before a fork, each with its setting.
+        self._refused: set[tuple[_Setting, tuple[str, ...]]] = set()
+
+    def start(
+        self,
+        batch: Batch,
+        sanitizer: Sequence[str],
+        program: Program,
+        scratch: Path,
+        monitor: OutputMonitor,
+    ) -> contextlib.AbstractContextManager[Process] | None:
+        """Fork a batch's process, as `Launcher.start` would start it. None means a plain start."""
+        request = _request_for(batch, sanitizer, program, scratch)
+        server = request and self._take_idle(request)
+        if not server:
+            self.end_idle(most=1)
+            server = request and self._new_server(request, monitor)
+        return self._forked(server, request, monitor) if request and server else None
+
+    def news(self) -> tuple[bool, list[str]]:
+        """Return whether any server is left, and the losses that ended ones have newly told of."""
+        with self._lock:
+            losses = self._losses
+            self._losses = []
+            return self._running > 0, losses
+
+    def end_idle(self, most: int | None = None) -> None:
+        with self._lock:
+            servers = list(self._idle)[:most]
+            for server in servers:
+                del self._idle[server]
+        for server in servers:
+            self._end_in_background(server)
+
+    def close(self) -> None:
+        with self._lock:
+            while self._idle:
+                server, _ = self._idle.popitem()
+                server.kill()
+
+    @contextlib.contextmanager
+    def _forked(
+        self, server: ForkServer, request: _Request, monitor: OutputMonitor
+    ) -> Iterator[Process]:
+        process = ForkedProcess(
+            server, request.arguments, request.own_variables, in_shell=request.in_shell
+        )
+        try:
+            yield process
+        finally:
+            if process.ending:
+                monitor.on_fork_ended(process.ending)
+            server.count.include(monitor.parser.count)
+            if not process.is_over:
+                server.kill()
+                self._on_ended([])
+            elif monitor.parser.hazards:  # racecheck's cap may be for all of its processes.
+                self._end_in_background(server)
+            else:
+                with self._lock:
+                    self._processes.idle_groups.add(server.sanitizer.group)
+                    self._idle[server] = request.setting
+
+    def _take_idle(self, request: _Request) -> ForkServer | None:
+        with self._lock:
+            fitting = (
+                server
+                for server, setting in self._idle.items()
+                if setting == request.setting and server.packages.issuperset(request.packages)
+            )
+            server = next(fitting, None)
+            if not server:
+                return None
+            del self._idle[server]
+        if server.is_quiet():
+            self._processes.idle_groups.discard(server.sanitizer.group)
+            return server
+        self._end_in_background(server)
+        return self._take_idle(request)
+
+    def _new_server(self, request: _Request, monitor: OutputMonitor) -> ForkServer | None:
+        if (request.setting, request.packages) in self._refused:
+            return None
+        began = time.monotonic()
+        server = ForkServer(self._processes, request.sanitized_python, request.packages)
+        monitor.group = server.sanitizer.group
+        is_ready = server.becomes_ready(is_cancelled=lambda: monitor.preempted)
+        monitor.clock.restart()
+        importing = Overhead(Activity.IMPORTS, in_test=False, seconds=time.monotonic() - began)
+        monitor.result.overheads.append(importing)
+        if not is_ready:
+            server.kill()
+            if not monitor.preempted:
+                self._refused.add((request.setting, request.packages))
+            return None
+        with self._lock:
+            self._running += 1
+        return server
+
+    def _end_in_background(self, server: ForkServer) -> None:
+        threading.Thread(target=lambda: self._on_ended(server.end()), daemon=True).start()
+
+    def _on_ended(self, losses: Sequence[str]) -> None:
+        with self._lock:
+            self._running -= 1
+            self._losses += losses
