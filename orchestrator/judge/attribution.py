@@ -1,5 +1,6 @@
 """Finds the test that each finding belongs to, by running tests again where that is in doubt."""
 
+import itertools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -90,6 +91,12 @@ def _parts_to_try(sought: Sequence[Occurrence], tests: Sequence[str]) -> list[Se
     return [part for part in parts if part]
 
 
+def _began_on_idle_gpu(test: str, result: BatchResult) -> bool:
+    """Tell whether no earlier test can have left a kernel running when this one began."""
+    pairs = itertools.pairwise(result.process.tests.items())
+    return all(observed.waited_for_gpu for (_, observed), (later, _) in pairs if later == test)
+
+
 def may_be_per_process(occurrence: Occurrence) -> bool:
     """Tell whether it is a leak or an API error outside the tests, as a library's set-up gives."""
     return occurrence.test is None and not occurrence.finding.record.device_stack
@@ -110,10 +117,15 @@ class Search:
         self.per_process: dict[str, int] = {}
         #: The fingerprints that have come in processes without preceding tests.
         self._printed: set[str] = set()
+        #: The fingerprints for which some test has been sent to run alone.
+        self._being_confirmed: set[str] = set()
         #: The fingerprints that have been printed after their own test had ended.
         self._displaced: set[str] = set()
         #: The findings of no single test, for the tracker to pass on.
         self.batch_findings: list[AttributedFinding] = []
+
+    def has_printed(self, fingerprint: str) -> bool:
+        return fingerprint in self._printed
 
     def examine(self, result: BatchResult) -> Steps[None]:
         """Give each finding of a process that has ended to a test, or to its batch."""
@@ -241,6 +253,8 @@ class Search:
         finding = occurrence.finding
         if not is_memory_fault(finding.record) or self._tests[test].ran_past_faults:
             return False
+        if result.process.ran_past_faults and _began_on_idle_gpu(test, result):
+            return False
         can_run_past = self._checks.under(_PAST_FAULTS).runs_past_faults
         timed_out = any(each.outcome is Outcome.TIMEOUT for each in result.process.tests.values())
         never_ends = result.process.flooded or timed_out
@@ -258,8 +272,9 @@ class Search:
             cut_short = self._may_hide_more(test, occurrence, result)
             if cut_short:
                 faulted.add(test)
-            if cut_short or _fingerprint(occurrence) not in self._budget.confirmed:
+            if cut_short or not self._needs_no_confirming(occurrence, result):
                 doubted.setdefault(_fingerprint(occurrence), occurrence)
+        self._being_confirmed.update(doubted)
 
         tests = list(dict.fromkeys(str(each.test) for each in doubted.values()))
         conditions = {test: _PAST_FAULTS if test in faulted else USUAL for test in tests}
@@ -278,6 +293,15 @@ class Search:
             facts = self._tests[str(occurrence.test)]
             if _fingerprint(occurrence) not in facts.cleared:
                 facts.add(occurrence, Attribution.STREAM, result)
+
+    def _needs_no_confirming(self, occurrence: Occurrence, result: BatchResult) -> bool:
+        fingerprint = _fingerprint(occurrence)
+        if fingerprint in self._budget.confirmed:
+            return True
+        is_placed_for_certain = _began_on_idle_gpu(str(occurrence.test), result)
+        return (
+            self._checks.python and is_placed_for_certain and fingerprint in self._being_confirmed
+        )
 
     def _seek_in_earlier_tests(
         self, test: str, occurrences: Sequence[Occurrence], result: BatchResult

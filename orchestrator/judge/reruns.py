@@ -102,6 +102,8 @@ def _for_evidence(
         return NextTry(Need.ALONE) if len(attempts) == 1 else NextTry(Need.ALONE, _POOLS_KEPT)
     if facts.ran_past_faults and not attempts:
         return NextTry(Need.ALONE)  # It has a fault of its own, which could strike the next test.
+    if not attempts and any(each.observed.follows_fault for each in facts.attempts):
+        return NextTry(Need.ALONE)
     troubled = [attempt for attempt in attempts if attempt.observed.troubled]
     if not troubled:
         return _after_interruptions(attempts)

@@ -23,6 +23,7 @@ from cudasan_batch.workers.sanitizer.follow_on import is_fault
 from .attribution import Search, SearchBudget, may_be_per_process
 from .facts import AttributedFinding, TestFacts, attempts_in
 from .order import InOrderRounds
+from .past_faults import set_aside_doubtful
 from .reruns import add_try, may_be_unprepared, next_try
 from .steps import Resume, drive
 
@@ -163,8 +164,12 @@ class Tracker:
 
     def _record(self, result: BatchResult) -> None:
         checks = self._work.checks.under(result.request.conditions)
+        doubtful = set_aside_doubtful(result.process, self.search.has_printed)
         for test, attempt in attempts_in(result, checks):
             facts = self._tests[test]
+            if test in doubtful:
+                facts.attempts.append(replace(attempt, counts=False))
+                continue
             if add_try(facts, attempt):
                 self._rounds.on_changed_outcome()
             if may_be_unprepared(attempt) and self._ran_in_order(test, result):

@@ -89,7 +89,7 @@ def test_what_was_found_without_the_pool_is_kept(bench):
         ("import torch; exit(1)", 3, 4),
         ("exit(1)", 2, 4),
         ("import torch\nif torch.seen: os.abort()", 2, 3),
-        (f"import torch\nif torch.seen: print('{OVERRUN}'); exit(1)", 2, 1),
+        (f"import torch\nif torch.seen: print('{OVERRUN}'); exit(1)", 1, 1),
     ],
     ids=["it fails either way", "it has no pool", "it crashes", "it faults"],
 )

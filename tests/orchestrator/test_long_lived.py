@@ -74,7 +74,52 @@ def test_a_fault_costs_one_test_although_its_test_never_waits_for_the_kernel(ben
     swept = sweep(bench, suite(bench, a="pass", b="pass", c=late, d="pass", e="pass"))
     assert short(swept.not_clean) == {"c": ("passed", "findings")}
     assert owners(swept) == [("c", "confirmed")]
-    assert processes(bench) == ["abc", "c", "de"]
+    assert processes(bench) == ["abcde", "c"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "settings"),
+    [
+        ('cuda("now memcheck.trap")', ""),
+        (OVERRUN, "sanitizer_args = ['--destroy-on-device-error=context']"),
+    ],
+    ids=["a trap", "turned off"],
+)
+def test_a_fault_that_kills_the_context_ends_its_process(bench, fault, settings):
+    swept = sweep(bench, suite(bench, a=fault, b="pass", c="pass"), settings=settings)
+    assert (list(short(swept.not_clean)), processes(bench)) == (["a"], ["a", "bc"])
+
+
+def test_the_defects_behind_a_fault_come_in_the_same_try_and_a_known_one_needs_no_other(bench):
+    both = f'{OVERRUN}; cuda("now memcheck.global_write:behind")'
+    swept = sweep(bench, suite(bench, a=both, b=both, c="pass"))
+    assert {(row.test[-1], row.function, bool(row.after_fault)) for row in swept.findings} == {
+        (test, *defect)
+        for test in "ab"
+        for defect in [("zoo::write_past_end", False), ("behind", True)]
+    }
+    assert processes(bench) == ["abc", "a"]
+
+
+@pytest.mark.parametrize(
+    "consequence",
+    ['cuda("now memcheck.global_write:other")', "pytest.fail()", "os.kill(os.getpid(), 11)"],
+    ids=["a defect", "a failure", "a crash"],
+)
+def test_what_a_killed_kernel_does_to_a_later_test_is_not_reported(bench, consequence):
+    spoils = f"{OVERRUN}; os.environ['SPOILED'] = '1'"
+    tests = suite(bench, a=spoils, b=f"'SPOILED' in os.environ and {consequence}", c="pass")
+    swept = sweep(bench, tests)
+    assert (list(short(swept.not_clean)), owners(swept)) == (["a"], [("a", "confirmed")])
+    assert not any(row.flaky for row in swept.rows)
+    assert [each.occurrence.test[-1] for each in swept.of(events.FindingSeen)] == ["a", "a"]
+
+
+def test_a_defect_that_first_comes_after_another_tests_fault_is_confirmed_in_a_clean_process(bench):
+    swept = sweep(bench, suite(bench, a=OVERRUN, b='cuda("now memcheck.global_write:other")'))
+    assert owners(swept) == [("a", "confirmed"), ("b", "confirmed")]
+    assert not any(row.after_fault for row in swept.findings)
+    assert processes(bench) == ["ab", "a", "b"]
 
 
 def test_without_a_wait_for_the_gpu_the_results_come_at_exit(bench):
@@ -191,8 +236,8 @@ def test_a_loss_that_the_sanitizer_admits_at_exit_keeps_the_earlier_parts_from_p
     ("leak", "import_time", "expected"),
     [
         ("os.environ['CPU'] = '1'", "skips = 'CPU' in os.environ", ["ab", "b"]),
-        ("os.cpu = True", "skips = hasattr(os, 'cpu')", ["a", "b", "b"]),
-        ("os.cpu = True", "skips = False; assert not hasattr(os, 'cpu')", ["a", "b", "b"]),
+        ("os.cpu = True", "skips = hasattr(os, 'cpu')", ["a", "b"]),
+        ("os.cpu = True", "skips = False; assert not hasattr(os, 'cpu')", ["a", "b"]),
     ],
     ids=["a variable", "a skip", "an error"],
 )

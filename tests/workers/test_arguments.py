@@ -261,7 +261,7 @@ def note(ring, test=None, block=128):
 
 
 def test_a_ring_keeps_the_last_launches_whole(tmp_path):
-    ring = Ring(str(tmp_path))
+    ring = Ring(lambda: str(tmp_path))
     for number in range(5000):
         note(ring, test="t" * (number % 7))
     numbers = sorted(each.number for each in recent_launches(tmp_path, "", only_unfinished=False))
@@ -270,7 +270,7 @@ def test_a_ring_keeps_the_last_launches_whole(tmp_path):
 
 
 def test_a_forked_child_that_is_killed_leaves_launches_of_its_own(tmp_path):
-    ring = Ring(str(tmp_path))
+    ring = Ring(lambda: str(tmp_path))
     note(ring, "before")
     child = os.fork()
     if not child:
@@ -284,7 +284,7 @@ def test_a_forked_child_that_is_killed_leaves_launches_of_its_own(tmp_path):
 
 @pytest.mark.parametrize(("past_faults", "blocks"), [(False, ["256"]), (True, [])])
 def test_a_launch_that_was_waited_for_did_not_end_the_context(tmp_path, past_faults, blocks):
-    ring = Ring(str(tmp_path))
+    ring = Ring(lambda: str(tmp_path))
     note(ring, "test", block=128)
     ring.mark_ended(1)
     note(ring, "test", block=256)

@@ -92,6 +92,8 @@ class Observation:
     failed_at_first: bool = False
     #: It ended with a wait for the GPU, so all of its kernels have been reported.
     waited_for_gpu: bool = False
+    #: An earlier test of its process had a kernel killed, whose results it may have needed.
+    follows_fault: bool = False
 
     def __reduce__(self) -> tuple[object, ...]:
         """A batch sends thousands, and a dataclass with slots is slow to pickle by default."""
@@ -108,6 +110,7 @@ class Observation:
             self.skipped_by_mark,
             self.failed_at_first,
             self.waited_for_gpu,
+            self.follows_fault,
         )
 
     @property

@@ -31,9 +31,13 @@ class Batch:
 
     @property
     def runs_past_faults(self) -> bool:
-        """Whether it goes on after a fault. Tests must not share what a killed kernel leaves."""
-        has_one_test = len(self.tests) - len(self.preceding) == 1 and not self.is_open_ended
-        return self.checks.runs_past_faults and has_one_test
+        """Whether a test goes on after a memory fault. Leaks would not show whose they are."""
+        spares_process = self.checks.python and not self.checks.reports_at_exit
+        return self.checks.runs_past_faults and (self.has_one_test or spares_process)
+
+    @property
+    def has_one_test(self) -> bool:
+        return len(self.tests) - len(self.preceding) == 1 and not self.is_open_ended
 
 
 class Ending(Enum):
@@ -105,6 +109,8 @@ class ProcessResult:
     #: Whether it was stopped for printing too many records.
     flooded: bool = False
     recorded_launches: bool = False
+    #: Whether its tests went on after a memory fault.
+    ran_past_faults: bool = False
     changed_file: str | None = None
     #: The project's libraries and Python modules that it loaded.
     loaded: list[LoadedFile] = field(default_factory=list)

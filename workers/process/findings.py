@@ -15,7 +15,7 @@ from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Occurrence
 from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.names import bare_name
-from cudasan_batch.workers.model.test import Test
+from cudasan_batch.workers.model.test import Outcome, Test
 from cudasan_batch.workers.python.programs import binary_holds
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.demangle import demangled
@@ -25,6 +25,7 @@ from cudasan_batch.workers.sanitizer.ownership import is_closed_library, shows_s
 from cudasan_batch.workers.sanitizer.rules import is_out_of_memory
 
 from .batch import Batch
+from .follower import Session
 
 #: A record from the device weighs as much as this many from the host. Host records are slower to
 #: pile up, and a large batch may well leak thousands of buffers.
@@ -41,6 +42,19 @@ def may_only_follow(occurrence: Occurrence) -> bool:
     """
     finding = occurrence.finding
     return bool(finding.after_fault) and not is_memory_fault(finding.record)
+
+
+def without_consequences(session: Session, *, was_killed: bool) -> list[Occurrence]:
+    """Return a process's occurrences. One that may only follow a fault needs its test to pass."""
+    passed: set[str | None] = {
+        test for test, observed in session.tests.items() if observed.outcome is Outcome.PASSED
+    }
+    if was_killed:
+        passed.discard(next(reversed(session.tests), None))
+    elif len(passed) == len(session.tests):
+        passed.add(None)
+    occurrences = session.occurrences.values()
+    return [each for each in occurrences if each.test in passed or not may_only_follow(each)]
 
 
 def can_be_announced(occurrence: Occurrence, checks: Checks) -> bool:

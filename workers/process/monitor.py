@@ -52,7 +52,7 @@ from .endings import (
     judge_exit,
     may_have_lacked_memory,
 )
-from .findings import Annotator, FloodLimit, can_be_announced, may_only_follow
+from .findings import Annotator, FloodLimit, can_be_announced, without_consequences
 from .follower import Follower, Session, mark_unchecked
 from .parts import ResultParts
 from .tokens import Tokens
@@ -75,7 +75,7 @@ class OutputMonitor:
 
     def __init__(self, batch: Batch, secrets: Secrets) -> None:
         self.secrets = secrets
-        self.result = ProcessResult(batch.id, Ending.NORMAL)
+        self.result = ProcessResult(batch.id, Ending.NORMAL, ran_past_faults=batch.runs_past_faults)
         self.tokens = Tokens(batch.tests)
         self.clock = Clock(batch.checks)
         self.parser = TextParser(self, PREFIX, past_faults=batch.runs_past_faults)
@@ -115,6 +115,8 @@ class OutputMonitor:
         self._ignoring = False
         #: Whether a test has failed under a tool that would not have reported a fault as its cause.
         self._may_have_faulted = False
+        #: Whether a test has ended whose fault the context has survived.
+        self._follows_fault = False
         self._begin_stretch()
 
     def _begin_stretch(self) -> None:
@@ -183,7 +185,10 @@ class OutputMonitor:
         self.tokens.is_waiting = False
         self._has_begun = True
         self._not_started.remove(test)
-        self._follower.start(test)
+        self._follower.start(test).follows_fault = self._follows_fault
+        if self._follows_fault:
+            self._annotator.first_fault = None
+            self.parser.follow_on.forget_fault()
         self._begin_stretch()
 
     def _read_gpu_wait(self, test: str, status: int | None) -> None:
@@ -224,13 +229,19 @@ class OutputMonitor:
         self.parts.on_test_ended(failed=failed)
         if failed and not (self._checks.reports_faults or observed.waited_for_gpu):
             self._may_have_faulted = True
-        context_is_dead = observed.fault and not self._batch.runs_past_faults
+        context_is_dead = observed.fault and not self._goes_on_after_fault(observed)
         context_is_in_doubt = self._may_have_faulted or observed.unchecked_reason
         spoils_next_test = context_is_in_doubt and self.tokens.keeps_any_of(self._not_started)
         if context_is_dead or spoils_next_test:
             self.stop(Ending.STOPPED)
             if observed.fault:
                 self._ignoring = True
+        self._follows_fault = self._follows_fault or bool(observed.fault)
+
+    def _goes_on_after_fault(self, observed: Observation) -> bool:
+        """A process goes on to its exit in any case, but to more tests only with a live context."""
+        is_alive = observed.waited_for_gpu and not self.parser.follow_on.context_is_dead
+        return self._batch.runs_past_faults and (self._batch.has_one_test or is_alive)
 
     def _read_other_line(self, line: str) -> None:
         self._last_lines.append(line)
@@ -278,7 +289,8 @@ class OutputMonitor:
         if is_new:
             self._annotator.annotate(occurrence, body, self.group)
             self.clock.on_new_record()
-            if not expected and can_be_announced(occurrence, checks):
+            is_certain = can_be_announced(occurrence, checks) and not self._follows_fault
+            if is_certain and not expected:
                 self._news.append(occurrence)
         if not self.stopped and self._flood.is_reached_by(occurrence):
             self.result.flooded = True
@@ -369,9 +381,9 @@ class OutputMonitor:
     def check_time(self) -> None:
         """Stop the process if it has run out of time."""
         running = self.parser.place
-        # Only our own extra try is cut short. Users who ask to run past faults get the whole test.
-        is_extra_try = Condition.PAST_FAULTS in self._checks.conditions
-        is_past_fault = bool(is_extra_try and running and self._annotator.first_fault)
+        # Users who ask to run past faults get the whole test.
+        is_our_choice = self._checks.we_chose_to_run_past_faults
+        is_past_fault = bool(is_our_choice and running and self._annotator.first_fault)
         match self.clock.overdue(is_past_fault=is_past_fault):
             case Overdue.STRETCH:
                 where = "" if running else " outside any test"
@@ -405,10 +417,7 @@ class OutputMonitor:
         result = self.result
         if result.outside.troubled and result.ending not in CAUSED_BY_THE_SWEEP:
             result.ending = Ending.BROKEN
-        result.occurrences = list(self._session.occurrences.values())
-        all_passed = all(each.outcome is Outcome.PASSED for each in result.tests.values())
-        if self.stopped or not all_passed:
-            result.occurrences = [each for each in result.occurrences if not may_only_follow(each)]
+        result.occurrences = without_consequences(self._session, was_killed=self.stopped)
         result.used_cuda = Notice.NO_CUDA not in self._session.notices
         result.hit_hazard_cap = Notice.HAZARD_CAP in self._session.notices
         return result

@@ -10,6 +10,7 @@ from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.text import TextParser
 
 from .batch import ProcessResult
+from .findings import without_consequences
 from .follower import Session
 
 #: A process whose result cannot be split takes no more tests after this many seconds. That bounds
@@ -72,7 +73,7 @@ class ResultParts:
             result,
             tests=dict(result.tests),
             outside=replace(result.outside),
-            occurrences=list(self._session.occurrences.values()),
+            occurrences=without_consequences(self._session, was_killed=False),
             continues=True,
         )
         self.ready.append(part)

@@ -111,7 +111,10 @@ class Checks:
             "track-stream-ordered-races": "use-after-free" if any_order else "all",
             "check-tensor-ops": "yes",
         }
-        if Condition.PAST_FAULTS in self.conditions:
+        # A Python process is slow to replace. But a test that expects an error may be waiting for
+        # that of a fault, and a killed kernel may cause leaks in any later test.
+        spares_process = self.python and not (leaks or self.expected or self._states("leak-check"))
+        if spares_process or Condition.PAST_FAULTS in self.conditions:
             defaults[_ON_FAULT] = "kernel"
         return defaults
 
@@ -225,6 +228,10 @@ class Checks:
     def runs_past_faults(self) -> bool:
         """Whether a memory fault ends only its kernel, and leaves the context alive."""
         return self.tool == "memcheck" and self._values.get(_ON_FAULT) == "kernel"
+
+    @property
+    def we_chose_to_run_past_faults(self) -> bool:
+        return _ON_FAULT in self.default_options and not self._states(_ON_FAULT)
 
     @property
     def blocks_launches(self) -> bool:

@@ -70,7 +70,7 @@ class FollowOnFilter:
         self._sink = sink
         self._past_faults = past_faults
         self._fault_reported = False
-        self._context_dead = False
+        self.context_is_dead = False
         self._error_codes_seen: set[int] = set()
         #: The previous record, if it was a failed call.
         self._last_call: Finding | None = None
@@ -88,7 +88,7 @@ class FollowOnFilter:
         self._last_call = finding if record.api else None
         faulted = is_fault(record)
         if faulted and not (self._past_faults and is_memory_fault(record)):
-            self._context_dead = True
+            self.context_is_dead = True
         is_follow_on = self._is_follow_on(record)
         if record.api:
             self._error_codes_seen.add(record.api.code)
@@ -98,6 +98,10 @@ class FollowOnFilter:
         if faulted:
             self._fault_reported = True
             self._sink.notice(Notice.FAULT, record.message, place)
+
+    def forget_fault(self) -> None:
+        """Take no later error for a repeat of a fault, since the context has survived that."""
+        self._fault_reported = False
 
     @property
     def holds_a_record(self) -> bool:
@@ -127,7 +131,7 @@ class FollowOnFilter:
         call = record.api
         if not call:
             # Nothing can be freed in a dead context.
-            return self._context_dead and record.kind is Kind.LEAK
+            return self.context_is_dead and record.kind is Kind.LEAK
         repeats_error = call.name in _ERROR_QUERIES and call.code in self._error_codes_seen
         repeats_fault = self._fault_reported and call.code in STICKY_ERRORS
         return repeats_error or repeats_fault

@@ -77,7 +77,7 @@ class TextParser:
         self._listener = listener
         self._prefix = prefix
         self._past_faults = past_faults
-        self._follow_on = FollowOnFilter(listener, past_faults=past_faults)
+        self.follow_on = FollowOnFilter(listener, past_faults=past_faults)
         #: The text after the last newline.
         self._unfinished = ""
         #: A sanitizer line that ended in a backslash, and goes on in the next line.
@@ -95,7 +95,7 @@ class TextParser:
     @property
     def holds_a_record(self) -> bool:
         """Whether a record has begun that the listener has not been given yet."""
-        return bool(self._lines) or self._follow_on.holds_a_record
+        return bool(self._lines) or self.follow_on.holds_a_record
 
     def feed(self, text: str) -> None:
         whole, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
@@ -107,7 +107,7 @@ class TextParser:
     def close(self) -> None:
         self.feed("\n")
         self._end_record()
-        self._follow_on.flush()
+        self.follow_on.flush()
 
     def cut_off(self) -> None:
         """Close a killed process's stream, where half a record would look like a new defect."""
@@ -238,7 +238,7 @@ class TextParser:
         self.recognised = True
         # A remark may come between a failed call and its explanation.
         if rule.notice is not Notice.REMARK:
-            self._follow_on.flush()
+            self.follow_on.flush()
         self.count.add(rule.counted)
         if rule.notice is Notice.BANNER:
             self.count = RecordCount()
@@ -252,7 +252,7 @@ class TextParser:
         self._listener.notice(rule.notice, header, self.place)
 
     def _forget_process(self) -> None:
-        self._follow_on = FollowOnFilter(self._listener, past_faults=self._past_faults)
+        self.follow_on = FollowOnFilter(self._listener, past_faults=self._past_faults)
         self.hazards = 0
 
     def _end_record(self) -> None:
@@ -270,7 +270,7 @@ class TextParser:
         if not findings or self._is_nearer_than(findings[0]):
             findings = self._read_new_shape(shape, lines)
         for finding in findings:
-            self._follow_on.push(finding, self._began_at)
+            self.follow_on.push(finding, self._began_at)
 
     def _is_nearer_than(self, known: Finding) -> bool:
         """Tell whether this record is nearer to a buffer than the known one of its shape."""
