@@ -97,6 +97,7 @@ HtmlFile = Annotated[Path | None, _report("one self-contained page")]
 JunitFile = Annotated[Path | None, _report("JUnit XML")]
 SarifFile = Annotated[Path | None, _report("SARIF 2.1.0")]
 MarkdownFile = Annotated[Path | None, _report("Markdown for a CI job's summary")]
+JsonFile = Annotated[Path | None, _report("the whole report as one JSON document")]
 Address = Annotated[
     str | None,
     typer.Option(
@@ -118,7 +119,7 @@ MaxDuration = Annotated[
     ),
 ]
 Verbose = Annotated[
-    bool, typer.Option("--verbose", "-v", help="Log what the driver decides, on standard error.")
+    bool, typer.Option("--verbose", "-v", help="Log what the driver decides, and print every note.")
 ]
 FailOnFlag = Annotated[
     Literal["any", "new", "never"] | None,

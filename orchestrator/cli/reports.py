@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn
 
@@ -20,6 +21,7 @@ from .options import (
     Fingerprint,
     Format,
     HtmlFile,
+    JsonFile,
     JunitFile,
     MarkdownFile,
     OutputFormat,
@@ -32,12 +34,25 @@ from .output import column_names, open_store, print_lines, print_rows, tell, war
 if TYPE_CHECKING:
     from cudasan_batch.orchestrator.reports.coverage import Coverage
     from cudasan_batch.orchestrator.reports.report import Report
+    from cudasan_batch.orchestrator.reports.selection import Selection
+    from cudasan_batch.orchestrator.reports.summary import Request
 
 _CoverageList = Literal[
     "kernels", "tools", "libraries", "files", "unlaunched", "unchecked", "idle-tests"
 ]
+_STANDARD_OUTPUT = Path("-")
 _COVERAGE_ROWS_SHOWN = 20
 _COVERAGE_CELL_LENGTH = 120
+
+
+class DefectStatus(StrEnum):
+    NEW = "new"
+    REOPENED = "reopened"
+    PERSISTING = "persisting"
+    SUPPRESSED = "suppressed"
+    NOT_CHECKED = "not-checked"
+    FIXED = "fixed"
+    CLOSED = "closed"
 
 
 def open_report(store: Path, run: str) -> "Report":
@@ -47,17 +62,30 @@ def open_report(store: Path, run: str) -> "Report":
     return Report(opened, opened.run(run))
 
 
-def print_summary(report: "Report", format: Format) -> None:
-    from cudasan_batch.orchestrator.reports.summary import COLUMNS, defect_row, summary_lines
+def _tell_verdict(report: "Report") -> None:
+    tell("\n".join([*report.warnings, *report.totals, *report.problems, report.headline]))
 
-    if format is Format.TABLE:
-        print_lines(summary_lines(report))
-        return
+
+def _print_defect_rows(report: "Report", selection: "Selection", format: Format) -> None:
+    from cudasan_batch.orchestrator.reports.defect_rows import COLUMNS, defect_rows
+
     for problem in report.owner_problems:
         warn(problem)
-    print_rows(COLUMNS, map(defect_row, report.with_owners(report.defects)), format)
+    print_rows(COLUMNS, defect_rows(report, selection.of(report, report.defects)), format)
     # No rows does not mean that all is well.
-    tell("\n".join([*report.warnings, *report.totals, *report.problems, report.headline]))
+    if report.result_groups:
+        tell("These rows are only the defects. --json FILE also has the tests that went wrong.")
+    _tell_verdict(report)
+
+
+def print_summary(report: "Report", format: Format, request: "Request | None" = None) -> None:
+    from cudasan_batch.orchestrator.reports.summary import Request, summary_lines
+
+    request = request or Request()
+    if format is Format.TABLE:
+        print_lines(summary_lines(report, request))
+    else:
+        _print_defect_rows(report, request.selection, format)
 
 
 def _can_write(path: Path) -> bool:
@@ -73,9 +101,13 @@ def report_files(**paths: Path | None) -> dict[str, Path]:
     They are checked now, so that a night's sweep does not end in a file that cannot be written.
     """
     wanted = {layout: path for layout, path in paths.items() if path}
+    layouts_by_path: dict[str, str] = {}
     for layout, path in wanted.items():
-        if not _can_write(path):
+        if path != _STANDARD_OUTPUT and not _can_write(path):
             raise UsageError(f"--{layout}: cannot write {path}")
+        first = layouts_by_path.setdefault(os.path.abspath(path), layout)
+        if first != layout and not path.is_char_device():
+            raise UsageError(f"--{first} and --{layout} cannot both write {path}")
     return wanted
 
 
@@ -83,6 +115,9 @@ def _write_files(report: "Report", files: Mapping[str, Path]) -> None:
     for layout, path in files.items():
         module = importlib.import_module(f"cudasan_batch.orchestrator.reports.{layout}")
         text = module.render(report)
+        if path == _STANDARD_OUTPUT:
+            print(text, end="")
+            continue
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8", errors="replace")
@@ -92,13 +127,24 @@ def _write_files(report: "Report", files: Mapping[str, Path]) -> None:
 
 
 def report_and_exit(
-    code: Exit, store: Path, run_id: str, format: Format, files: Mapping[str, Path]
+    code: Exit,
+    store: Path,
+    run_id: str,
+    format: Format,
+    files: Mapping[str, Path],
+    *,
+    verbose: bool = False,
 ) -> NoReturn:
     """Report on a run that has just ended. An error in that never hides a worse exit code."""
     try:
+        from cudasan_batch.orchestrator.reports.summary import Request
+
         report = open_report(store, run_id)
         _write_files(report, files)
-        print_summary(report, format)
+        if _STANDARD_OUTPUT in files.values():
+            _tell_verdict(report)
+        else:
+            print_summary(report, format, Request(verbose=verbose))
         sys.stdout.flush()
     except Exception as error:
         raise CommandFailed(error, code) from error
@@ -130,7 +176,7 @@ def _is_standard_output(path: Path) -> bool:
         return False
 
 
-def _print_rules(report: "Report") -> None:
+def _print_rules(report: "Report", selection: "Selection") -> None:
     from cudasan_batch.orchestrator.reports.rule_blocks import known_failure_blocks, suppress_block
     from cudasan_batch.orchestrator.settings.loading import OWN_FILE
 
@@ -141,8 +187,12 @@ def _print_rules(report: "Report") -> None:
         raise UsageError(
             f"a new {OWN_FILE} would hide the settings in {file}: delete it, and add to that file"
         )
-    blocks = [suppress_block(file, defect) for defect in report.unsuppressed_defects]
-    blocks += known_failure_blocks(file, report.failures_without_a_rule, report.run)
+    defects = selection.of(report, report.unsuppressed_defects)
+    blocks = [
+        suppress_block(file, each) for each in defects if not (each.suppressed_by or each.is_unseen)
+    ]
+    if not selection:
+        blocks += known_failure_blocks(file, report.failures_without_a_rule, report.run)
     # Each rule begins on a new line, since the file that it is added to may not end in one.
     for block in blocks:
         print(f"\n{block}")
@@ -150,19 +200,39 @@ def _print_rules(report: "Report") -> None:
 
 def summary(
     run: Run = "latest",
+    statuses: Annotated[
+        list[DefectStatus] | None,
+        typer.Option("--status", help="Only such defects. new includes reopened. Repeatable."),
+    ] = None,
+    owners: Annotated[
+        list[str] | None,
+        typer.Option("--owner", metavar="NAME", help="Only this owner's defects. Repeatable."),
+    ] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Print each list in full, and not only its top.")
+    ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Also print the notes on pools, leaks and time.")
+    ] = False,
     store: StorePath = DEFAULT_STORE,
     format: OutputFormat = Format.TABLE,
     suppressions: Annotated[
         bool, typer.Option("--suppressions", help="Print the settings that accept its defects.")
     ] = False,
 ) -> None:
-    """A run's verdict, with one entry for each defect."""
-    if not suppressions:
-        print_summary(open_report(store, run), format)
-    elif format is not Format.TABLE:
+    """A run's verdict, and its defects in the order in which to fix them."""
+    from cudasan_batch.orchestrator.reports.selection import Selection
+    from cudasan_batch.orchestrator.reports.summary import NO_LIMITS, Limits, Request
+
+    if suppressions and format is not Format.TABLE:
         raise UsageError("--suppressions prints TOML, so it takes no --format")
-    else:
-        _print_rules(open_report(store, run))
+    selection = Selection(statuses or (), owners or ())
+    if suppressions:
+        _print_rules(open_report(store, run), selection)
+        return
+    limits = NO_LIMITS if everything else Limits()
+    request = Request(selection=selection, limits=limits, verbose=verbose)
+    print_summary(open_report(store, run), format, request)
 
 
 def report(
@@ -171,12 +241,13 @@ def report(
     junit: JunitFile = None,
     sarif: SarifFile = None,
     markdown: MarkdownFile = None,
+    json: JsonFile = None,
     store: StorePath = DEFAULT_STORE,
 ) -> None:
     """Write a run as files for people and for CI."""
-    files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown)
+    files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown, json=json)
     if not files:
-        raise UsageError("name at least one of --html, --junit, --sarif and --markdown")
+        raise UsageError("name at least one of --html, --junit, --sarif, --markdown and --json")
     _write_files(open_report(store, run), files)
 
 

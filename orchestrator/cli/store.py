@@ -15,6 +15,7 @@ from .options import (
     FailOnFlag,
     Format,
     HtmlFile,
+    JsonFile,
     JunitFile,
     MarkdownFile,
     NoUpload,
@@ -47,6 +48,7 @@ def merge(
     junit: JunitFile = None,
     sarif: SarifFile = None,
     markdown: MarkdownFile = None,
+    json: JsonFile = None,
     store: StorePath = DEFAULT_STORE,
     no_upload: NoUpload = False,
     format: OutputFormat = Format.TABLE,
@@ -59,7 +61,7 @@ def merge(
     from cudasan_batch.orchestrator.runs import storing
     from cudasan_batch.orchestrator.settings.loading import find_settings
 
-    files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown)
+    files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown, json=json)
     request = merging.MergeRequest(
         sources=sources,
         store=store,

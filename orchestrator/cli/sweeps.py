@@ -23,6 +23,7 @@ from .options import (
     Format,
     Gpus,
     HtmlFile,
+    JsonFile,
     JunitFile,
     Label,
     MarkdownFile,
@@ -209,6 +210,7 @@ def submit(
     junit: JunitFile = None,
     sarif: SarifFile = None,
     markdown: MarkdownFile = None,
+    json: JsonFile = None,
     store: StorePath = DEFAULT_STORE,
     no_upload: NoUpload = False,
     format: OutputFormat = Format.TABLE,
@@ -224,13 +226,13 @@ def submit(
 
     from .progress import progress_display
 
-    files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown)
+    files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown, json=json)
     request = _request_from(parameters)
     if dry_run:
         _dry_run(request, open_store(store, must_exist=False), format)
     with progress_display(verbose) as display:
         result = run_sweep(request, display)
-    report_and_exit(result.exit_code, store, result.run_id, format, files)
+    report_and_exit(result.exit_code, store, result.run_id, format, files, verbose=verbose)
 
 
 def resume(
@@ -244,6 +246,7 @@ def resume(
     junit: JunitFile = None,
     sarif: SarifFile = None,
     markdown: MarkdownFile = None,
+    json: JsonFile = None,
     store: StorePath = DEFAULT_STORE,
     no_upload: NoUpload = False,
     format: OutputFormat = Format.TABLE,
@@ -253,7 +256,7 @@ def resume(
 
     from .progress import progress_display
 
-    files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown)
+    files = report_files(html=html, junit=junit, sarif=sarif, markdown=markdown, json=json)
     stored = open_store(store).run(run)
     if stored.status == "finished":
         tell(f"Run {stored.run_id} has already finished.")
@@ -262,7 +265,7 @@ def resume(
     )
     with progress_display(verbose) as display:
         result = resume_sweep(store, stored.run_id, resources, display)
-    report_and_exit(result.exit_code, store, result.run_id, format, files)
+    report_and_exit(result.exit_code, store, result.run_id, format, files, verbose=verbose)
 
 
 def demo(

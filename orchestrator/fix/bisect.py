@@ -12,7 +12,7 @@ from typing import IO
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git, GitError, environment_without_repository
 from cudasan_batch.queries.read.bisections import Bisection, Mark, Step, Suspect
-from cudasan_batch.queries.read.defects import reopened_in
+from cudasan_batch.queries.read.returns import last_return
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.writer import utc_now
 from cudasan_batch.workers.model.secrets import Secrets
@@ -96,7 +96,8 @@ def commit_range(
     defect = verifier.defect
     repository = Git(verifier.home)
     repository.run("rev-parse", "--git-dir")  # Git says best why it cannot work here.
-    stored_range = reopened_in(store, defect) or defect.introduced_in or ""
+    came_back = last_return(store, defect)
+    stored_range = (came_back and came_back.commits) or defect.introduced_in or ""
     last_without, _, first_with = stored_range.partition("..")
     good = good or last_without
     if not good:

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 Line = tuple[str, str]
 Json = dict[str, object]
 
-INSIDE_NVIDIA = "Inside NVIDIA's libraries"
-
 _TESTS_NAMED = 4
 _SUSPECTS_NAMED = 5
 

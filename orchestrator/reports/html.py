@@ -1,27 +1,26 @@
 """A run as one self-contained page. Its script draws rows from embedded data, a page at a time."""
 
-from collections.abc import Sequence
-
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cudasan_batch import __version__
 from cudasan_batch.orchestrator.errors import Exit
-from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.read.runs import BriefResult
-from cudasan_batch.queries.store.records import ResultRow, RunRow, Verdict
-from cudasan_batch.workers.model.finding import Frame
+from cudasan_batch.queries.store.records import ResultRow, Verdict
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.model.wording import duration, shortened
 
 from .coverage import Coverage, tables
-from .formatting import Json, Located, brought_by, place, printable, short_commit
+from .formatting import Json, printable
+from .page_defects import defects_data
+from .page_texts import Texts
 from .report import Report, repeat_command
 from .sentences import counted_as
-from .sources import own_frames, own_place, short_place, source_of, stretches
+from .summary import Limits, Request, list_lines
 
-#: Later defects are listed without source, stacks or record, so that the page stays small.
-DETAILED_DEFECTS = 2000
-_PLACES_QUOTED = 10
+#: A reader whose browser blocks scripts sees the summary's lists instead, with these limits.
+_WITHOUT_SCRIPTS = Request(
+    limits=Limits(entries=100, of_one_group=100, known=None, reasons=50), here=False
+)
 #: In each group of results to look at, this many come with their command and log.
 _RESULTS_WITH_COMMANDS = 50
 # A template library has tens of thousands of kernels, with names of several kilobytes.
@@ -34,157 +33,22 @@ _SCRIPTS = (
     "data",
     "elements",
     "address",
+    "sorting",
     "defect",
     "defects",
     "to_look_at",
     "results",
     "coverage",
+    "theme",
+    "scrolling",
     "report",
 )
-
-
-class _Texts:
-    """Texts that the page's data holds once, and refers to by number.
-
-    Frames, reasons and the lines of records repeat so often that they would fill the page.
-    """
-
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-
-    def add(self, text: str) -> int:
-        return self._numbers.setdefault(text, len(self._numbers))
-
-    def all(self) -> list[str]:
-        return [printable(text) for text in self._numbers]
-
-
-# The defects.
-
-
-def _source(where: Located, label: str | None, run: RunRow, texts: _Texts) -> Json:
-    excerpt = source_of(where, run)
-    return {
-        "place": printable(place(where, run.root)),
-        "label": label,
-        "line": where.line,
-        "lines": [(number, texts.add(text)) for number, text in excerpt.lines],
-        "notice": excerpt.notice,
-    }
-
-
-def _sources(defect: Defect, run: RunRow, texts: _Texts) -> list[Json]:
-    sources = []
-    for finding in defect.findings[:_PLACES_QUOTED]:
-        if finding.file:
-            label = "new line" if finding.line in defect.new_lines else None
-            sources.append(_source(finding, label, run, texts))
-    first = defect.findings[0]
-    caller = own_place(first)
-    if caller and (caller.file, caller.line) != (first.file, first.line):
-        sources.append(_source(caller, "called from", run, texts))
-    return sources
-
-
-def _stack(stack: Sequence[Frame], root: str | None, texts: _Texts) -> list[Json]:
-    own = set(own_frames(stack))
-    return [
-        {
-            "folded": stretch.is_folded,
-            "own": [index for index, frame in enumerate(stretch.frames) if frame in own],
-            "frames": [texts.add(short_place(frame, root)) for frame in stretch.frames],
-        }
-        for stretch in stretches(stack)
-    ]
-
-
-def _first_finding(defect: Defect, run: RunRow, texts: _Texts) -> Json:
-    finding = defect.findings[0]
-    return {
-        "place": printable(place(finding, defect.root)),
-        "message": printable(finding.message),
-        "command": printable(repeat_command(finding, defect.root) or ""),
-        "test": printable(finding.test or ""),
-        "sources": _sources(defect, run, texts),
-        "device": _stack(finding.device_stack, defect.root, texts),
-        "host": _stack(finding.host_stack, defect.root, texts),
-        "record": [texts.add(line) for line in (finding.raw or "").splitlines()],
-        "log": finding.log and printable(finding.log),
-    }
-
-
-def _group(defect: Defect) -> str:
-    """Return the key of its heading in defects.js."""
-    if defect.is_unseen:
-        return "unseen"
-    if defect.suppressed_by:
-        return "suppressed"
-    if defect.nvidia_library:
-        return "nvidia"
-    return "new" if defect.is_new else "known"
-
-
-def _defect(defect: Defect, last_run: RunRow, report: Report, texts: _Texts) -> Json:
-    group = _group(defect)
-    entry: Json = {
-        "fingerprint": defect.fingerprint,
-        "group": group,
-        "status": "suppressed" if group == "suppressed" else defect.status,
-        "tool": defect.tool,
-        "kind": defect.kind,
-        "severity": defect.severity,
-        "place": printable(place(defect, defect.root)),
-        "first": defect.first_run,
-        "last": defect.last_run,
-        "newLines": defect.new_lines,
-    }
-    optional_texts = {
-        "message": defect.message,
-        "reason": defect.not_checked,
-        "suppressedBy": defect.suppressed_by,
-        "library": defect.nvidia_library,
-        "owner": defect.owner,
-        "issue": defect.issue,
-        "broughtBy": brought_by(defect),
-        "mayBeFalse": report.known_false_reports.get(defect.fingerprint),
-    }
-    entry |= {name: printable(text) for name, text in optional_texts.items() if text}
-    if not defect.is_unseen:
-        entry |= {
-            "occurrences": defect.occurrences,
-            "lines": defect.lines,
-            "tests": [printable(test) for test in defect.tests],
-            "suites": [printable(suite) for suite in defect.suites],
-        }
-    if defect.findings:
-        entry |= _first_finding(defect, last_run, texts)
-    return entry
-
-
-def _run(run: RunRow) -> Json:
-    return {
-        "time": f"{run.started_at:%Y-%m-%d %H:%M} UTC",
-        "commit": printable(short_commit(run.git_commit or "")),
-        "branch": printable(run.git_branch or ""),
-    }
-
-
-def _defects(report: Report, texts: _Texts) -> Json:
-    defects = report.with_owners([*report.defects_new_first, *report.unseen_defects])
-    defects[:DETAILED_DEFECTS] = report.with_findings(defects[:DETAILED_DEFECTS])
-    runs = report.runs_that_saw(defects)
-    return {
-        "runs": {run_id: _run(run) for run_id, run in runs.items()},
-        "defects": [
-            _defect(each, runs.get(each.last_run, report.run), report, texts) for each in defects
-        ],
-    }
 
 
 # The results.
 
 
-def _result_cells(row: BriefResult, texts: _Texts) -> list[object]:
+def _result_cells(row: BriefResult, texts: Texts) -> list[object]:
     """Return the cells in the order in which data.js reads them."""
     verdict = counted_as(row)
     also = "with findings" if row.verdict != verdict else ""
@@ -214,7 +78,7 @@ def _most_severe_first(report: Report) -> list[BriefResult]:
     return sorted(report.brief_results, key=order)
 
 
-def _results(report: Report, texts: _Texts) -> Json:
+def _results(report: Report, texts: Texts) -> Json:
     """Return every result, and the groups to look at, which refer to results by position."""
     rows = _most_severe_first(report)
     positions = {row.id: position for position, row in enumerate(rows)}
@@ -235,7 +99,7 @@ def _results(report: Report, texts: _Texts) -> Json:
     }
 
 
-def _coverage(coverage: Coverage, texts: _Texts) -> Json:
+def _coverage(coverage: Coverage, texts: Texts) -> Json:
     return {
         "totals": [printable(line) for line in coverage.totals],
         "notes": [printable(note) for note in coverage.notes],
@@ -259,12 +123,13 @@ def _coverage(coverage: Coverage, texts: _Texts) -> Json:
 
 
 def _data(report: Report) -> Json:
-    texts = _Texts()
+    texts = Texts()
     return {
         "runId": report.run.run_id,
         "testsExplainVerdict": report.run.exit_code in (Exit.UNCHECKED, Exit.TEST_FAILED),
-        **_defects(report, texts),
+        **defects_data(report, texts),
         **_results(report, texts),
+        "hasProblems": bool(report.problems or report.is_running),
         "coverage": _coverage(report.coverage, texts) if report.coverage else None,
         "texts": texts.all(),
     }
@@ -294,4 +159,5 @@ def render(report: Report) -> str:
         scripts=_SCRIPTS,
         tone=_tone(report),
         data=_data(report),
+        plain_lists="\n".join(text for text, _ in list_lines(report, _WITHOUT_SCRIPTS)),
     )

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from cudasan_batch.orchestrator.judge.gate import is_unexpectedly_flaky
-from cudasan_batch.queries.store.records import FindingRow, ResultRow, Verdict
+from cudasan_batch.queries.store.records import FindingRow, ResultRow, RunRow, Verdict
+from cudasan_batch.workers.model.test import Outcome
 
-from .formatting import place, printable
+from .defect_text import explanation_lines
+from .explanation import explain
+from .formatting import printable
 from .report import Report, repeat_command
 
 #: The attributes that hold a count, and the element that each of them counts.
@@ -24,15 +27,22 @@ def _library_mark(finding: FindingRow) -> str:
     return f" (inside NVIDIA's {finding.nvidia_library})" if finding.nvidia_library else ""
 
 
-def _describe(finding: FindingRow, root: str | None) -> str:
-    heading = f"{finding.fingerprint} in {place(finding, root)}{_library_mark(finding)}"
-    return "\n".join(filter(None, [heading, finding.raw, repeat_command(finding, root)]))
+def _describe(finding: FindingRow, run: RunRow) -> str:
+    lines = [
+        *explanation_lines(finding, run),
+        f"defect {finding.fingerprint}{_library_mark(finding)}",
+        finding.after_fault and f"seen after the fault {finding.after_fault}: fix that first",
+        finding.raw,
+        repeat_command(finding, run.root),
+    ]
+    return "\n".join(filter(None, lines))
 
 
-def _add_findings(case: Element, findings: Sequence[FindingRow], root: str | None) -> None:
-    details = "\n\n".join(_describe(finding, root) for finding in findings)
-    first = next((finding for finding in findings if not finding.nvidia_library), findings[0])
-    _add(case, "failure", details, type=first.kind, message=first.message + _library_mark(first))
+def _add_findings(case: Element, findings: Sequence[FindingRow], run: RunRow) -> None:
+    details = "\n\n".join(_describe(finding, run) for finding in findings)
+    first = findings[0]
+    headline = explain(first.finding, run.root).headline
+    _add(case, "failure", details, type=first.kind, message=headline + _library_mark(first))
 
 
 def _add_result(case: Element, tag: str, category: str, row: ResultRow, root: str | None) -> None:
@@ -49,7 +59,7 @@ def _fill_case(
     excuse = report.excuse_for(result) if result else None
 
     if failing:
-        _add_findings(case, failing, root)
+        _add_findings(case, failing, report.run)
     elif result and result.fails_run and not excuse:
         _add_result(case, "failure", "failed", result, root)
     elif result and is_unexpectedly_flaky(result) and report.run.fail_on_flaky:
@@ -65,7 +75,9 @@ def _fill_case(
         elif result.verdict in (Verdict.SKIPPED, Verdict.NO_CUDA):
             _add(case, "skipped", message=result.reason or result.verdict)
 
-    output = [_describe(finding, root) for finding in passed_over]
+    output = [_describe(finding, report.run) for finding in passed_over]
+    if result and failing and result.outcome == Outcome.FAILED and result.reason:
+        output.append(f"failed: {result.reason}")
     if result and result.flaky:
         output.append(f"flaky: {result.reason}")
     if output:

@@ -5,18 +5,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
 from cudasan_batch.queries.read.defects import Defect
-from cudasan_batch.workers.model.wording import shortened
+from cudasan_batch.workers.model.wording import listed, shortened
 
 from .coverage import tables
-from .formatting import INSIDE_NVIDIA, brought_by, markdown, place, printable, tests_hit
+from .defect_text import explanation_lines, explanation_of
+from .formatting import brought_by, markdown, place, printable, tests_hit
 from .report import Report, repeat_command
 
 # GitHub refuses a summary of more than 1 MiB.
 _MAX_ROWS = 100
 _MAX_COVERAGE_ROWS = 20
 _MAX_CELL_LENGTH = 300
-_MAX_COMMANDS = 20
+_MAX_SKIP_REASONS = 10
+_MAX_DETAILED = 20
 _MAX_COMMAND_LENGTH = 4000
+_TESTS_NAMED = 4
 
 _Cells = Mapping[str, str | None]
 
@@ -61,13 +64,17 @@ def _section(title: str, rows: Sequence[_Cells], total: int) -> Iterator[str]:
 
 
 def _defect_cells(defect: Defect, report: Report) -> _Cells:
+    group = report.order.groups.get(defect.fingerprint)
     return {
         "status": defect.status,
         "kind": defect.kind,
-        "where": place(defect, defect.root),
+        "what": explanation_of(defect).headline,
+        "where": place(defect.findings[0], defect.root),
         "tests": tests_hit(defect),
         "fingerprint": defect.fingerprint,
-        "library": defect.nvidia_library,
+        "after the fault": defect.after_fault,
+        "helper": group.helper.function if group else None,
+        "NVIDIA's library": defect.nvidia_library,
         "may be false": report.known_false_reports.get(defect.fingerprint),
         "commit": brought_by(defect),
         "owner": defect.owner,
@@ -75,16 +82,12 @@ def _defect_cells(defect: Defect, report: Report) -> _Cells:
     }
 
 
-def _defects(report: Report) -> Iterator[str]:
-    sections = {
-        "Defects": [each for each in report.unsuppressed_defects if not each.nvidia_library],
-        INSIDE_NVIDIA: [each for each in report.unsuppressed_defects if each.nvidia_library],
-    }
-    for title, defects in sections.items():
-        shown = report.with_owners(defects[:_MAX_ROWS])
-        yield from _section(
-            title, [_defect_cells(defect, report) for defect in shown], len(defects)
-        )
+def _defects(shown: Sequence[Defect], report: Report) -> Iterator[str]:
+    rows = [_defect_cells(defect, report) for defect in shown]
+    yield from _section("Defects", rows, len(report.unsuppressed_defects))
+    groups = filter(None, (report.order.groups.get(defect.fingerprint) for defect in shown))
+    for sentence in dict.fromkeys(group.sentence for group in groups):
+        yield f"\n{markdown(sentence)}."
 
 
 def _unseen_defects(report: Report) -> Iterator[str]:
@@ -101,14 +104,23 @@ def _unseen_defects(report: Report) -> Iterator[str]:
     return _section("No longer seen", rows, len(report.unseen_defects))
 
 
+def _test_cells(tests: Sequence[str], tools: Sequence[str], reason: str | None) -> _Cells:
+    return {"tests": listed(tests, _TESTS_NAMED), "tools": ", ".join(tools), "reason": reason}
+
+
 def _tests_to_look_at(report: Report) -> Iterator[str]:
     for category in report.to_look_at:
-        results = [row for group in report.groups_of(category) for row in group.rows]
-        rows = [
-            {"tool": row.tool, "suite": row.suite, "test": row.test, "reason": row.reason}
-            for row in results[:_MAX_ROWS]
-        ]
-        yield from _section(f"{category.capitalize()} tests", rows, len(results))
+        groups = report.groups_of(category)
+        rows = [_test_cells(each.tests, each.tools, each.reason) for each in groups[:_MAX_ROWS]]
+        yield from _section(f"{category.capitalize()} tests", rows, len(groups))
+
+
+def _skipped_tests(report: Report) -> Iterator[str]:
+    rows = [
+        _test_cells([f"{test} ({each.suite})" for test in each.tests], each.tools, each.reason)
+        for each in report.skips[:_MAX_SKIP_REASONS]
+    ]
+    return _section("Skipped tests", rows, len(report.skips))
 
 
 def _coverage(report: Report) -> Iterator[str]:
@@ -121,35 +133,38 @@ def _coverage(report: Report) -> Iterator[str]:
     yield f"\n{markdown(' '.join(report.coverage.notes))}"
 
 
-def _commands(report: Report) -> Iterator[str]:
-    commands = {}
-    for defect in report.unsuppressed_defects[:_MAX_COMMANDS]:
-        title = f"{defect.fingerprint}, {defect.kind} in {place(defect, defect.root)}"
-        commands[title] = repeat_command(defect, defect.root)
-    commands["The sweep"] = report.sweep_command
-    shown = {
-        title: command
-        for title, command in commands.items()
-        if command and len(command) <= _MAX_COMMAND_LENGTH
-    }
-    if shown:
-        yield "\n### To repeat\n\nRun these from the root of a checkout."
-    for title, command in shown.items():
-        yield f"\n{markdown(shortened(title, _MAX_CELL_LENGTH))}:\n\n{code_block([command], 'sh')}"
+def _command(command: str | None) -> Iterator[str]:
+    if command and len(command) <= _MAX_COMMAND_LENGTH:
+        yield f"\n{code_block([command], 'sh')}"
+
+
+def _details(shown: Sequence[Defect], report: Report) -> Iterator[str]:
+    if shown or report.sweep_command:
+        yield "\n### To repeat\n\nRun the commands from the root of a checkout."
+    for defect in shown[:_MAX_DETAILED]:
+        lines = explanation_lines(defect.findings[0], report.run)
+        yield f"\n{markdown(defect.fingerprint)}, {markdown(defect.kind)}:\n"
+        yield code_block((shortened(line, _MAX_CELL_LENGTH) for line in lines), "text")
+        yield from _command(repeat_command(defect, defect.root))
+    if report.sweep_command:
+        yield "\nThe sweep:"
+        yield from _command(report.sweep_command)
 
 
 def render(report: Report) -> str:
     facts = [*report.problems, report.commits, *report.totals]
-    notes = [*report.owner_problems, *report.notes, f"Run {report.run.run_id}"]
+    notes = [*report.owner_problems, *report.notes_that_matter, f"Run {report.run.run_id}"]
+    shown = report.in_detail(report.unsuppressed_defects[:_MAX_ROWS])
     lines = [
         f"## cudasan-batch: {markdown(report.headline)}\n",
         *(f"> {markdown(warning)}\n" for warning in report.warnings),
         *(f"- {markdown(fact)}" for fact in facts if fact),
-        *_defects(report),
+        *_defects(shown, report),
         *_unseen_defects(report),
         *_tests_to_look_at(report),
+        *_skipped_tests(report),
         *_coverage(report),
-        *_commands(report),
+        *_details(shown, report),
         "",
         *(f"- {markdown(note)}" for note in notes),
     ]

@@ -4,28 +4,42 @@ A report reads the verdict that its run stored, and never computes one.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from cudasan_batch.orchestrator.errors import Exit
-from cudasan_batch.orchestrator.judge.gate import is_excused, outgrown_rules
+from cudasan_batch.orchestrator.judge.gate import is_excused, is_unexpectedly_flaky, outgrown_rules
 from cudasan_batch.orchestrator.runs.command_line import relative_command, submit_command
-from cudasan_batch.queries.history.changes import Change, TrendPoint, diff, trend
+from cudasan_batch.queries.history.branches import base_runs
+from cudasan_batch.queries.history.changes import Change, Status, TrendPoint, diff, trend
 from cudasan_batch.queries.read import runs
-from cudasan_batch.queries.read.defects import Defect, seen_defects, unseen_defects, with_findings
+from cudasan_batch.queries.read.defects import (
+    Defect,
+    seen_defects,
+    source_frames,
+    unseen_defects,
+    with_findings,
+)
+from cudasan_batch.queries.read.returns import Return, last_returns
+from cudasan_batch.queries.read.skips import Skips, skips
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import FindingRow, ResultRow, RunRow, TestId, Verdict
-from cudasan_batch.workers.model.finding import Kind, Severity
+from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.test import Outcome
 
-from . import sentences
+from . import notes, sentences
 from .coverage import Coverage
+from .notes import Topic
+from .order import Order, in_order
 from .owners import Owners
+from .result_groups import ResultGroup, group_results
 from .rule_blocks import settings_in_use
 
-_TREND_RUNS = 60
+#: Later defects come without their host stacks and records, so that a file stays small.
+DETAILED_DEFECTS = 2000
+_RECENT_RUNS = 60
 
 _OUTCOMES: dict[int | None, str] = {
     Exit.OK: "Passed",
@@ -33,75 +47,6 @@ _OUTCOMES: dict[int | None, str] = {
     Exit.UNCHECKED: "Incomplete: not everything was checked",
     Exit.TEST_FAILED: "Failed: tests failed",
 }
-
-#: First the kinds that corrupt memory or end the program, then wrong results, then wasted memory.
-_MOST_SEVERE_FIRST = (
-    Kind.INVALID_ACCESS,
-    Kind.MISALIGNED_ACCESS,
-    Kind.HARDWARE_EXCEPTION,
-    Kind.MALLOC_FREE,
-    Kind.STREAM_ORDER,
-    Kind.RACE,
-    Kind.BARRIER,
-    Kind.UNINITIALIZED_READ,
-    Kind.API_ERROR,
-    Kind.OTHER,
-    Kind.LEAK,
-    Kind.UNUSED_MEMORY,
-)
-_KIND_RANKS: dict[str, int] = {kind: rank for rank, kind in enumerate(_MOST_SEVERE_FIRST)}
-
-
-def _priority(defect: Defect) -> tuple[int, ...]:
-    """Return a defect's sort key.
-
-    Suppressed defects come last, and those inside NVIDIA's libraries just before them. Within each
-    group, the defects that fail the run come first, and then the most severe kinds.
-    """
-    return (
-        defect.suppressed_by is not None,
-        defect.nvidia_library is not None,
-        not defect.fails_run,
-        _KIND_RANKS.get(defect.kind, _KIND_RANKS[Kind.OTHER]),
-        defect.severity != Severity.ERROR,
-    )
-
-
-def _is_new_in_user_code(defect: Defect) -> bool:
-    return defect.is_new and not defect.suppressed_by and not defect.nvidia_library
-
-
-@dataclass(frozen=True)
-class ResultGroup:
-    """The results of one category of `Report.to_look_at` that share an outcome and a reason."""
-
-    #: "unchecked", "failed", "flaky" or "excused".
-    category: str
-    outcome: str
-    reason: str | None
-    rows: Sequence[ResultRow]
-
-
-def _group_priority(group: ResultGroup) -> tuple[int, ...]:
-    """Return a group's sort key.
-
-    Failures, crashes and time-outs come first, and small groups before large ones, so that one
-    crash is not lost among 600 tests that never ran. In a tie, a failure comes last.
-    """
-    return (
-        group.outcome not in (Outcome.TIMEOUT, Outcome.CRASHED, Outcome.FAILED),
-        len(group.rows),
-        group.outcome == Outcome.FAILED,
-    )
-
-
-def _group_results(categories: Mapping[str, Sequence[ResultRow]]) -> list[ResultGroup]:
-    alike: dict[tuple[str, str, str | None], list[ResultRow]] = defaultdict(list)
-    for category, rows in categories.items():
-        for row in rows:
-            alike[category, row.outcome, row.reason].append(row)
-    groups = [ResultGroup(*key, rows) for key, rows in alike.items()]
-    return sorted(groups, key=_group_priority)
 
 
 def repeat_command(
@@ -184,10 +129,35 @@ class Report:
         """The reasons, other than its results, why the run cannot pass, such as a missing suite."""
         return sentences.problems(self.run)
 
-    @cached_property
-    def notes(self) -> list[str]:
+    @property
+    def reasons(self) -> list[str]:
+        """Why the run did not pass. The list is empty exactly when it did."""
+        if self.passed:
+            return []
+        numbers = {category: len(rows) for category, rows in self.to_look_at.items()}
+        numbers["flaky"] = sum(map(is_unexpectedly_flaky, self.to_look_at["flaky"]))
+        reasons = sentences.failure_reasons(self.run, len(self.failing), numbers)
+        return list(reasons) or [self.outcome]
+
+    def _notes_on(self, topics: Iterable[Topic]) -> list[str]:
         passing = runs.known_failures_that_passed(self._store, self.run.run_id)
-        return [*sentences.passing_again(passing), *sentences.notes(self.run)]
+        return [*notes.passing_again(passing), *notes.notes(self.run, set(topics))]
+
+    @property
+    def notes(self) -> list[str]:
+        return self._notes_on(Topic)
+
+    @property
+    def notes_that_matter(self) -> list[str]:
+        """`notes`, without those on pools, leaks and time that explain nothing in this run."""
+        outcomes = {group.outcome for group in self.result_groups}
+        was_cut_short = self.run.status == "interrupted" or bool(self.run.left_out)
+        matters = {
+            Topic.POOLS: not outcomes.isdisjoint({Outcome.FAILED, Outcome.CRASHED}),
+            Topic.LEAKS: any(change.kind == Kind.LEAK for change in self._changes),
+            Topic.TIME: was_cut_short or Outcome.TIMEOUT in outcomes,
+        }
+        return self._notes_on(topic for topic in Topic if matters[topic])
 
     # The defects.
 
@@ -197,15 +167,19 @@ class Report:
         return diff(self._store, self.run, baseline)
 
     @cached_property
-    def defects(self) -> list[Defect]:
-        """The defects that the run showed, the most urgent first."""
+    def order(self) -> Order:
         # A defect that appears on more lines than its rule accepts is shown as unsuppressed.
         outgrown = outgrown_rules(self.run)
         defects = [
             replace(defect, suppressed_by=None) if defect.fingerprint in outgrown else defect
             for defect in seen_defects(self._store, self.run, self._changes)
         ]
-        return sorted(defects, key=_priority)
+        return in_order(defects, partial(source_frames, self._store))
+
+    @property
+    def defects(self) -> Sequence[Defect]:
+        """The defects that the run showed, in the order in which to fix them."""
+        return self.order.defects
 
     @cached_property
     def known_false_reports(self) -> dict[str, str]:
@@ -215,11 +189,6 @@ class Report:
     @cached_property
     def unsuppressed_defects(self) -> list[Defect]:
         return [defect for defect in self.defects if not defect.suppressed_by]
-
-    @property
-    def defects_new_first(self) -> list[Defect]:
-        """`defects`, with the new ones in the user's own code ahead of all others."""
-        return sorted(self.defects, key=lambda defect: not _is_new_in_user_code(defect))
 
     @cached_property
     def unseen_defects(self) -> list[Defect]:
@@ -231,12 +200,49 @@ class Report:
         """The fingerprints of the defects that fail the run."""
         return {defect.fingerprint for defect in self.defects if defect.fails_run}
 
-    def with_findings(self, defects: Sequence[Defect]) -> list[Defect]:
-        """Fill in the findings of these defects, with their stacks.
+    def with_findings(self, defects: Sequence[Defect], *, whole: bool = True) -> list[Defect]:
+        """Fill in the findings of these defects. Only `whole` ones have host stacks and records.
 
-        Stacks are large, so a layout passes only the defects that it shows.
+        Findings are large, so a layout passes only the defects that it shows.
         """
-        return with_findings(self._store, defects)
+        return with_findings(self._store, defects, whole=whole)
+
+    def in_detail(self, defects: Sequence[Defect]) -> list[Defect]:
+        """Fill in the owners and the findings of a whole list, for a file that has every defect."""
+        defects = self.with_owners(defects)
+        return [
+            *self.with_findings(defects[:DETAILED_DEFECTS]),
+            *self.with_findings(defects[DETAILED_DEFECTS:], whole=False),
+        ]
+
+    def verify_command(self, defect: Defect) -> str | None:
+        """Return the command that checks a fix. Nothing tells how an imported test is run."""
+        can_run = defect.invocation or self.last_run_of(defect).submitted
+        return f"cudasan-batch verify {defect.fingerprint}" if can_run else None
+
+    def returns(self, defects: Sequence[Defect]) -> dict[str, Return]:
+        """Return the last return of each of these defects that came back in a recent run."""
+        if not defects:
+            return {}
+        history = [*base_runs(self._store, self.run)[-_RECENT_RUNS:], self.run]
+        found = last_returns(self._store, history, defects)
+        for defect in defects:
+            last = found.get(defect.fingerprint)
+            # A defect also reopens without a pause, when the rule that suppressed it ends.
+            if defect.status is Status.REOPENED and not (last and last.run is self.run):
+                found[defect.fingerprint] = Return(self.run, commits=None)
+        return found
+
+    def last_run_of(self, defect: Defect) -> RunRow:
+        """Return the run whose findings describe the defect."""
+        return self._runs[defect.last_run] if defect.is_unseen else self.run
+
+    def first_run_of(self, defect: Defect) -> RunRow:
+        return self._runs.get(defect.first_run, self.run)
+
+    @cached_property
+    def _runs(self) -> dict[str, RunRow]:
+        return {run.run_id: run for run in self._store.runs_and_damaged}
 
     def with_owners(self, defects: Sequence[Defect]) -> list[Defect]:
         """Fill in the owner, the issue and the bisection of the defects that a layout shows."""
@@ -291,10 +297,17 @@ class Report:
 
     @cached_property
     def result_groups(self) -> list[ResultGroup]:
-        return _group_results(self.to_look_at)
+        return group_results(self.to_look_at)
 
     def groups_of(self, category: str) -> list[ResultGroup]:
         return [group for group in self.result_groups if group.category == category]
+
+    @cached_property
+    def skips(self) -> list[Skips]:
+        """The skipped tests by their reason, the most common first."""
+        if Verdict.SKIPPED not in self.verdict_counts:
+            return []
+        return skips(self._store, self.run.run_id)
 
     @cached_property
     def results(self) -> list[ResultRow]:
@@ -307,10 +320,12 @@ class Report:
 
     @cached_property
     def findings_by_test(self) -> dict[TestId, list[FindingRow]]:
-        """The unsuppressed findings, without their stacks."""
+        """The unsuppressed findings in the order of `defects`, without their host stacks."""
         by_test = defaultdict(list)
         outgrown = outgrown_rules(self.run)
-        for row in runs.unsuppressed_findings(self._store, self.run.run_id, outgrown):
+        rows = runs.unsuppressed_findings(self._store, self.run.run_id, outgrown)
+        positions = {defect.fingerprint: position for position, defect in enumerate(self.defects)}
+        for row in sorted(rows, key=lambda row: positions[row.fingerprint]):
             by_test[row.id].append(row)
         return dict(by_test)
 
@@ -359,7 +374,7 @@ class Report:
 
     @cached_property
     def trend(self) -> list[TrendPoint]:
-        return trend(self._store, self.run, _TREND_RUNS)
+        return trend(self._store, self.run, _RECENT_RUNS)
 
     def settings_path(self) -> Path:
         return settings_in_use(self._store, self.run)
@@ -367,8 +382,3 @@ class Report:
     @property
     def sweep_command(self) -> str | None:
         return submit_command(self.run)
-
-    def runs_that_saw(self, defects: Iterable[Defect]) -> dict[str, RunRow]:
-        """Return the runs that first and last saw these defects, by their ids."""
-        named = {run_id for defect in defects for run_id in (defect.first_run, defect.last_run)}
-        return {run.run_id: run for run in self._store.runs if run.run_id in named}

@@ -12,14 +12,17 @@ from cudasan_batch import __version__
 from cudasan_batch.orchestrator.judge.gate import is_unexpectedly_flaky
 from cudasan_batch.queries.history.changes import Status
 from cudasan_batch.queries.read.defects import Defect
-from cudasan_batch.queries.store.records import FindingRow
+from cudasan_batch.queries.store.records import FindingRow, RunRow
 from cudasan_batch.workers.model.finding import Frame, Kind
 from cudasan_batch.workers.model.wording import count, listed, shortened, within
 from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION
 
+from .defect_text import explanation_of
+from .explanation import Explanation
 from .formatting import Json, Located, printable, tests_hit
+from .order import Group
 from .report import Report
-from .sources import is_installed, own_frames, short_place
+from .sources import is_installed, own_frames, short_place, source_of
 
 #: GitHub keeps 5,000 results.
 MAX_RESULTS = 5000
@@ -98,12 +101,15 @@ def _artifact(file: str, root: str | None) -> Json:
     return {"uri": quote(path), "uriBaseId": "%SRCROOT%"}
 
 
-def _location(where: Located, root: str | None) -> Json:
+def _location(where: Located, root: str | None, source: str | None = None) -> Json:
     location: Json = {}
     if where.file:
+        region: Json = {"startLine": where.line or 1}
+        if source:
+            region["snippet"] = {"text": printable(source)}
         location["physicalLocation"] = {
             "artifactLocation": _artifact(where.file, root),
-            "region": {"startLine": where.line or 1},
+            "region": region,
         }
     if where.function:
         name = shortened(printable(where.function), _NAME_LENGTH)
@@ -130,12 +136,21 @@ def _alert_frame(finding: FindingRow, root: str | None) -> Frame:
     return Frame(function=finding.function, file=name.strip("./") or "suite")
 
 
-def _related_locations(defect: Defect) -> list[Json]:
-    others = [finding for finding in defect.findings[1:] if finding.file]
-    return [
-        _location(finding, defect.root) | {"id": number}
-        for number, finding in enumerate(others[:_MAX_RELATED_LOCATIONS], 1)
+def _alert_location(finding: FindingRow, run: RunRow) -> Json:
+    frame = _alert_frame(finding, run.root)
+    return _location(frame, run.root, source_of(frame, run).text_of(frame.line))
+
+
+def _related_locations(defect: Defect, explanation: Explanation) -> list[Json]:
+    """Return both accesses of a race, and the defect's other lines."""
+    accesses = [
+        _location(site.frame, defect.root) | {"message": _message(site.label)}
+        for site in explanation.sites
+        if site.label
     ]
+    other_lines = [_location(each, defect.root) for each in defect.findings[1:] if each.file]
+    locations = [*accesses, *other_lines][:_MAX_RELATED_LOCATIONS]
+    return [location | {"id": number} for number, location in enumerate(locations, 1)]
 
 
 @lru_cache(maxsize=2**16)
@@ -171,9 +186,14 @@ def _nvidia_library(defect: Defect) -> str | None:
     return defect.findings[0].nvidia_library if defect.is_unseen else defect.nvidia_library
 
 
-def _description(defect: Defect) -> str:
+def _description(defect: Defect, explanation: Explanation, group: Group | None) -> str:
     finding = defect.findings[0]
-    sentences = [finding.message.removesuffix(".")]
+    what = ", ".join(filter(None, [explanation.headline, explanation.place]))
+    sentences = [each.removesuffix(".") for each in (what, *explanation.details)]
+    if defect.after_fault:
+        sentences.append(f"It was seen only after the fault {defect.after_fault}: fix that first")
+    if group:
+        sentences.append(group.sentence)
     if defect.is_unseen:
         reason = defect.not_checked
         sentences.append(f"Last seen in run {defect.last_run}, and not checked since: {reason}")
@@ -188,8 +208,10 @@ def _description(defect: Defect) -> str:
     return " ".join(f"{shortened(sentence, _SENTENCE_LENGTH)}." for sentence in sentences)
 
 
-def _result(defect: Defect) -> Json:
+def _result(defect: Defect, report: Report) -> Json:
     finding = defect.findings[0]
+    explanation = explanation_of(defect)
+    group = report.order.groups.get(defect.fingerprint)
     properties: Json = {"status": defect.status, "failsRun": defect.fails_run}
     library = _nvidia_library(defect)
     if library:
@@ -197,8 +219,8 @@ def _result(defect: Defect) -> Json:
     result: Json = {
         "ruleId": finding.kind,
         "level": finding.severity,
-        "message": _message(_description(defect)),
-        "locations": [_location(_alert_frame(finding, defect.root), defect.root)],
+        "message": _message(_description(defect, explanation, group)),
+        "locations": [_alert_location(finding, report.last_run_of(defect))],
         "partialFingerprints": {
             f"cudasan/v{FINGERPRINT_VERSION}": defect.fingerprint,
             # GitHub reads this key alone. Without it, it tells alerts apart by their line's text.
@@ -210,7 +232,7 @@ def _result(defect: Defect) -> Json:
     }
     optional: Json = {
         "occurrenceCount": defect.occurrences,
-        "relatedLocations": _related_locations(defect),
+        "relatedLocations": _related_locations(defect, explanation),
         "codeFlows": _code_flows(finding, defect.root),
     }
     return result | {name: value for name, value in optional.items() if value}
@@ -220,7 +242,7 @@ def _open_defects(report: Report) -> list[Defect]:
     # GitHub closes an alert that a file lacks, so a defect that was not checked stays in the file.
     not_checked = [each for each in report.unseen_defects if each.status is Status.NOT_CHECKED]
     # It would open an alert for a suppressed defect, so those stay out.
-    return [each for each in [*report.defects_new_first, *not_checked] if not each.suppressed_by]
+    return [each for each in [*report.defects, *not_checked] if not each.suppressed_by]
 
 
 # The run as a whole.
@@ -286,7 +308,7 @@ def _document(report: Report, results: Sequence[Json], left_out: int) -> str:
 def render(report: Report) -> str:
     defects = _open_defects(report)
     shown = report.with_findings(defects[:MAX_RESULTS])
-    results = [_result(defect) for defect in shown if defect.findings]
+    results = [_result(defect, report) for defect in shown if defect.findings]
     while True:
         text = _document(report, results, left_out=len(defects) - len(results))
         gzip_bytes = len(gzip.compress(text.encode(), compresslevel=6))

@@ -1,8 +1,8 @@
 """The sentences about a whole run that every report shares."""
 
 import shlex
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from cudasan_batch.orchestrator.judge.gate import outgrown_rules
 from cudasan_batch.queries.history.branches import base_runs, has_main_history, other_jobs
@@ -10,18 +10,15 @@ from cudasan_batch.queries.history.changes import Status
 from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.read.runs import BriefResult, ResultCount
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import ResultRow, RunRow, TimeSpent, TuningRow, Verdict
+from cudasan_batch.queries.store.records import ResultRow, RunRow, Verdict
 from cudasan_batch.queries.store.transfer import awaits_upload
 from cudasan_batch.workers.model.note import EXAMPLES_SHOWN, NoteKind
-from cudasan_batch.workers.model.wording import count, duration, listed, shortened
+from cudasan_batch.workers.model.wording import count, listed, shortened
 
 from .formatting import short_commit
 
 _FILTER_LENGTH = 80
 _NAMES_IN_A_WARNING = 20
-_SUITES_IN_A_NOTE = 2
-_WALL_CLOCK_PARTS = ("start-up", "sweep", "shutdown")
-_IDLE_CORES = "idle cores"
 _VERDICTS = (Verdict.CLEAN, Verdict.FINDINGS, Verdict.UNCHECKED, Verdict.NO_CUDA, Verdict.SKIPPED)
 
 
@@ -95,6 +92,21 @@ def still_open(unseen: Sequence[Defect]) -> Iterator[str]:
 
 
 # Warnings and problems.
+
+
+def failure_reasons(run: RunRow, failing: int, results: Mapping[str, int]) -> Iterator[str]:
+    """Say why a run did not pass. `results` has the number in each category of `to_look_at`."""
+    if failing:
+        yield f"{count(failing, 'defect')} {'fails' if failing == 1 else 'fail'} the run"
+    if results["unchecked"]:
+        yield f"{_were(results['unchecked'], 'result')} not checked"
+    if results["failed"]:
+        yield f"{count(results['failed'], 'result')} failed with no device fault to explain it"
+    if results["flaky"] and run.fail_on_flaky:
+        yield f"{_were(results['flaky'], 'result')} flaky, and fail_on_flaky is set"
+    if run.status == "running":
+        yield "the run has not finished"
+    yield from problems(run)
 
 
 def warnings(store: Store, run: RunRow) -> list[str]:
@@ -274,63 +286,3 @@ def commits(store: Store, run: RunRow) -> str | None:
     if run.git_dirty:
         line += ", with uncommitted changes"
     return line
-
-
-# The notes at the foot of a report.
-
-
-def passing_again(tests: Sequence[str]) -> Iterator[str]:
-    if tests:
-        names = listed(tests, _NAMES_IN_A_WARNING)
-        yield f"{count(len(tests), 'test')} with known_failure passed, and may not need it: {names}"
-
-
-def notes(run: RunRow) -> list[str]:
-    lines = []
-    if run.source == "replay":
-        lines.append("This run replayed recordings. No GPU was used.")
-    said_above = [note for note in run.remarks or () if note.is_problem or note.is_less_checking]
-    lines += [note.sentence for note in run.remarks or () if note not in said_above]
-    for rule in run.suppressions or ():
-        if rule.expired:
-            lines.append(f"Expired suppression (on {rule.expires}): {rule.name}")
-        elif not rule.uses:
-            lines.append(f"Unused suppression: {rule.name}")
-    lines.append(" ".join(_timing(run.timing or ())))
-    lines.append(" ".join(_concurrency(run.tuning or ())))
-    return [line for line in lines if line]
-
-
-def _timing(timing: Sequence[TimeSpent]) -> Iterator[str]:
-    wall_clock = [each for each in timing if each.part in _WALL_CLOCK_PARTS]
-    if wall_clock:
-        times = ", ".join(f"{each.part} {duration(each.seconds)}" for each in wall_clock)
-        yield f"Time: {times}."
-    in_processes = [each for each in timing if each.part not in (*_WALL_CLOCK_PARTS, _IDLE_CORES)]
-    total = sum(each.seconds for each in in_processes)
-    if total:
-        shares = ", ".join(f"{each.part} {each.seconds / total:.0%}" for each in in_processes)
-        yield f"In the processes: {shares}."
-    seconds = {each.part: each.seconds for each in timing}
-    if _IDLE_CORES in seconds and seconds["sweep"]:
-        idle = seconds[_IDLE_CORES] / seconds["sweep"]
-        yield f"Cores without a process: {idle:.1f} on average."
-
-
-def _concurrency(rows: Sequence[TuningRow]) -> Iterator[str]:
-    chosen = [(row.procs[0], row) for row in rows if row.procs]
-    if chosen:
-        yield f"Processes per GPU: {_suites_by_processes(chosen)}."
-    limits = [(row.memory_limit, row) for row in rows if row.memory_limit]
-    if limits:
-        yield f"GPU memory allowed at most {_suites_by_processes(limits)}."
-
-
-def _suites_by_processes(pairs: Iterable[tuple[int, TuningRow]]) -> str:
-    suites: dict[int, set[str]] = defaultdict(set)
-    for processes, row in pairs:
-        suites[processes].add(f"{row.suite} ({row.tool})")
-    return "; ".join(
-        f"{processes} for {listed(sorted(suites[processes]), _SUITES_IN_A_NOTE)}"
-        for processes in sorted(suites, reverse=True)
-    )

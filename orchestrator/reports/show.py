@@ -8,12 +8,17 @@ from pathlib import Path
 
 from cudasan_batch.orchestrator.runs.command_line import absolute_command
 from cudasan_batch.queries.read import bisections
-from cudasan_batch.queries.read.defects import Defect, defect_detail, reopened_in, why_not_checked
+from cudasan_batch.queries.read.defects import Defect, defect_detail, why_not_checked
+from cudasan_batch.queries.read.returns import Return, last_return
 from cudasan_batch.queries.store.layout import Row
 from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import FindingRow
 from cudasan_batch.workers.model.finding import Frame
 from cudasan_batch.workers.model.wording import count
 
+from .defect_rows import access_columns
+from .defect_text import explanation_lines
+from .explanation import explain
 from .formatting import Line, brought_by, describe_commit, markdown, place, short_commit
 from .markdown import code_block, link
 from .owners import Owners
@@ -34,8 +39,10 @@ class DefectReport:
 
     defect: Defect
     source: Excerpt
-    #: The range of commits with which it last came back after a fix.
-    reopened_in: str | None
+    #: What happened and where, with the headline first.
+    explanation: Sequence[str]
+    #: When it last came back after a fix.
+    came_back: Return | None
     #: Where its logs are, unless they have been pruned.
     logs: Sequence[str]
     #: Why its owner, its issue or its bisection may be missing.
@@ -52,7 +59,8 @@ def read_defect_report(store: Store, prefix: str) -> DefectReport:
     return DefectReport(
         defect=replace(defect, not_checked=why_not_checked(store, defect)),
         source=source_of(defect, last_run),
-        reopened_in=reopened_in(store, defect),
+        explanation=explanation_lines(defect.findings[0], last_run),
+        came_back=last_return(store, defect),
         logs=_stored_logs(store, defect),
         owner_problems=owners.problems,
         settings=owners.settings,
@@ -132,6 +140,15 @@ def _test_lines(defect: Defect) -> list[str]:
     return _at_most(_TESTS_SHOWN, list(dict.fromkeys(lines)))
 
 
+def _other_lines(defect: Defect) -> list[str]:
+    """Explain one finding of each line but the first."""
+    by_line: dict[tuple[str | None, int | None], FindingRow] = {}
+    for row in defect.findings:
+        by_line.setdefault((row.file, row.line), row)
+    explanations = [explain(row.finding, defect.root) for row in list(by_line.values())[1:]]
+    return _at_most(_TESTS_SHOWN, [f"{each.headline}, {each.place}" for each in explanations])
+
+
 def _when(time: datetime | None, run_id: str | None, commit: str | None = None) -> str:
     text = f"{time:%Y-%m-%d %H:%M} UTC, run {run_id}"
     return f"{text}, commit {short_commit(commit)}" if commit else text
@@ -143,8 +160,11 @@ def _history_lines(report: DefectReport) -> Iterator[str]:
     yield f"last seen {_when(defect.last_seen, defect.last_run, defect.last_commit)}"
     if defect.introduced_in:
         yield f"introduced in {defect.introduced_in}"
-    if report.reopened_in:
-        yield f"came back in {report.reopened_in}"
+    if report.came_back:
+        run = report.came_back.run
+        yield f"came back {_when(run.started_at, run.run_id, run.git_commit)}"
+    if report.came_back and report.came_back.commits:
+        yield f"came back in {report.came_back.commits}"
     if defect.fixed_at:
         yield f"fixed {_when(defect.fixed_at, defect.fixed_run)}"
     if defect.fixed_in:
@@ -174,6 +194,7 @@ def _evidence_sections(report: DefectReport) -> Iterator[_Section]:
     defect = report.defect
     finding = defect.findings[0]
     yield _Section("Source", list(_source_lines(report)))
+    yield _Section("Its other lines", _other_lines(defect), language=None)
     yield _Section("Device stack", _stack_lines(finding.device_stack, defect.root))
     yield _Section("Host stack", _stack_lines(finding.host_stack, defect.root))
     yield _Section("Tests, when last seen", _test_lines(defect), language=None)
@@ -201,8 +222,9 @@ def _rule_sections(defect: Defect, file: Path) -> Iterator[_Section]:
 def as_lines(report: DefectReport) -> Iterator[Line]:
     defect = report.defect
     yield f"{defect.fingerprint}  {defect.tool} {defect.kind} ({defect.severity})", "bold red"
-    yield defect.message, ""
-    yield f"in {place(defect, defect.root)}", ""
+    headline, *rest = report.explanation
+    yield headline, "bold"
+    yield from ((line, "") for line in rest)
     for name, text in _facts(defect).items():
         yield f"{name} {text}", ""
     sections = [
@@ -221,10 +243,10 @@ def as_markdown(report: DefectReport) -> str:
     """The text holds nothing that only this machine can use."""
     defect = report.defect
     title = f"{defect.kind} in {place(defect, defect.root)}"
-    description = f"{defect.tool} {defect.severity}: {defect.message}"
     lines = [
         f"## {markdown(title)}\n",
-        f"{markdown(description)}\n",
+        f"{code_block(report.explanation, 'text')}\n",
+        f"- **Found by:** {markdown(defect.tool)}, as {markdown(defect.severity)}",
         f"- **Fingerprint:** {markdown(defect.fingerprint)}",
     ]
     for name, text in _facts(defect).items():
@@ -285,11 +307,14 @@ def as_row(report: DefectReport) -> Row:
         "seen_rate": defect.seen_rate,
         "after_fault": defect.after_fault,
         "not_checked": defect.not_checked,
-        "reopened_in": report.reopened_in,
+        "reopened_in": report.came_back.commits if report.came_back else None,
         "repeat": repeat_command(defect, defect.root),
         "owner": defect.owner,
         "issue": defect.issue,
         "bisection": asdict(defect.bisection) if defect.bisection else None,
         "known_false_report": _known_false_report(defect),
         "closed_reason": defect.closed_reason,
+        "headline": report.explanation[0],
+        "explanation": "\n".join(report.explanation),
+        **access_columns(finding),
     }

@@ -100,6 +100,9 @@ class Excerpt:
     #: Why the lines are missing, or may not be those that ran.
     notice: str | None = None
 
+    def text_of(self, line: int | None) -> str | None:
+        return dict(self.lines).get(line or 0)
+
 
 def _lines_around(lines: Sequence[bytes], line: int) -> list[tuple[int, str]]:
     if line > len(lines):
@@ -123,12 +126,18 @@ def _committed_lines(root: str, commit: str, name: str) -> list[bytes] | None:
     return content.splitlines()
 
 
+@lru_cache(maxsize=256)
+def _lines_on_disk(path: Path, written: datetime) -> list[bytes]:
+    """`written` keeps the cache from answering for a file that has changed."""
+    return path.read_bytes().splitlines()
+
+
 def _from_disk(path: Path, line: int, run: RunRow) -> Excerpt:
     try:
         if not path.is_file() or path.stat().st_size > _MAX_FILE_BYTES:
             return Excerpt()
         written = datetime.fromtimestamp(path.stat().st_mtime, UTC).replace(tzinfo=None)
-        lines = _lines_around(path.read_bytes().splitlines(), line)
+        lines = _lines_around(_lines_on_disk(path, written), line)
     except (OSError, ValueError):
         return Excerpt()
     if run.finished_at and written > run.finished_at:

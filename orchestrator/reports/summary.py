@@ -1,122 +1,177 @@
-"""Lays out a run's report as lines for the terminal, and its defects as rows for JSON and CSV.
+"""Lays out a run's report as lines for the terminal.
 
 Each `Line` is a pair of a text and a style, and the empty style is plain.
 """
 
-from collections.abc import Iterator
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from cudasan_batch.orchestrator.runs.command_line import absolute_command
 from cudasan_batch.queries.read.defects import Defect
-from cudasan_batch.queries.store.layout import Row
 from cudasan_batch.workers.model.wording import count, listed
 
-from .formatting import INSIDE_NVIDIA, Line, brought_by, place, tests_hit
-from .report import Report, ResultGroup, repeat_command
+from .defect_text import entry_lines, explanation_of
+from .formatting import Line, place
+from .report import Report
+from .result_groups import ResultGroup
+from .selection import Selection
 
-_DEFECTS_SHOWN = 50
-_GROUPS_SHOWN = 10
 _TESTS_NAMED = 3
 _LOGS_SHOWN = 3
 _BLANK_LINE = ("", "")
 
-#: The columns of JSON and CSV. Each is a field of `Defect`, unless `defect_row` computes it.
-COLUMNS = (
-    "fingerprint",
-    "status",
-    "tool",
-    "kind",
-    "severity",
-    "function",
-    "kernel",
-    "file",
-    "line",
-    "message",
-    "tests",
-    "occurrences",
-    "attribution",
-    "suppressed_by",
-    "command",
-    "nvidia_library",
-    "repeat",
-    "owner",
-    "issue",
-    "brought_by",
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """How much of each list a summary shows."""
+
+    #: The defects that have a whole entry, and how many of them may be of one group.
+    entries: int = 10
+    of_one_group: int = 3
+    #: The known defects that do not fail the run. With None, they get whole entries too.
+    known: int | None = 5
+    #: The reasons why tests went wrong, in each category, and why tests were skipped.
+    reasons: int = 10
+    skip_reasons: int = 3
+
+
+NO_LIMITS = Limits(
+    entries=sys.maxsize,
+    of_one_group=sys.maxsize,
+    known=None,
+    reasons=sys.maxsize,
+    skip_reasons=sys.maxsize,
 )
 
 
-def defect_row(defect: Defect) -> Row:
-    computed = {
-        "command": absolute_command(defect.invocation) if defect.invocation else None,
-        "repeat": repeat_command(defect, defect.root),
-        "brought_by": brought_by(defect),
-    }
-    return {name: computed[name] if name in computed else getattr(defect, name) for name in COLUMNS}
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a summary is to show."""
+
+    selection: Selection = field(default_factory=Selection)
+    limits: Limits = field(default_factory=Limits)
+    #: Whether it has every note, and not only those that matter in this run.
+    verbose: bool = False
+    #: Whether a command may name a program by its path on this machine.
+    here: bool = True
 
 
-def _defect_lines(defect: Defect, report: Report) -> Iterator[Line]:
-    title = f"{defect.tool} {defect.kind} ({defect.severity})"
-    style = "bold red" if defect.severity == "error" else "bold yellow"
-    yield f"{defect.fingerprint}  {defect.status}  {title}", style
-    where = place(defect, defect.root)
-    other_lines = [str(line) for line in defect.lines if line != defect.line]
-    if other_lines:
-        where += f", also lines {', '.join(other_lines)}"
-    details = {
-        "in": where,
-        "inside": defect.nvidia_library,
-        "what": defect.message,
-        "doubt": report.known_false_reports.get(defect.fingerprint),
-        "tests": tests_hit(defect),
-        "commit": brought_by(defect),
-        "owner": defect.owner,
-        "issue": defect.issue,
-        "repeat": repeat_command(defect, defect.root, here=True),
-    }
-    for label, text in details.items():
-        if text:
-            style = "dim" if label == "repeat" else ""
-            yield f"  {label:8}{text}", style
+def _more(number: int, noun: str) -> Iterator[Line]:
+    if number:
+        yield f"and {count(number, f'more {noun}')}, which `summary --all` lists", ""
+
+
+# The defects.
+
+
+def _top(defects: Sequence[Defect], report: Report, limits: Limits) -> list[Defect]:
+    """Return the first defects. One large group does not push all others out of sight."""
+    top: list[Defect] = []
+    taken: Counter[int] = Counter()
+    for defect in defects:
+        if len(top) == limits.entries:
+            break
+        group = report.order.groups.get(defect.fingerprint)
+        taken[id(group)] += 1
+        if not group or taken[id(group)] <= limits.of_one_group:
+            top.append(defect)
+    return top
+
+
+def _entries(defects: Sequence[Defect], report: Report, request: Request) -> Iterator[Line]:
+    """A group's defects are indented, and so is a defect that follows the fault before it."""
+    top = report.with_findings(report.with_owners(_top(defects, report, request.limits)))
+    shown = {defect.fingerprint for defect in top}
+    last_group = None
+    for defect in top:
+        group = report.order.groups.get(defect.fingerprint)
+        if group and group is not last_group:
+            yield f"{group.sentence}:", "bold"
+            yield _BLANK_LINE
+        last_group = group
+        is_under_its_fault = report.order.faults.get(defect.fingerprint) in shown
+        indent = "    " * (bool(group) + is_under_its_fault)
+        for text, style in entry_lines(defect, report, here=request.here):
+            yield indent + text, style
+        yield _BLANK_LINE
+    if len(top) < len(defects):
+        yield from _more(len(defects) - len(top), "defect")
+        yield _BLANK_LINE
+
+
+def _known_defects(defects: Sequence[Defect], report: Report, limit: int) -> Iterator[Line]:
+    yield "Known defects, which do not fail the run:", "bold"
+    for defect in report.with_findings(defects[:limit], whole=False):
+        headline = explanation_of(defect).headline
+        yield f"  {defect.fingerprint}  {headline}, in {place(defect, defect.root)}", ""
+    yield from ((f"  {text}", style) for text, style in _more(len(defects[limit:]), "defect"))
     yield _BLANK_LINE
 
 
-def _all_defect_lines(report: Report) -> Iterator[Line]:
+def _all_defects(report: Report, request: Request) -> Iterator[Line]:
     defects = report.unsuppressed_defects
-    shown = report.with_owners(defects[:_DEFECTS_SHOWN])
-    # The defects inside NVIDIA's libraries are sorted last, so one heading covers them all.
-    first_in_a_library = next((defect for defect in shown if defect.nvidia_library), None)
-    for defect in shown:
-        if defect is first_in_a_library:
-            yield f'{INSIDE_NVIDIA} (suppress them with nvidia_library = "*"):\n', "bold"
-        yield from _defect_lines(defect, report)
-    more = len(defects) - len(shown)
-    if more:
-        yield f"and {more:,} more defects, which `summary --format csv` lists\n", ""
+    if request.limits.known is None:
+        yield from _entries(defects, report, request)
+        return
+    # The urgent ones come first, with the known faults that they are listed under.
+    positions = (number for number, each in enumerate(defects, 1) if each.fails_run or each.is_new)
+    urgent = max(positions, default=0)
+    yield from _entries(defects[:urgent], report, request)
+    if defects[urgent:]:
+        yield from _known_defects(defects[urgent:], report, request.limits.known)
 
 
-def _group_lines(report: Report, group: ResultGroup) -> Iterator[Line]:
-    names = list(dict.fromkeys(f"{row.test} ({row.suite})" for row in group.rows))
+def _selected_defects(report: Report, request: Request) -> Iterator[Line]:
+    defects = request.selection.of(report, report.unsuppressed_defects)
+    yield f"{count(len(defects), 'defect')} with that status and owner", "bold"
+    yield _BLANK_LINE
+    yield from _entries(defects, report, request)
+
+
+# The tests.
+
+
+def _tests_line(names: Sequence[str], tools: Sequence[str], reason: str) -> Line:
     tests = listed(names, _TESTS_NAMED)
     if len(names) > _TESTS_NAMED:
         tests = f"{count(len(names), 'test')}: {tests}"
-    tools = ", ".join(sorted({row.tool for row in group.rows}))
-    yield f"  {tests} under {tools}: {group.reason or group.outcome}", ""
+    return f"  {tests} under {', '.join(tools)}: {reason}", ""
+
+
+def _group_lines(report: Report, group: ResultGroup) -> Iterator[Line]:
+    yield _tests_line(group.tests, group.tools, group.reason or group.outcome)
     logs = list(dict.fromkeys(row.log for row in group.rows if row.log))
     for log in logs[:_LOGS_SHOWN]:
         yield f"    log {report.log_location(log)}", "dim"
 
 
-def _tests_to_look_at(report: Report) -> Iterator[Line]:
+def _tests_to_look_at(report: Report, limit: int) -> Iterator[Line]:
     for category in report.to_look_at:
         groups = report.groups_of(category)
         if not groups:
             continue
         yield f"{category.capitalize()} tests:", "bold yellow"
-        for group in groups[:_GROUPS_SHOWN]:
+        for group in groups[:limit]:
             yield from _group_lines(report, group)
-        more = sum(len(group.rows) for group in groups[_GROUPS_SHOWN:])
-        if more:
-            yield f"  and {more:,} more, which `report --html` lists", ""
+        more = sum(len(group.tests) for group in groups[limit:])
+        yield from ((f"  {text}", style) for text, style in _more(more, "test"))
         yield _BLANK_LINE
+
+
+def _skipped_tests(report: Report, limit: int) -> Iterator[Line]:
+    if not report.skips:
+        return
+    yield "Skipped tests:", "bold"
+    for each in report.skips[:limit]:
+        names = [f"{test} ({each.suite})" for test in each.tests]
+        yield _tests_line(names, each.tools, each.reason or "no reason given")
+    more = sum(len(each.tests) for each in report.skips[limit:])
+    yield from ((f"  {text}", style) for text, style in _more(more, "test"))
+    yield _BLANK_LINE
+
+
+# The whole.
 
 
 def _hints(report: Report) -> Iterator[str]:
@@ -125,15 +180,27 @@ def _hints(report: Report) -> Iterator[str]:
     if not report.unsuppressed_defects:
         return
     next_steps = "`show FINGERPRINT` tells more, and `verify FINGERPRINT` checks a fix."
-    if any(defect.invocation for defect in report.unsuppressed_defects):
+    if report.failing and report.run.source != "import":
         next_steps = f"Repeat commands start at the root of a checkout. {next_steps}"
     yield next_steps
     if report.failing:
         yield "`summary --suppressions` prints the settings that accept these defects."
+    if any(defect.fails_run and defect.nvidia_library for defect in report.unsuppressed_defects):
+        yield '[[suppress]] with nvidia_library = "*" accepts all those inside NVIDIA\'s libraries.'
     yield from report.owner_problems
 
 
-def summary_lines(report: Report) -> Iterator[Line]:
+def list_lines(report: Report, request: Request) -> Iterator[Line]:
+    """Yield the defects and the tests. A selection leaves the tests out."""
+    if request.selection:
+        yield from _selected_defects(report, request)
+        return
+    yield from _all_defects(report, request)
+    yield from _tests_to_look_at(report, request.limits.reasons)
+    yield from _skipped_tests(report, request.limits.skip_reasons)
+
+
+def summary_lines(report: Report, request: Request) -> Iterator[Line]:
     """Yield the summary. The verdict is repeated at the end, since the top may scroll away."""
     verdict_style = "bold green" if report.passed else "bold red"
     yield report.headline, verdict_style
@@ -141,8 +208,8 @@ def summary_lines(report: Report) -> Iterator[Line]:
     yield from ((problem, "red") for problem in report.problems)
     yield from ((total, "") for total in report.totals)
     yield _BLANK_LINE
-    yield from _all_defect_lines(report)
-    yield from _tests_to_look_at(report)
+    yield from list_lines(report, request)
     yield from ((hint, "dim") for hint in _hints(report))
-    yield from ((note, "dim") for note in report.notes)
+    notes = report.notes if request.verbose else report.notes_that_matter
+    yield from ((note, "dim") for note in notes)
     yield f"{report.headline} (run {report.run.run_id})", verdict_style

@@ -9,6 +9,7 @@ from cudasan_batch.queries.read.bisections import Bisection
 from cudasan_batch.queries.store.layout import Row
 from cudasan_batch.workers.model.wording import count, within
 
+from .explanation import explain
 from .formatting import Line, describe_commit, place
 
 _MAX_LISTED = 20
@@ -35,7 +36,7 @@ def _still_there(verifier: Verifier, sighting: Sighting, tries: int) -> Iterator
     place_now = place(finding, verifier.home)
     if place_now != place(verifier.defect, verifier.defect.root):
         yield f"now in {place_now}"
-    yield finding.record.message
+    yield explain(finding).headline
     test = sighting.test or "no single test"
     yield f"{test} ({sighting.work.suite}), on try {tries} of {verifier.tries}"
     source = finding.file

@@ -2,10 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import pairwise
+from itertools import starmap
 
 from cudasan_batch.queries.history.branches import base_runs, histories
 from cudasan_batch.queries.history.changes import Change, Status, defect_rows, diff
@@ -14,21 +14,22 @@ from cudasan_batch.queries.store.errors import StoreError
 from cudasan_batch.queries.store.layout import Row
 from cudasan_batch.queries.store.reader import Reader, Store
 from cudasan_batch.queries.store.records import Attribution, FindingRow, RunRow
+from cudasan_batch.workers.model.finding import Frame
 from cudasan_batch.workers.model.invocation import Invocation
 
 from .bisections import Bisection
 
 #: How many runs back to look for a defect's platforms, and for the last clean run before it.
 _RUNS_CONSULTED = 30
-#: How many returns of a defect to examine. Each costs a comparison of two runs.
-_RETURNS_CONSULTED = 10
 
 _UNSEEN = (Status.FIXED, Status.NOT_CHECKED, Status.CLOSED)
 
 #: The first finding in this order describes its defect.
-_BEST_FIRST = "suppressed_by IS NOT NULL, attribution <> 'confirmed', line, suite, test"
+_BEST_FIRST = (
+    "suppressed_by IS NOT NULL, attribution <> 'confirmed', line, argument IS NULL, suite, test"
+)
 #: DuckDB takes a long list much faster as JSON than as a Python list.
-_IS_WANTED = """fingerprint IN (SELECT unnest(from_json($wanted, '["TEXT"]')))"""
+IS_WANTED = """fingerprint IN (SELECT unnest(from_json($wanted, '["TEXT"]')))"""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -55,7 +56,8 @@ class Defect:
     message: str = ""
     kernel: str | None = None
     attribution: Attribution | None = None
-    invocation: Invocation | None = None
+    #: "read", "write" or "atomic".
+    access: str | None = None
     occurrences: int = 0
     tests: Sequence[str] = ()
     suites: Sequence[str] = ()
@@ -104,6 +106,11 @@ class Defect:
     sanitizer_versions: Sequence[str] | None = None
 
     @property
+    def invocation(self) -> Invocation | None:
+        """What repeats it, once its findings are filled in."""
+        return self.findings[0].invocation if self.findings else None
+
+    @property
     def is_new(self) -> bool:
         return self.status in (Status.NEW, Status.REOPENED)
 
@@ -121,7 +128,7 @@ def _grouped_findings(store: Store, run_id: str, fingerprint: str | None = None)
             ), best AS (
                 SELECT DISTINCT ON (fingerprint)
                        fingerprint, tool, kind, severity, message, function, kernel, file, line,
-                       attribution, suppressed_by, invocation
+                       attribution, suppressed_by, access
                 FROM chosen ORDER BY {_BEST_FIRST}
             ), together AS (
                 SELECT fingerprint, sum(occurrences) AS occurrences,
@@ -216,14 +223,18 @@ def _findings_of(store: Store, defects: Iterable[Defect], sql: str) -> dict[str,
     return by_fingerprint
 
 
-def with_findings(store: Store, defects: Sequence[Defect]) -> list[Defect]:
-    """Give each defect one whole finding for each of its source lines, a new line first."""
+def with_findings(store: Store, defects: Sequence[Defect], *, whole: bool = True) -> list[Defect]:
+    """Give each defect one finding for each of its source lines, a new line first.
+
+    Without `whole`, the findings lack their host stacks and their text, which are large.
+    """
+    columns = "*" if whole else "* REPLACE ([] AS host_stack, NULL AS raw)"
     found = _findings_of(
         store,
         defects,
-        f"""FROM findings SEMI JOIN (
+        f"""SELECT {columns} FROM findings SEMI JOIN (
                 SELECT DISTINCT ON (fingerprint, file, line) fingerprint, line, tool, suite, test
-                FROM findings WHERE {_IS_WANTED} ORDER BY {_BEST_FIRST}
+                FROM findings WHERE {IS_WANTED} ORDER BY {_BEST_FIRST}
             ) best ON (findings.fingerprint, findings.tool, findings.suite)
                       = (best.fingerprint, best.tool, best.suite)
                   AND findings.line IS NOT DISTINCT FROM best.line
@@ -243,7 +254,7 @@ def brief_findings(store: Store, defects: Iterable[Defect]) -> dict[str, list[Fi
         store,
         defects,
         f"""SELECT * REPLACE ([] AS host_stack, NULL AS raw, NULL AS invocation)
-            FROM findings WHERE {_IS_WANTED}""",
+            FROM findings WHERE {IS_WANTED}""",
     )
 
 
@@ -252,11 +263,32 @@ def stack_files(store: Store, defects: Iterable[Defect]) -> dict[str, list[str]]
     sql = f"""SELECT fingerprint,
                      first([frame.file FOR frame IN device_stack || host_stack
                             IF frame.file IS NOT NULL] ORDER BY {_BEST_FIRST})
-              FROM findings WHERE {_IS_WANTED} GROUP BY fingerprint"""
+              FROM findings WHERE {IS_WANTED} GROUP BY fingerprint"""
     files: dict[str, list[str]] = {}
     for reader, wanted in _ask_last_runs(store, defects):
         files.update(reader.rows(sql, wanted=wanted))
     return files
+
+
+@dataclass(frozen=True)
+class SourceFrames:
+    """The frames of a defect that have a source file, innermost first and without their lines."""
+
+    #: The kernel itself is left out.
+    device: Sequence[Frame]
+    host: Sequence[Frame]
+
+
+def source_frames(store: Store, defects: Iterable[Defect]) -> dict[str, SourceFrames]:
+    sql = f"""SELECT DISTINCT ON (fingerprint) fingerprint,
+                     [(f.function, f.file) FOR f IN device_stack[:-2] IF f.file IS NOT NULL],
+                     [(f.function, f.file) FOR f IN host_stack IF f.file IS NOT NULL]
+              FROM findings WHERE {IS_WANTED} ORDER BY {_BEST_FIRST}"""
+    return {
+        fingerprint: SourceFrames(list(starmap(Frame, device)), list(starmap(Frame, host)))
+        for reader, wanted in _ask_last_runs(store, defects)
+        for fingerprint, device, host in reader.rows(sql, wanted=wanted)
+    }
 
 
 def _whole_fingerprint(findings: Reader, prefix: str) -> str:
@@ -278,20 +310,27 @@ def _test_keys_by_run(findings: Reader, fingerprint: str) -> dict[str, list[int]
     return dict(findings.rows(sql, fingerprint=fingerprint))
 
 
-def commit_before(store: Store, run: RunRow, test_keys: Collection[int]) -> str | None:
-    """Return the commit of the last run before this one that fully checked one of these tests."""
-    sql = """SELECT 1 FROM results
-             WHERE conclusive AND test_key IN (SELECT unnest($keys::BIGINT[])) LIMIT 1"""
+def commits_leading_to(
+    store: Store, run: RunRow, test_keys: Mapping[str, Collection[int]]
+) -> dict[str, str]:
+    """Return, for each defect, the commits from the last full check of one of its tests to a run.
+
+    `test_keys` has the tests of each fingerprint. A defect whose commits are unknown is left out.
+    """
+    sql = """SELECT test_key FROM results
+             WHERE conclusive AND test_key IN (SELECT unnest($keys::BIGINT[]))"""
+    ranges = {}
+    left = dict(test_keys)
     for earlier in reversed(base_runs(store, run)[-_RUNS_CONSULTED:]):
-        if store.only([earlier.run_id], ["results"]).values(sql, keys=list(test_keys)):
-            return earlier.git_commit
-    return None
-
-
-def _commits_leading_to(store: Store, run: RunRow, test_keys: Collection[int]) -> str | None:
-    """Return the range of commits from the last full check of these tests to this run."""
-    before = commit_before(store, run, test_keys)
-    return f"{before}..{run.git_commit}" if before and run.git_commit else None
+        if not left:
+            break
+        wanted = list({key for keys in left.values() for key in keys})
+        checked = set(store.only([earlier.run_id], ["results"]).values(sql, keys=wanted))
+        for fingerprint in [name for name, keys in left.items() if not checked.isdisjoint(keys)]:
+            del left[fingerprint]
+            if earlier.git_commit and run.git_commit:
+                ranges[fingerprint] = f"{earlier.git_commit}..{run.git_commit}"
+    return ranges
 
 
 def _platforms(store: Store, test_keys: dict[str, list[int]]) -> Row:
@@ -329,7 +368,8 @@ def defect_detail(store: Store, prefix: str) -> Defect:
     (grouped,) = _grouped_findings(store, last.run_id, fingerprint)
     runs = {"root": last.root, "first_run": first.run_id, "last_run": last.run_id}
     defect = from_plain(Defect, grouped | runs | _platforms(store, test_keys))
-    findings_sql = f"FROM findings WHERE {_IS_WANTED} ORDER BY {_BEST_FIRST}"
+    introduced_in = commits_leading_to(store, first, {fingerprint: test_keys[first.run_id]})
+    findings_sql = f"FROM findings WHERE {IS_WANTED} ORDER BY {_BEST_FIRST}"
     return replace(
         defect,
         findings=_findings_of(store, [defect], findings_sql)[fingerprint],
@@ -339,7 +379,7 @@ def defect_detail(store: Store, prefix: str) -> Defect:
         first_commit=first.git_commit,
         last_seen=last.started_at,
         last_commit=last.git_commit,
-        introduced_in=_commits_leading_to(store, first, test_keys[first.run_id]),
+        introduced_in=introduced_in.get(fingerprint),
         fixed_run=state.fixed_run if state else None,
         fixed_at=state.fixed_at if state else None,
         fixed_in=state.fixed_in if state else None,
@@ -356,10 +396,6 @@ def history_of(store: Store, defect: Defect) -> Sequence[RunRow]:
     return ()
 
 
-def _change_in(store: Store, run: RunRow, defect: Defect) -> Change | None:
-    return next((each for each in diff(store, run) if each.fingerprint == defect.fingerprint), None)
-
-
 def why_not_checked(store: Store, defect: Defect) -> str | None:
     """Say why the last run of its history neither showed the defect nor counted it as fixed."""
     history = history_of(store, defect)
@@ -368,25 +404,6 @@ def why_not_checked(store: Store, defect: Defect) -> str | None:
     latest = history[-1]
     if latest.run_id == defect.last_run:
         return None
-    change = _change_in(store, latest, defect)
+    changes = diff(store, latest)
+    change = next((each for each in changes if each.fingerprint == defect.fingerprint), None)
     return f"in run {latest.run_id}, {change.reason}" if change and change.reason else None
-
-
-def reopened_in(store: Store, defect: Defect) -> str | None:
-    """Return the range of commits with which the defect last came back after a fix."""
-    history = history_of(store, defect)
-    findings = store.only([run.run_id for run in history], ["findings"])
-    test_keys = _test_keys_by_run(findings, defect.fingerprint)
-    returns = [
-        run
-        for before, run in pairwise(history)
-        if run.run_id in test_keys
-        and run.run_id != defect.first_run
-        and before.run_id not in test_keys
-    ]
-    # An intermittent defect returns often without having been fixed.
-    for run in reversed(returns[-_RETURNS_CONSULTED:]):
-        change = _change_in(store, run, defect)
-        if change and change.status is Status.REOPENED:
-            return _commits_leading_to(store, run, test_keys[run.run_id])
-    return None

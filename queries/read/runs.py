@@ -88,11 +88,11 @@ class BriefResult:
 def unsuppressed_findings(store: Store, run_id: str, also: Collection[str]) -> list[FindingRow]:
     """Those of the fingerprints in `also` are included even if a rule matched them.
 
-    The stacks are left out, since `raw` has them as text.
+    The host stacks are left out, since `raw` has them as text.
     """
     return store.only([run_id], ["findings"]).records(
         FindingRow,
-        """SELECT * REPLACE ([] AS device_stack, [] AS host_stack)
+        """SELECT * REPLACE ([] AS host_stack)
            FROM findings
            WHERE suppressed_by IS NULL OR list_contains($also::TEXT[], fingerprint)""",
         also=list(also),

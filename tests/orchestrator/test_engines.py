@@ -87,7 +87,8 @@ def test_a_dead_workers_replacement_runs_the_canary_again(bench, engine):
         output, errors = driver.communicate(timeout=240)
     assert driver.returncode == 3, errors
     assert "lost its worker" in errors and "the canary failed" in output
-    assert "Time: start-up" in output and "In the processes" not in output  # None of them ended.
+    notes = bench.run("summary", "-v")[0]
+    assert "Time: start-up" in notes and "In the processes" not in notes  # None of them ended.
     assert bench.results() == {"A.T": ("not-run", "unchecked")}
     killed = int((bench.path / "killed").read_text())
     first, *later = map(int, (bench.state / "canaries").read_text().split())

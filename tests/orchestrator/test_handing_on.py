@@ -119,6 +119,7 @@ def test_show_as_markdown_is_an_issue_in_which_names_stay_text(store):
     assert page.startswith("<h2>invalid-access in kernel_a at src/a.cu:7</h2>")
     assert f"<li>{html.escape(name)} (unit, confirmed)</li>" in page
     assert [html.unescape(each) for each in re.findall(r"<code[^>]*>([^<]*)\n</code>", page)] == [
+        "Invalid __global__ write of size 4 bytes\nin kernel_a at src/a.cu:7",
         "kernel_a at src/a.cu:7",
         raw,
         "compute-sanitizer --tool=memcheck build/unit",
@@ -160,7 +161,7 @@ def test_the_verdict_leads_and_then_what_is_most_severe(store):
             assert first.endswith("Failed: findings under memcheck") and second.endswith(
                 "run had: lost"
             )
-            assert "".join(re.findall(r"kernel_(\w)", text)) == order
+            assert "".join(dict.fromkeys(re.findall(r"kernel_(\w)", text))) == order
 
 
 def test_a_pass_stands_with_its_condition(store):

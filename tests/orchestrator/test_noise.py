@@ -67,7 +67,7 @@ def test_only_what_a_closed_library_does_itself_is_marked(record, library):
     assert nvidia_library(record) == library
 
 
-def test_defects_in_closed_libraries_are_apart_and_one_rule_accepts_them(bench):
+def test_defects_in_closed_libraries_are_marked_and_one_rule_accepts_them(bench):
     closed = (DATA / "wild-logs/leaks-two-line-frames.log").read_text().split("========= \n")[0]
     own = (DATA / "recordings/2025.3/memcheck.global_write.log").read_text()
     log = bench.write("night.log", f"{closed}========= \n{own}")
@@ -75,8 +75,7 @@ def test_defects_in_closed_libraries_are_apart_and_one_rule_accepts_them(bench):
     assert [each["nvidia_library"] for each in rows(bench.store, "summary")] == [None, "libcublas"]
     command(bench.store, "report", "--markdown", bench.path / "report.md")
     for text in command(bench.store, "summary")[0], (bench.path / "report.md").read_text():
-        before, _, after = text.partition("Inside NVIDIA's libraries")
-        assert "invalid-access" in before and "open_backend" in after
+        assert text.index("invalid-access") < text.index("open_backend") < text.index("libcublas")
     assert bench.latest("len(failing)", "runs") == [(2,)]
     config = bench.write("cudasan.toml", "[[suppress]]\nnvidia_library = '*'\nreason = 'theirs'")
     command(bench.store, "import", log, "--config", config, code=1)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from cudasan_batch.orchestrator.reports import html as page_layout
+from cudasan_batch.orchestrator.reports import page_defects
 from cudasan_batch.orchestrator.runs.rows import LaunchRows
 from cudasan_batch.queries.store.records import KernelRow
 from cudasan_batch.workers.model.launches import Launched
@@ -149,14 +149,14 @@ def test_the_address_of_an_open_defect_opens_the_page_at_it(page, told):
 
 def test_results_sort_by_duration(page, told):
     go(page, told.failed, "view=results")
-    page.click("#sort-seconds")
+    page.click("[data-sorts=seconds]")
     assert column(page, "seconds")[:4] == [
         "5.0 min",
         "41.0 s",
         "2.5 s",
         "996 ms" if told.padding else "899 ms",
     ]
-    page.click("#sort-seconds")
+    page.click("[data-sorts=seconds]")
     assert column(page, "seconds")[0] == "0 ms"
     assert len(column(page, "test")) == 100
 
@@ -180,13 +180,13 @@ def test_the_users_python_frame_shows_and_no_frame_is_lost(page, told, name, own
 
 def test_a_defect_that_is_new_for_a_second_line_leads_with_it(page, told):
     row = opened(page, told, "read")
-    assert texts(row, "> summary > :is(.badge, code)") == [
+    assert texts(row, "> summary :is(.badge, code)") == [
         "new",
         "zoo::load_inlined at src/zoo.cu:16",
     ]
     assert facts(row)["New because"].endswith("at line 16")
-    new, old = texts(row, "mark")
-    assert ("int load_called(" in new, "int load_inlined(" in old) == (True, True)
+    (marked,) = texts(row, "mark")
+    assert "int load_called(" in marked
 
 
 def test_the_header_adds_up_to_the_lists(page, told):
@@ -207,16 +207,17 @@ def test_the_header_adds_up_to_the_lists(page, told):
 def test_rare_failures_come_first_and_the_rest_are_grouped(page, told):
     go(page, told.failed)
     page.click("#tab-troubles")
-    expect(page.locator(".row")).to_have_count(5)
+    expect(page.locator(".row")).to_have_count(6)
     assert texts(page, ".row > summary") == [
         "timeout Not checked: timed out Scan.Large",
         "crashed Not checked: killed by SIGSEGV Sort.Empty",
         "failed Failed Transpose.Square",
         "flaky Flaky: another try: crashed Streams.Overlap",
         f"not-run Not checked: {LOST} 600 results",
+        "skipped Skipped Fp8.Convert",
     ]
-    page.locator(".row > summary").last.click()
-    expect(page.locator(".row").last.locator(".more")).to_have_text("Show more (550 left)")
+    page.locator(".row > summary").nth(4).click()
+    expect(page.locator(".row").nth(4).locator(".more")).to_have_text("Show more (550 left)")
     go(page, told.failed, "view=results")
     first = [each.split()[0] for each in column(page, "test")[:3]]
     assert first == ["Scan.Large", "Sort.Empty", "Transpose.Square"]
@@ -224,7 +225,8 @@ def test_rare_failures_come_first_and_the_rest_are_grouped(page, told):
 
 def test_the_keyboard_opens_a_defect_and_copies_its_command(page, told):
     go(page, told.failed)
-    for key in ["/", "Tab", "Tab", "Tab", "Enter"]:
+    # Two filters and six headings lie between the search and the first row.
+    for key in ["/", *["Tab"] * 9, "Enter"]:
         page.keyboard.press(key)
     command = page.locator(".row[open] .command pre").first.inner_text()
     for key in ["Tab", "Tab", "Enter"]:
@@ -345,7 +347,7 @@ def test_the_trend_keeps_branches_apart(page, tmp_path):
 
 
 def test_a_defect_far_down_a_long_list_can_be_linked_to(page, tmp_path, monkeypatch):
-    monkeypatch.setattr(page_layout, "DETAILED_DEFECTS", 10)
+    monkeypatch.setattr(page_defects, "DETAILED_DEFECTS", 10)
     night(tmp_path, {"t": " ".join(f"d{n:03}" for n in range(300))})
     small_page(page, tmp_path)
     go(page, page.url, "defect=d299")

@@ -98,7 +98,7 @@ def test_the_summary_groups_suites_by_their_processes_per_gpu(tmp_path):
     assert (
         "Processes per GPU: 14 for a (memcheck), b (memcheck) and 2 more; 3 for big (memcheck);"
         " 1 for slow (memcheck). GPU memory allowed at most 3 for big (memcheck).\n"
-    ) in command(tmp_path, "summary")[0]
+    ) in command(tmp_path, "summary", "-v")[0]
 
 
 def test_a_misspelt_name_in_the_template_is_an_error(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cudasan_batch.orchestrator.reports import sentences
+from cudasan_batch.orchestrator.reports import notes
 from cudasan_batch.orchestrator.runs.progress import cores_without_a_process, seconds_by_part
 from cudasan_batch.queries.store.records import TimeSpent
 from cudasan_batch.workers.model.attempt import Observation
@@ -49,7 +49,7 @@ def test_idle_cores_are_those_of_each_gpus_share(processes, is_our_turn, expecte
 def test_idle_cores_are_no_share_of_the_processes_time():
     seconds = {"sweep": 10, "imports": 30, "tests": 10, "idle cores": 25}
     timing = [TimeSpent(part=part, seconds=each) for part, each in seconds.items()]
-    assert list(sentences._timing(timing))[1:] == [
+    assert list(notes._timing(timing))[1:] == [
         "In the processes: imports 75%, tests 25%.",
         "Cores without a process: 2.5 on average.",
     ]

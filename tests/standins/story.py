@@ -150,6 +150,7 @@ class Story:
             **self.command_columns(row.tool, suite, test),
             device_stack=[self.located(frame) for frame in row.device_stack],
             host_stack=[self.located(frame) for frame in row.host_stack],
+            other_access=[self.located(frame) for frame in row.other_access or ()],
             **columns,
         )
 

@@ -1,5 +1,5 @@
 // The address holds all that the reader chose, so a link, Back and a reload show the same page.
-const CHOICES = ["view", "search", "tool", "status", "verdict", "sort", "defect"];
+const CHOICES = ["view", "search", "tool", "status", "verdict", "suite", "test", "sort", "defect"];
 
 function readAddress() {
   const found = new URLSearchParams(location.hash.slice(1));
@@ -14,5 +14,7 @@ function addressOf(choices) {
 // With `replace`, Back skips this step.
 function writeAddress(changes, replace = false) {
   const address = addressOf({ ...readAddress(), ...changes });
-  if (address !== location.href) history[replace ? "replaceState" : "pushState"](null, "", address);
+  if (address === location.href) return;
+  if (replace) history.replaceState(history.state, "", address);
+  else history.pushState(null, "", address);
 }

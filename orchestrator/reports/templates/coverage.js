@@ -26,6 +26,7 @@ function coverageTable([table, rows]) {
 if (data.coverage) {
   VIEWS.coverage = {
     title: "Coverage",
+    filters: [],
     total: coverageRows.length,
     // A row that names no tool holds for all of them.
     matching: (state) => coverageRows.filter((row) => coverageMatches(row, row.tool ? state : { ...state, tool: "" })),

@@ -7,28 +7,40 @@ function sighting(runId) {
   const run = data.runs[runId];
   if (!run) return [`run ${runId}`];
   return [
-    run.time,
+    `${run.day} ${run.time}`,
     ...(run.commit ? [" at ", element("code", "", run.commit)] : []),
     run.branch && ` on ${run.branch}`,
     muted(runId === data.runId ? " · this run" : ` · run ${runId}`),
   ];
 }
 
+function cameBack({ run, commits }) {
+  return [...sighting(run), commits && element("p", "", "with the commits ", element("code", "", commits))];
+}
+
+function afterFault(fingerprint) {
+  const fault = link(addressOf({ defect: fingerprint }), element("code", "", fingerprint));
+  return ["the fault ", fault, ", which may be its cause. Fix that first."];
+}
+
 function facts(defect) {
+  const isUnseen = defect.section === "unseen";
   const { lines = [], newLines, occurrences } = defect;
   const rows = {
     "Not checked": defect.reason,
     Fixed: defect.status === "fixed" && "Its tests were fully checked, and did not show it.",
     "New because": newLines.length && `a known defect now also shows at line ${newLines.join(", ")}`,
+    "Seen after": defect.afterFault && afterFault(defect.afterFault),
     "May be false": defect.mayBeFalse,
     "Suppressed by": defect.suppressedBy,
-    Inside: defect.library,
+    Inside: defect.library && `NVIDIA's ${defect.library}`,
     "Brought by": defect.broughtBy,
     Owner: defect.owner,
     Issue: defect.issue && link(defect.issue, defect.issue),
     "First seen": sighting(defect.first),
-    "Last seen": defect.last !== defect.first || defect.group === "unseen" ? sighting(defect.last) : null,
-    "Last shown by": defect.group === "unseen" && defect.test,
+    "Came back": defect.cameBack && cameBack(defect.cameBack),
+    "Last seen": defect.last !== defect.first || isUnseen ? sighting(defect.last) : null,
+    "Last shown by": isUnseen && defect.findings?.[0].test,
     Lines: lines.length > 1 && lines.join(", "),
     "Found by": `${defect.tool}, as ${defect.severity === "error" ? "an error" : "a warning"}` +
       (occurrences > 1 ? `, ${number(occurrences)} times` : ""),
@@ -46,7 +58,7 @@ function sourceBox(source) {
   });
   return element("div", "box source",
     element("p", "",
-      source.label && [badge(source.label, source.label === "new line" ? "new" : "suppressed"), " "],
+      source.label && [badge(source.label, "suppressed"), " "],
       element("code", "muted", source.place)),
     source.notice && element("p", "notice", source.notice),
     lines.length && element("pre", "", lines));
@@ -81,21 +93,54 @@ function recordFold({ record, log }) {
   return record?.length && expandable("fold record", "The sanitizer's own record", draw);
 }
 
+function explanation({ headline, place, details = [] }) {
+  return element("div", "",
+    element("p", "", element("b", "", headline)),
+    element("p", "", place),
+    details.map((sentence) => element("p", "muted", text(sentence))));
+}
+
+function evidence(finding, sourceTitle) {
+  const sources = finding.sources.filter((each) => each.lines.length || each.notice || each.label);
+  return [
+    ...titled(sourceTitle, sources.map(sourceBox)),
+    ...titled("Device stack", stackBox(finding.device)),
+    ...titled("Host stack", stackBox(finding.host)),
+  ];
+}
+
+const commandTo = (title, command) => titled(title, command ? [commandBox(command)] : []);
+const repeatBox = (finding) => commandTo("To repeat it, from the root of a checkout", finding.command);
+
+function otherLine(finding, defect) {
+  const heading = [
+    defect.newLines.includes(finding.line) && badge("new"),
+    ` ${finding.line ? `Line ${finding.line}` : "No line"}: ${finding.headline}`,
+  ];
+  const draw = () => [
+    explanation(finding),
+    finding.test && element("p", "muted", "shown by ", element("code", "", finding.test)),
+    ...evidence(finding, "Source"),
+    ...repeatBox(finding),
+    recordFold(finding),
+  ];
+  return expandable("fold other-line", heading, draw);
+}
+
+// A defect far down a long list has no findings, so that the page stays small.
 function defectBody(defect) {
-  const sources = (defect.sources ?? []).filter((each) => each.lines.length || each.notice || each.label);
+  const [first, ...others] = defect.findings ?? [];
+  const command = (name) => `cudasan-batch ${name} ${defect.fingerprint}`;
   return [
     element("div", "lead",
-      element("p", "", defect.message ?? "Not seen in this run."),
+      explanation(first ?? defect),
       copyButton("Copy link", addressOf({ defect: defect.fingerprint }))),
     facts(defect),
-    ...titled(defect.group === "unseen" ? "Source, when last seen" : "Source", sources.map(sourceBox)),
-    ...titled("Device stack", stackBox(defect.device)),
-    ...titled("Host stack", stackBox(defect.host)),
+    ...(first ? evidence(first, defect.section === "unseen" ? "Source, when last seen" : "Source") : []),
     ...titled(`Tests in ${defect.suites?.join(", ")}`, testsBox(defect)),
-    ...titled("To repeat it, from the root of a checkout", defect.command ? [commandBox(defect.command)] : []),
-    ...titled("To check a fix", defect.command ? [commandBox(`cudasan-batch verify ${defect.fingerprint}`)] : []),
-    ...titled("Its source and stacks are not on this page. To see them",
-      defect.record ? [] : [commandBox(`cudasan-batch show ${defect.fingerprint}`)]),
-    recordFold(defect),
+    ...(first ? repeatBox(first) : commandTo("Its source and stacks are not on this page. To see them", command("show"))),
+    ...commandTo("To check a fix", defect.canVerify && command("verify")),
+    first && recordFold(first),
+    ...titled("Its other lines", others.map((finding) => otherLine(finding, defect))),
   ];
 }

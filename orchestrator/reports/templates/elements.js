@@ -15,6 +15,12 @@ const badge = (word, tone = word) => element("span", `badge ${tone}`, word);
 const muted = (...children) => element("span", "muted", ...children);
 const link = (href, ...children) => Object.assign(element("a", "", ...children), { href });
 
+function cell(tag, column, className, ...children) {
+  const node = element(tag, className, ...children);
+  node.dataset.column = column;
+  return node;
+}
+
 function button(className, label, action) {
   const node = element("button", className, label);
   node.type = "button";

@@ -1,16 +1,19 @@
 // Draws the view that the address names, and turns the reader's choices into a new address.
-const FILTERS = ["search", "tool", "status", "verdict"];
+const CONTROLS = ["search", "tool", "status", "verdict"];
+const FILTERS = [...CONTROLS, "suite", "test"];
 
 // With no choice made, the view that explains the verdict.
 function viewOf(choices) {
   if (Object.hasOwn(VIEWS, choices.view)) return choices.view;
-  if (choices.defect || choices.status) return "defects";
+  const sortedBy = choices.sort.replace(/^-/, "");
+  if (choices.defect || choices.status || choices.test || Object.hasOwn(DEFECT_COLUMNS, sortedBy)) return "defects";
   if (choices.verdict || choices.sort) return "results";
   if (toLookAt.length && (data.testsExplainVerdict || !data.defects.length)) return "troubles";
   return data.defects.length ? "defects" : "results";
 }
 
-const isFiltered = (view, state) => Boolean(state.words.length || state.tool || state[view.filter]);
+const isFiltered = (view, state) => Boolean(state.words.length || state.tool || view.filters.some((name) => state[name]));
+const addressOfTab = (name, state) => addressOf({ ...state, view: name, defect: "" });
 
 function drawTab(name, matches, state) {
   const [tab, view] = [byId(`tab-${name}`), VIEWS[name]];
@@ -18,23 +21,33 @@ function drawTab(name, matches, state) {
   const shown = filtered ? matches : view.total;
   const label = `${number(shown)}${filtered ? " found" : ""}`;
   tab.replaceChildren(`${view.title} `, badge(label, shown ? view.tone ?? "" : ""));
-  tab.href = addressOf({ ...state, view: name, defect: "" });
+  tab.href = addressOfTab(name, state);
   tab.ariaCurrent = name === state.view ? "page" : null;
 }
 
-function drawView(matching, state) {
+// `found` has the matching items of each view.
+function nothingFound(found, state) {
   const view = VIEWS[state.view];
-  const empty = element("p", "card empty", isFiltered(view, state) ? "Nothing here matches." : view.empty);
+  if (!isFiltered(view, state)) return element("p", "card empty", view.empty);
+  const elsewhere = Object.keys(VIEWS).filter((name) => found[name].length && isFiltered(VIEWS[name], state));
+  const links = elsewhere.map((name) =>
+    element("p", "", link(addressOfTab(name, state), `${number(found[name].length)} found in ${VIEWS[name].title}`)));
+  return element("div", "card empty", element("p", "", `Nothing ${links.length ? "on this tab " : ""}matches.`), links);
+}
+
+function drawView(found, state) {
+  const matching = found[state.view];
+  const content = matching.length ? VIEWS[state.view].draw(matching, state) : nothingFound(found, state);
   byId("view").dataset.view = state.view;
-  byId("view").replaceChildren(element("div", "", matching.length ? view.draw(matching, state) : empty));
+  byId("view").replaceChildren(element("div", "", content));
   byId("announcement").textContent = `${number(matching.length)} listed`;
 }
 
 function drawFilters(state) {
-  for (const name of FILTERS) {
+  for (const name of CONTROLS) {
     if (byId(name).value !== state[name]) byId(name).value = state[name];
   }
-  for (const name of ["status", "verdict"]) byId(name).hidden = VIEWS[state.view].filter !== name;
+  for (const name of ["status", "verdict"]) byId(name).hidden = !VIEWS[state.view].filters.includes(name);
   byId("clear").hidden = !FILTERS.some((name) => state[name]);
 }
 
@@ -42,34 +55,35 @@ function draw() {
   const choices = readAddress();
   const words = choices.search.toLowerCase().split(/\s+/).filter(Boolean);
   const state = { ...choices, view: viewOf(choices), words };
+  const found = Object.fromEntries(Object.entries(VIEWS).map(([name, view]) => [name, view.matching(state)]));
   drawFilters(state);
-  for (const [name, view] of Object.entries(VIEWS)) {
-    const matching = view.matching(state);
-    drawTab(name, matching.length, state);
-    if (name === state.view) drawView(matching, state);
-  }
+  for (const name of Object.keys(VIEWS)) drawTab(name, found[name].length, state);
+  drawView(found, state);
 }
 
 function choose(changes, replace = false) {
+  leavePlace();
   writeAddress({ view: viewOf(readAddress()), ...changes, defect: "" }, replace);
+  enterStep();
   draw();
-  showTop();
+  uncover(byId("view"));
 }
 
-// The toolbar stays in sight, so a list may have been drawn with its start scrolled away.
-function showTop() {
-  const below = byId("toolbar").getBoundingClientRect().bottom;
-  const top = byId("view").getBoundingClientRect().top;
-  if (top < below) scrollBy(0, top - below);
+function showLinkedDefect() {
+  const defect = linkedDefect(readAddress());
+  const row = defect && byId(`defect-${defect.fingerprint}`);
+  if (!row) return uncover(byId("view"));
+  row.firstChild.focus({ preventScroll: true });
+  row.scrollIntoView();
+  uncover(row);
 }
 
 function followAddress() {
+  leavePlace();
+  const place = enterStep();
   draw();
-  const defect = linkedDefect(readAddress());
-  const row = defect && byId(`defect-${defect.fingerprint}`);
-  if (!row) return showTop();
-  row.firstChild.focus({ preventScroll: true });
-  row.scrollIntoView();
+  if (place) restorePlace(place);
+  else showLinkedDefect();
 }
 
 function offer(id, values) {
@@ -79,8 +93,8 @@ function offer(id, values) {
 
 byId("tabs").append(...Object.keys(VIEWS).map((name) => Object.assign(element("a"), { id: `tab-${name}` })));
 offer("tool", [...results, ...data.defects].map((each) => each.tool).sort());
-offer("status", data.defects.map((defect) => defect.status));
-offer("verdict", results.map((result) => result.verdict));
+offer("status", data.defects.flatMap(statusesOf));
+offer("verdict", results.flatMap((result) => result.kinds));
 // Back undoes a search as a whole, not letter by letter.
 byId("search").addEventListener("input", ({ target }) =>
   choose({ search: target.value }, Boolean(readAddress().search)));
@@ -88,17 +102,11 @@ byId("clear").addEventListener("click", () => {
   choose(Object.fromEntries(FILTERS.map((name) => [name, ""])));
   byId("search").focus();
 });
-byId("theme").addEventListener("click", () => {
-  const style = document.documentElement.style;
-  const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  style.colorScheme = dark ? "light" : "dark";
-});
 addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target === byId("search")) return;
   event.preventDefault();
   byId("search").focus();
 });
 addEventListener("hashchange", followAddress);
-// After a reload, the browser would scroll away from the defect that the address names.
-history.scrollRestoration = "manual";
+byId("toolbar").hidden = false;
 followAddress();

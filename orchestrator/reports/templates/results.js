@@ -1,6 +1,12 @@
 // The table of all results.
-const COLUMNS = { test: "Test", suite: "Suite", tool: "Tool", outcome: "Outcome", verdict: "Verdict", seconds: "Duration" };
-const collator = new Intl.Collator("en", { numeric: true });
+const RESULT_COLUMNS = {
+  test: { title: "Test" },
+  suite: { title: "Suite" },
+  tool: { title: "Tool" },
+  outcome: { title: "Outcome" },
+  verdict: { title: "Verdict" },
+  seconds: { title: "Duration", largestFirst: true },
+};
 
 function duration(seconds) {
   if (seconds === null) return "";
@@ -8,37 +14,17 @@ function duration(seconds) {
   return seconds < 100 ? `${seconds.toFixed(1)} s` : `${(seconds / 60).toFixed(1)} min`;
 }
 
-// `sort` is a column's name, after a minus if descending. A result with no duration goes last.
-function sorted(rows, sort) {
-  const [column, sign] = sort.startsWith("-") ? [sort.slice(1), -1] : [sort, 1];
-  if (!Object.hasOwn(COLUMNS, column)) return rows;
-  if (column !== "seconds") return rows.toSorted((a, b) => sign * collator.compare(a[column], b[column]));
-  return rows.toSorted((a, b) => (a.seconds === null) - (b.seconds === null) || sign * (a.seconds - b.seconds));
-}
-
-function cell(tag, column, className, ...children) {
-  const node = element(tag, className, ...children);
-  node.dataset.column = column;
-  return node;
-}
-
-// A click sorts, the next reverses, and the third goes back to the most severe first.
-function columnHeading([column, title], sort) {
-  const steps = column === "seconds" ? [`-${column}`, column, ""] : [column, `-${column}`, ""];
-  const control = button("", title, () => {
-    choose({ sort: steps[(steps.indexOf(sort) + 1) % steps.length] });
-    byId(control.id).focus();
-  });
-  control.id = `sort-${column}`;
-  const heading = cell("th", column, "", control);
-  if (sort && steps.includes(sort)) heading.setAttribute("aria-sort", sort === column ? "ascending" : "descending");
+function columnHeading(name, sort) {
+  const control = sortButton(name, RESULT_COLUMNS[name], sort);
+  const heading = cell("th", name, "", control);
+  if (control.dataset.order) heading.setAttribute("aria-sort", control.dataset.order);
   return heading;
 }
 
 function resultRow(result) {
   const name = element("code", "", result.test);
   const found = result.verdict === "findings" || result.also;
-  const itsDefects = addressOf({ view: "defects", search: result.test, tool: result.tool });
+  const itsDefects = addressOf({ view: "defects", suite: result.suite, test: result.test, tool: result.tool });
   const remark = [result.also, result.reason].filter(Boolean).join(": ");
   return element("tr", "",
     cell("td", "test", "", found ? link(itsDefects, name) : name, remark && element("p", "muted", remark)),
@@ -51,15 +37,14 @@ function resultRow(result) {
 
 VIEWS.results = {
   title: "All results",
-  filter: "verdict",
+  filters: ["verdict"],
   total: results.length,
-  matching: (state) =>
-    results.filter((result) => (!state.verdict || result.verdict === state.verdict) && resultMatches(result, state)),
+  matching: (state) => results.filter((result) => resultMatches(result, state)),
   empty: "This run has no results.",
   draw(matching, { sort }) {
-    const head = element("tr", "", Object.entries(COLUMNS).map((column) => columnHeading(column, sort)));
+    const head = element("tr", "", Object.keys(RESULT_COLUMNS).map((name) => columnHeading(name, sort)));
     const body = element("tbody", "");
-    const more = paged(body, sorted(matching, sort), resultRow, 100);
+    const more = paged(body, sorted(matching, RESULT_COLUMNS, sort), resultRow, 100);
     return [element("table", "card", element("thead", "", head), body), more];
   },
 };

@@ -1,0 +1,69 @@
+"""Groups the results that went wrong in the same way."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from cudasan_batch.queries.store.records import ResultRow
+from cudasan_batch.workers.model.test import Outcome
+
+#: A number that is no part of a name, as the 16 of float16 is.
+_NUMBER = re.compile(r"(?<![\w.])-?(?:0x[0-9a-fA-F]+|\d+(?:\.\d*)?(?:e[-+]?\d+)?)")
+
+
+@dataclass(frozen=True)
+class ResultGroup:
+    """The results of one category of `Report.to_look_at` that share an outcome and a reason."""
+
+    #: "unchecked", "failed", "flaky" or "excused".
+    category: str
+    outcome: str
+    rows: Sequence[ResultRow]
+
+    @property
+    def tests(self) -> list[str]:
+        return list(dict.fromkeys(f"{row.test} ({row.suite})" for row in self.rows))
+
+    @property
+    def tools(self) -> list[str]:
+        return sorted({row.tool for row in self.rows})
+
+    @property
+    def reason(self) -> str | None:
+        """The first result's reason. Those of other failed tests may differ in their numbers."""
+        first = self.rows[0].reason
+        if all(row.reason == first for row in self.rows):
+            return first
+        return f"{first} (or the same with other numbers)"
+
+
+def _shape_of_reason(row: ResultRow) -> str | None:
+    """One assertion fails with other values in each case of a test, so those are masked."""
+    if row.reason and row.outcome == Outcome.FAILED:
+        return _NUMBER.sub("0", row.reason)
+    return row.reason
+
+
+def _priority(group: ResultGroup) -> tuple[int, ...]:
+    """Return a group's sort key.
+
+    Failures, crashes and time-outs come first, and small groups before large ones, so that one
+    crash is not lost among 600 tests that never ran. In a tie, a failure comes last.
+    """
+    return (
+        group.outcome not in (Outcome.TIMEOUT, Outcome.CRASHED, Outcome.FAILED),
+        len(group.rows),
+        group.outcome == Outcome.FAILED,
+    )
+
+
+def group_results(categories: Mapping[str, Sequence[ResultRow]]) -> list[ResultGroup]:
+    alike: dict[tuple[str, str, str | None], list[ResultRow]] = defaultdict(list)
+    for category, rows in categories.items():
+        for row in rows:
+            alike[category, row.outcome, _shape_of_reason(row)].append(row)
+    groups = [
+        ResultGroup(category, outcome, rows) for (category, outcome, _), rows in alike.items()
+    ]
+    return sorted(groups, key=_priority)
