@@ -13,7 +13,8 @@ from cudasan_batch.workers.model.access import Access, Direction, Miss
 from cudasan_batch.workers.model.finding import Finding, Frame, Kind, Record
 from cudasan_batch.workers.model.kernel_launch import Constant, KernelLaunch, Tensor
 from cudasan_batch.workers.model.wording import count, within
-from cudasan_batch.workers.sanitizer.ownership import device_site, name_of
+from cudasan_batch.workers.sanitizer.ownership import device_site, is_inside_pytorch, name_of
+from cudasan_batch.workers.sanitizer.pytorch import operators, python_caller, uninitialized_use
 
 _ADDRESS = re.compile(r"(?: (?:at|to|in allocation|with handle|address:?))* 0x[0-9a-fA-F]+\b")
 
@@ -58,7 +59,7 @@ class Explanation:
     headline: str
     #: Such as "in row_sums at sums.py:31, program 7 of 8, BLOCK=128". It is empty if unknown.
     place: str
-    #: The finding's own line, or both accesses of a race. Each has a file and a line.
+    #: The finding's own line, and any other that bears on it, such as the other access of a race.
     sites: tuple[Site, ...] = ()
     #: Further sentences, each for a line of its own.
     details: tuple[str, ...] = ()
@@ -135,8 +136,16 @@ def _misaligned_access(record: Record) -> str | None:
     return f"misaligned {_operation(access)} in {where}"
 
 
+def _operator(record: Record) -> str:
+    """Name the outermost operator, which is the one that the user's code called."""
+    called = operators(record)
+    return f"PyTorch's `{called[-1].rpartition('::')[2]}`" if called else "PyTorch"
+
+
 def _uninitialized_read(record: Record) -> str:
     access = record.access
+    if uninitialized_use(record):
+        return f"read of an uninitialised tensor by {_operator(record)}"
     if not record.device_stack and record.subtype == "host api":
         amount = f" of {count(access.size, 'byte')}" if access.size else ""
         return f"copy{amount} that reads uninitialised memory"
@@ -210,8 +219,11 @@ def _where(frame: Frame, root: str | None) -> str:
 
 def _sites(finding: Finding) -> list[Site]:
     record = finding.record
+    own = Frame(finding.function, finding.file, finding.line)
+    if record.allocation_line:
+        return [Site("read", own), Site("allocated", replace(own, line=record.allocation_line))]
     if not record.other_access:
-        return [Site("", Frame(finding.function, finding.file, finding.line))]
+        return [Site("", own)]
     frames = map(device_site, (record.device_stack, record.other_access))
     return [
         Site(label, replace(frame, function=name_of(frame)))
@@ -286,7 +298,17 @@ def _launch_details(record: Record, launch: KernelLaunch) -> Iterator[str]:
         yield f"It was launched with {settings}."
 
 
-def _details(record: Record) -> Iterator[str]:
+def _pytorch_details(record: Record, root: str | None) -> Iterator[str]:
+    caller = python_caller(record)
+    if uninitialized_use(record):
+        yield "Look for a tensor from `torch.empty` that an earlier kernel left partly unwritten."
+    elif caller:
+        yield f"{_operator(record)} was called {_where(caller, root)}."
+
+
+def _details(record: Record, root: str | None) -> Iterator[str]:
+    if is_inside_pytorch(record):
+        yield from _pytorch_details(record, root)
     if record.access.miss in _CAUSES:
         yield _CAUSES[record.access.miss]
     if record.launch:
@@ -300,5 +322,5 @@ def explain(finding: Finding, root: str | None = None) -> Explanation:
         headline=_headline(finding.record),
         place=", ".join(filter(None, _place_parts(finding, sites, root))),
         sites=tuple(site for site in sites if site.frame.file),
-        details=tuple(_details(finding.record)),
+        details=tuple(_details(finding.record, root)),
     )

@@ -15,7 +15,6 @@ from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.store.records import FindingRow, RunRow
 from cudasan_batch.workers.model.finding import Frame, Kind
 from cudasan_batch.workers.model.wording import count, listed, shortened, within
-from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION
 
 from .defect_text import explanation_of
 from .explanation import Explanation
@@ -222,7 +221,7 @@ def _result(defect: Defect, report: Report) -> Json:
         "message": _message(_description(defect, explanation, group)),
         "locations": [_alert_location(finding, report.last_run_of(defect))],
         "partialFingerprints": {
-            f"cudasan/v{FINGERPRINT_VERSION}": defect.fingerprint,
+            "cudasan/v2": defect.fingerprint,
             # GitHub reads this key alone. Without it, it tells alerts apart by their line's text.
             "primaryLocationLineHash": f"{defect.fingerprint}:1",
         },

@@ -61,6 +61,7 @@ def finding_row(
         other_access=record.other_access or None,
         api_call=record.api,
         launch=record.launch,
+        allocation_line=record.allocation_line,
     )
     row.set_access(record.access)
     if found.batch:

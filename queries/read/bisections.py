@@ -64,7 +64,8 @@ def _answer_names(store: Store) -> dict[str, str]:
     names = {file.stem: file.stem for file in files if file.suffix == ".json"}
     if not names:
         return {}
-    renamed = {now: then for now, then in store.former_fingerprints.items() if then in names}
+    pairs = [*store.former_fingerprints.items(), *store.changed_fingerprints]
+    renamed = {now: then for now, then in pairs if then in names}
     return renamed | names
 
 

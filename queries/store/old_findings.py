@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from cudasan_batch.workers.model.access import Access
 from cudasan_batch.workers.model.finding import ApiCall, Finding, Frame, Kind, Record, Severity
+from cudasan_batch.workers.model.secrets import MASK
 
 from .conversion import from_plain
 from .layout import Row
@@ -80,6 +81,8 @@ class _ParsedRecord:
     """The columns that today's parser gives the findings with one key."""
 
     key: int
+    #: The fingerprint as it is stored.
+    former: str
     fingerprint: str
     fingerprint_version: int
     function: str | None
@@ -92,6 +95,16 @@ class _ParsedRecord:
     api_call: ApiCall | None
 
 
+def _is_masked(row: Row) -> bool:
+    """A fingerprint of version 2 covers names whose secrets were masked only afterwards."""
+    names = (
+        frame[part] or ""
+        for frame in [*(row["device_stack"] or ()), *(row["host_stack"] or ())]
+        for part in ("function", "file", "module")
+    )
+    return row["fingerprint_version"] > 1 and any(MASK in name for name in names)
+
+
 def _parsed_records(rows: Sequence[Row]) -> Iterator[_ParsedRecord]:
     from cudasan_batch.workers.sanitizer.demangle import demangled
     from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION, identify
@@ -101,7 +114,8 @@ def _parsed_records(rows: Sequence[Row]) -> Iterator[_ParsedRecord]:
     for row, finding in zip(rows, map(demangled, findings), strict=True):
         yield _ParsedRecord(
             key=row["key"],
-            fingerprint=finding.fingerprint,
+            former=row["fingerprint"],
+            fingerprint=row["fingerprint"] if _is_masked(row) else finding.fingerprint,
             fingerprint_version=FINGERPRINT_VERSION,
             function=finding.function,
             kernel=finding.kernel,
@@ -141,14 +155,18 @@ def _parsed_access(key: int, raw: str) -> _ParsedAccess:
     )
 
 
+#: Unless a finding of version 2 has a line on the device, its stacks may now tell it from others.
+_STACKS_COUNT = "(old.fingerprint_version = 1 OR old.line IS NULL OR len(old.device_stack) = 0)"
+
 #: Findings with the same key get the same derived columns. A fingerprint covers the subtype.
-_RECORD_KEY = """(hash(
+_RECORD_KEY = f"""(hash(
     old.fingerprint,
-    CASE WHEN old.fingerprint_version = 1 THEN hash(old.device_stack, old.host_stack) END,
+    CASE WHEN {_STACKS_COUNT} THEN hash(old.device_stack, old.host_stack) END,
     CASE WHEN old.kind = 'race' THEN hash(old.message, old.raw) END) >> 1)::BIGINT"""
 
 _DISTINCT_RECORDS = f"""
-SELECT struct_pack(key, severity, message, device_stack, host_stack, raw)
+SELECT struct_pack(
+    key, fingerprint, fingerprint_version, severity, message, device_stack, host_stack, raw)
 FROM (SELECT DISTINCT ON (key) {_RECORD_KEY} AS key, * FROM {{rows}} old)"""
 
 #: What a record says before its stacks. Buffers have other addresses in each run, so these are
@@ -161,15 +179,20 @@ _ACCESS_KEY = """(hash(regexp_replace(
 _DISTINCT_ACCESSES = """
 SELECT {key} AS key, any_value(raw) FROM {rows} old WHERE raw <> '' GROUP BY key"""
 
-_FINDINGS = """
+_HAS_MOVED = f"{_STACKS_COUNT} AND new.fingerprint <> old.fingerprint"
+
+_FINDINGS = f"""
 SELECT old.* REPLACE (
-    if(old.fingerprint_version = 1, new.fingerprint, old.fingerprint) AS fingerprint,
+    new.fingerprint AS fingerprint,
     if(old.fingerprint_version = 1, old.fingerprint, old.fingerprint_v1) AS fingerprint_v1,
-    if(old.fingerprint_version = 1, new.function, old.function) AS function,
-    if(old.fingerprint_version = 1, new.kernel, old.kernel) AS kernel,
-    if(old.fingerprint_version = 1, new.file, old.file) AS file,
-    if(old.fingerprint_version = 1, new.line, old.line) AS line,
-    if(old.fingerprint_version = 1, new.nvidia_library, old.nvidia_library) AS nvidia_library,
+    if(old.fingerprint_version = 2, nullif(old.fingerprint, new.fingerprint), NULL)
+        AS fingerprint_v2,
+    if({_HAS_MOVED}, new.function, old.function) AS function,
+    if({_HAS_MOVED}, new.kernel, old.kernel) AS kernel,
+    if({_HAS_MOVED}, new.file, old.file) AS file,
+    if({_HAS_MOVED}, new.line, old.line) AS line,
+    if({_HAS_MOVED}, new.nvidia_library, old.nvidia_library) AS nvidia_library,
+    coalesce(fault.fingerprint, old.after_fault) AS after_fault,
     new.fingerprint_version AS fingerprint_version,
     new.subtype AS subtype,
     new.other_access AS other_access,
@@ -180,10 +203,12 @@ SELECT old.* REPLACE (
     facts.allocation_bytes AS allocation_bytes,
     facts.miss AS miss,
     facts.block_index AS block_index,
-    parsed.invocation AS invocation)
-FROM {rows} old
-LEFT JOIN old_runs.records new ON new.key = {record_key}
-LEFT JOIN old_runs.accesses facts ON facts.key = {access_key}
+    coalesce(old.invocation, parsed.invocation) AS invocation)
+FROM {{rows}} old
+LEFT JOIN old_runs.records new ON new.key = {_RECORD_KEY}
+LEFT JOIN old_runs.accesses facts ON facts.key = {{access_key}}
+LEFT JOIN (SELECT former, min(fingerprint) AS fingerprint FROM old_runs.records GROUP BY former)
+    fault ON fault.former = old.after_fault
 LEFT JOIN old_runs.commands_of_findings parsed ON parsed.command = old.command"""
 
 
@@ -196,4 +221,4 @@ def todays_findings(connection: "DuckDBPyConnection", rows: str) -> str:
     found = connection.execute(_DISTINCT_ACCESSES.format(rows=rows, key=_ACCESS_KEY)).fetchall()
     accesses = [_parsed_access(key, raw) for key, raw in found]
     add_table(connection, "old_runs.accesses", _ParsedAccess, accesses)
-    return f"({_FINDINGS.format(rows=rows, record_key=_RECORD_KEY, access_key=_ACCESS_KEY)})"
+    return f"({_FINDINGS.format(rows=rows, access_key=_ACCESS_KEY)})"

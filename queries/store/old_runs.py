@@ -3,6 +3,7 @@
 No stored file is changed, and only this module and `old_findings.py` know how they differed.
 
 - They stored notes as sentences, commands as shell text, and only a part of each record.
+- 6108659 made fingerprints of version 2, a few of which have changed since.
 - ec39dc2 also lacks the conclusions about a result, and the defects that failed the gate. Its
   fingerprints are of version 1. A run that 6108659 resumed or merged may hold such rows too.
 
@@ -39,7 +40,7 @@ _NEW_COLUMN = {"runs": "remarks", "results": "tries", "findings": "subtype"}
 
 
 def is_old(manifest: Row) -> bool:
-    return "results.tries" not in manifest.get("columns", ())
+    return "findings.fingerprint_v2" not in manifest.get("columns", ())
 
 
 def rules_version() -> str:
@@ -203,9 +204,12 @@ class _ParsedCommand:
 # A run that passed by the old rule still has no test that fails it.
 _RESULTS = """
 SELECT old.* REPLACE (
-    verdict IN ('clean', 'findings') AND complete AND NOT ended_early AS conclusive,
-    outcome = 'failed' AND NOT faulted AND NOT list_contains([{passed}], run_id) AS fails_run,
-    parsed.invocation AS invocation)
+    coalesce(conclusive, verdict IN ('clean', 'findings') AND complete AND NOT ended_early)
+        AS conclusive,
+    coalesce(
+        fails_run, outcome = 'failed' AND NOT faulted AND NOT list_contains([{passed}], run_id))
+        AS fails_run,
+    coalesce(old.invocation, parsed.invocation) AS invocation)
 FROM (
     SELECT * REPLACE (
         coalesce(checked, verdict <> 'unchecked') AS checked,
@@ -223,13 +227,14 @@ FROM (
     SELECT run_id, CASE
         WHEN any_value(runs.failing) IS NOT NULL THEN
             list(DISTINCT fingerprint ORDER BY fingerprint)
-                FILTER (list_has_any(runs.failing, [fingerprint, fingerprint_v1]))
+                FILTER (list_has_any(runs.failing, [fingerprint, fingerprint_v1, fingerprint_v2]))
         WHEN exit_code NOT IN (0, 3, 4) THEN coalesce(
             list(DISTINCT fingerprint ORDER BY fingerprint) FILTER (active AND NOT process_leak),
             list(DISTINCT fingerprint ORDER BY fingerprint) FILTER (active AND exit_code = 1))
         END AS failing
     FROM runs LEFT JOIN (
-        SELECT run_id, fingerprint, fingerprint_v1, suppressed_by IS NULL AS active,
+        SELECT run_id, fingerprint, fingerprint_v1, fingerprint_v2,
+               suppressed_by IS NULL AS active,
                test IS NULL AND kind = 'leak' AND severity = 'warning' AS process_leak
         FROM findings) USING (run_id)
     WHERE list_contains($run_ids, run_id) AND exit_code IS NOT NULL
@@ -240,6 +245,8 @@ WHERE runs.run_id = found.run_id"""
 FORMER_FINGERPRINTS = """
 SELECT fingerprint, min(fingerprint_v1) FROM findings
 WHERE fingerprint_v1 IS NOT NULL GROUP BY ALL"""
+CHANGED_FINGERPRINTS = """
+SELECT DISTINCT fingerprint, fingerprint_v2 FROM findings WHERE fingerprint_v2 IS NOT NULL"""
 
 # ec39dc2 gave all functors behind one launcher the same fingerprint. If a test showed several, it
 # counted them in one row, with the record of the first. Today each is a defect of its own.

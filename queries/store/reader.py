@@ -143,10 +143,16 @@ class Store:
     @cached_property
     def former_fingerprints(self) -> dict[str, str]:
         """The fingerprint of version 1 of each defect that an old run showed."""
+        return dict(self._ask_old_findings(old_runs.FORMER_FINGERPRINTS))
+
+    @cached_property
+    def changed_fingerprints(self) -> list[tuple[str, str]]:
+        """Today's fingerprint and that of version 2, wherever an old run shows them to differ."""
+        return self._ask_old_findings(old_runs.CHANGED_FINGERPRINTS)
+
+    def _ask_old_findings(self, sql: str) -> list[tuple[Any, ...]]:
         old = [run_id for run_id, run in self.catalog.runs.items() if run.is_old]
-        if not old:
-            return {}
-        return dict(self.only(old, ["findings"]).rows(old_runs.FORMER_FINGERPRINTS))
+        return self.only(old, ["findings"]).rows(sql) if old else []
 
 
 @contextmanager

@@ -342,6 +342,9 @@ class FindingRow:
     miss: Miss | None = None
     block_index: Sequence[int] | None = None
     launch: KernelLaunch | None = None
+    allocation_line: int | None = None
+    #: In an old run, the fingerprint that the second release gave it, if that was another.
+    fingerprint_v2: str | None = None
 
     def set_access(self, access: Access) -> None:
         self.access = access.direction
@@ -378,6 +381,7 @@ class FindingRow:
             raw=self.raw or "",
             access=self._access(),
             launch=self.launch,
+            allocation_line=self.allocation_line,
         )
         return Finding(
             record=record,

@@ -61,3 +61,18 @@ def test_an_overrun_names_its_argument_and_its_configuration(real):
     }
     assert found["test_triton"].place == "in double at test_a.py:9, program 7 of 8, BLOCK=128"
     assert real.results()["test_a.py::test_clean"] == ("passed", "clean")
+
+
+UNWRITTEN = """
+import torch
+
+def test_sums():
+    totals = torch.empty(1000, device="cuda")
+    totals.sum().item()
+"""
+
+
+def test_an_uninitialised_tensor_is_placed_at_the_users_lines(real):
+    (found,) = explanations(real, UNWRITTEN, "--tool", "initcheck").values()
+    assert found.headline.startswith("read of an uninitialised tensor by PyTorch's `sum")
+    assert [site.frame.line for site in found.sites] == [6, 5]

@@ -255,3 +255,49 @@ def test_a_checkpoint_of_old_runs_is_not_used_once_they_read_differently(tmp_pat
         monkeypatch.setattr(old_runs, "_RULES_VERSION", version)
         defect_rows(Store(tmp_path, pytest.fail))
         assert len(list(tmp_path.glob("cache/*"))) == checkpoints
+
+
+def as_the_second_release_stored(row, fingerprint, **columns):
+    lacking = ("subtype", "other_access", "api_call", "invocation", "fingerprint_v2")
+    old = {name: value for name, value in row.items() if name not in lacking}
+    return old | {"fingerprint": fingerprint, "fingerprint_version": 2} | columns
+
+
+@pytest.mark.parametrize(
+    ("log", "former"),
+    [
+        ("binding-merge", ["shared", "shared"]),
+        ("rust-trait", ["shared", "shared"]),
+        ("fusion-number", ["one"]),
+        ("optix-hash", ["one"]),
+        ("guardrail-number", ["one"]),
+    ],
+)
+def test_a_changed_fingerprint_of_version_2_follows_from_what_was_stored(tmp_path, log, former):
+    command(tmp_path, "import", DATA / f"wild-logs/more/{log}.log", code=1)
+    today = connect(tmp_path).sql("FROM findings").to_arrow_table().to_pylist()
+    stored = [
+        as_the_second_release_stored(row, name, test_key=key, after_fault="one")
+        for key, (row, name) in enumerate(zip(today, former, strict=True))
+    ]
+    rows = sorted(converted("findings", stored), key=lambda row: row["test_key"])
+    assert [row["fingerprint"] for row in rows] == [row["fingerprint"] for row in today]
+    assert [row["fingerprint_v2"] for row in rows] == former
+    if former == ["one"]:
+        assert rows[0]["after_fault"] == today[0]["fingerprint"]
+
+
+def test_other_fingerprints_of_version_2_stay():
+    sql = "SELECT DISTINCT fingerprint FROM findings"
+    files = [str(each) for each in SECOND.glob("finished/runs/*/findings.parquet")]
+    stored = connect(SECOND).read_parquet(files).query("findings", sql).fetchall()
+    unchanged = connect(SECOND / "finished").sql(f"{sql} WHERE fingerprint_v2 IS NULL").fetchall()
+    assert sorted(unchanged) == sorted(stored)
+
+
+def test_a_fingerprint_of_version_2_stays_if_a_secret_in_its_stack_was_masked():
+    sql = "FROM findings WHERE test = 'A.Overruns' LIMIT 1"
+    (row,) = connect(SECOND / "finished").sql(sql).to_arrow_table().to_pylist()
+    stack = [frame | {"function": "zoo::***"} for frame in row["device_stack"]]
+    stored = as_the_second_release_stored(row, row["fingerprint"], device_stack=stack)
+    assert converted("findings", [stored])[0]["fingerprint"] == row["fingerprint"]

@@ -11,6 +11,8 @@ from standins.logs import findings, prefixed
 
 ASSERT = (DATA / "recordings/more/memcheck.py_torch_assert_in_child.log").read_text()
 TORCH = "/venv/lib/python3.12/site-packages/torch"
+STRIPPED_BINDING = [f"[0x1] in /x/{each}.cpython-312.so" for each in ("cydriver", "driver")]
+FUSION = "nvfuser_pointwise_f1_c1_r0_g0(int)+0x1"
 #: Each takes a functor and a type of data.
 LAUNCHERS = {
     "cub": "void cub::CUB_200802_SM_900::detail::for_each::static_kernel<cub::detail::for_each::"
@@ -96,6 +98,12 @@ def test_a_launcher_is_split_by_its_functor_and_not_by_its_data(name, record):
             overrun("thrust::store()+0x1 in store.h:3", LAUNCHERS["cub"].format(each, "int"))
             for each in ("shear", "milk")
         ],
+        [leak(*STRIPPED_BINDING, f"{caller} in a.py:3") for caller in ("load", "save")],
+        [leak("cudarc::driver::alloc [0x1] in t", "cust::f [0x1] in t", each) for each in "ab"],
+        [leak(f"<mill::{each}<T> as mill::Fill<u8>>::fill [0x1] in t") for each in ("Bag", "Box")],
+        [overrun(FUSION) + prefixed(f"    Host Frame: {each} in a.py:1") for each in "ab"],
+        [overrun(f"k+0x1 in conv_{each}d.py:7") for each in (2, 3)],
+        [overrun(f"k+0x1 in {each}_rank_2.py:7") for each in ("gather", "scatter")],
     ],
 )
 def test_two_defects_are_apart(logs):
@@ -121,6 +129,13 @@ def test_two_defects_are_apart(logs):
         ),
         (overrun("k+0x1 in /tmp/{}.cubin.cu:9"), ["0a1b" * 10, "9f8e" * 10]),
         (overrun("k+0x1 in /tmp/{}.py:9"), ["tmpab_d9xyz", "tmp0qwertyu"]),
+        (
+            overrun("k+0x1 in index_linearized_inp_shape_{}_start_dim_1_dtype_torch_int8.py:9"),
+            ["32_32", "4_8_16"],
+        ),
+        (overrun("k+0x1 in index_add_rank_{0}_pid_{0}.py:9"), [2, 31]),
+        (overrun("add_kernel_rank_{0}+0x1 in pointwise_add_kernel_rank_{0}_t512.py:9"), [1, 3]),
+        (leak("mill::grind::h{} [0x1] in t"), ["0a1b" * 4, "9f8e" * 4]),
     ],
 )
 def test_one_defect_stays_one(log, variants):

@@ -63,6 +63,8 @@ class Record:
     access: Access = field(default_factory=Access)
     #: Only a sweep knows it, from the start-up hook.
     launch: KernelLaunch | None = None
+    #: For an uninitialised read, the line of the finding's file that allocated the tensor.
+    allocation_line: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,11 +23,13 @@ _COMPILER_SUFFIX = re.compile(r"\.(?:isra|part|constprop|cold|lto_priv|llvm)\b.*
 
 _UNSTABLE_SCOPE = re.compile(
     r"_GLOBAL__N_\w*|_INTERNAL_?\w*|(?:CUB|THRUST)_\d\w*|_V_\d\w*|__v?\d+|__cxx11"
+    r"|h[0-9a-f]{16}"  # Rust ends a symbol with a hash.
 )
 
 _BUILD_HASH = re.compile(
     r"_?tmpxft_\w+"
     r"|_(?=[0-9]*[a-f])(?=[a-f]*[0-9])[0-9a-f]{8,}(?![0-9A-Za-z])"
+    r"|_0x[0-9a-f]{16}(?:_ss_\d+)?$"  # OptiX appends a hash of each program's module.
     r"|_0[dec]+1[0-9dec]*$"  # Triton appends how each argument was specialised.
 )
 
@@ -37,9 +39,21 @@ _TEST_BODY = r"(?:CATCH2_INTERNAL|C_A_T_C_H|DOCTEST_ANON)_[A-Z_]*"
 #: Those bodies and TorchInductor's kernels get new numbers when others are added.
 _NUMBERED = re.compile(rf"({_TEST_BODY}|^triton_[a-z]{{3}}_fused\w*_)\d+\b")
 
+#: What code generators add to a name: nvFuser counts its fusions and their variants, ptxas counts
+#: its own functions, and FlagGems writes a kernel once for each number of dimensions.
+_FUSION_NUMBERS = r"_f\d+_c\d+_r\d+(?=_g\d+\b)"
+_GENERATED_PART = re.compile(
+    rf"{_FUSION_NUMBERS}|(?<=^\$__internal_)\d+_|(?:(?<=_kernel)|(?<=_wrapper))_rank_\d+$"
+)
+
+#: The type in Rust's `<module::Type as Trait>::method` or `<module::Type>::method`.
+_RUST_TYPE = re.compile(r"<(?:&mut |&)?(\w+(?:::\w+)+)")
+
 _GENERATED_FILE = re.compile(
     r"tmp(?:xft_.*|\w{8}(?=\.|$))|(?<![a-z0-9])(?=[a-z]*\d)(?:[0-9a-f]{8,}|[a-z0-9]{26,})"
     r"|^\d+(?=\.py$)|(?<=^<ipython-input-).*"
+    # FlagGems names a file after the ranks or shapes of its tensors, and after its process.
+    rf"|_(?:rank|shape|pid)_\d.*(?=\.py$)|{_FUSION_NUMBERS}"
 )
 
 # While a name is shortened, characters that no name holds stand in for parts of its operators.
@@ -109,6 +123,15 @@ def _mark_operators(signature: str) -> tuple[str, list[str]]:
     return marked, operators
 
 
+def _with_plain_rust_type(name: str) -> str:
+    """Turn `<mill::Sack as Drop>::drop` into `mill::Sack::drop`, or its type would be dropped."""
+    if not name.startswith("<"):
+        return name
+    _, end = next(bracketed(name))
+    self_type = _RUST_TYPE.match(name)
+    return self_type[1] + name[end:] if self_type and name.startswith("::", end) else name
+
+
 def _without_return_type(name: str) -> str:
     name = _WORD_OPERATOR.sub(f"operator{_OPERATOR_SPACE}", name)
     _, _, last_word = name.rpartition(" ")
@@ -127,7 +150,7 @@ def bare_name(signature: str) -> str:
     """Shorten `void zoo::f<int>(T1 *) [clone .isra.0]` to `zoo::f`."""
     signature = without_static_prefix(signature)
     name, operators = _mark_operators(signature)
-    name = _ANONYMOUS.sub("", name)
+    name = _with_plain_rust_type(_ANONYMOUS.sub("", name))
     # The word moves out of its brackets, so that it outlasts them.
     name = _LAMBDA.sub(lambda match: "lambda" + match.group()[0], name)
     name = _without_brackets(name).strip()
@@ -139,8 +162,9 @@ def bare_name(signature: str) -> str:
 
 
 def stable_name(name: str) -> str:
-    """Drop from a bare name the number that its place in a file gave it."""
-    return _NUMBERED.sub(r"\1", name.replace("_NV_ANON_NAMESPACE::", ""))
+    """Drop from a bare name the numbers that its place in a file or a code generator gave it."""
+    name = _NUMBERED.sub(r"\1", name.replace("_NV_ANON_NAMESPACE::", ""))
+    return _GENERATED_PART.sub("", name)
 
 
 def is_ambiguous(name: str) -> bool:

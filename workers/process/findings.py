@@ -16,12 +16,14 @@ from cudasan_batch.workers.model.attempt import Occurrence
 from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.names import bare_name
 from cudasan_batch.workers.model.test import Outcome, Test
+from cudasan_batch.workers.python.empty_tensors import allocation_line
 from cudasan_batch.workers.python.programs import binary_holds
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.demangle import demangled
 from cudasan_batch.workers.sanitizer.follow_on import is_memory_fault
 from cudasan_batch.workers.sanitizer.launchers import in_launcher_library
 from cudasan_batch.workers.sanitizer.ownership import is_closed_library, shows_source
+from cudasan_batch.workers.sanitizer.pytorch import uninitialized_use
 from cudasan_batch.workers.sanitizer.rules import is_out_of_memory
 
 from .batch import Batch
@@ -79,12 +81,12 @@ class Annotator:
         self._code_files: set[str] = set()
 
     def annotate(self, occurrence: Occurrence, body: str | None, group: int) -> None:
-        """Add the suspects, readable names, a kernel's library and an earlier fault.
+        """Add the suspects, readable names, a kernel's library, an allocation and an earlier fault.
 
         `body` is the test function on the host stack, and `group` is the id of the process group.
         """
         finding = self._with_library(demangled(occurrence.finding), group)
-        occurrence.finding = self._with_earlier_fault(finding)
+        occurrence.finding = self._with_earlier_fault(_with_allocation_line(finding))
         if body:
             occurrence.suspects = tuple(self._tests_by_body.get(body, ()))
 
@@ -135,6 +137,14 @@ class Annotator:
         if not holders or any(binary_holds(path, symbol) for path in self._code_files - closed):
             return None
         return min(holders)
+
+
+def _with_allocation_line(finding: Finding) -> Finding:
+    use = uninitialized_use(finding.record)
+    if not (use and use.file and use.line):
+        return finding
+    line = allocation_line(use.file, use.line)
+    return replace(finding, record=replace(finding.record, allocation_line=line))
 
 
 def _start_of_symbol(name: str) -> bytes:

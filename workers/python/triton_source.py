@@ -7,9 +7,10 @@ beside another. The source settles both.
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
 from cudasan_batch.workers.model.access import Direction
+
+from .syntax import covers, parsed
 
 
 def _direction_of(call: ast.Call) -> Direction | None:
@@ -17,10 +18,6 @@ def _direction_of(call: ast.Call) -> Direction | None:
     if name.startswith("atomic_"):
         return Direction.ATOMIC
     return {"load": Direction.READ, "store": Direction.WRITE}.get(name)
-
-
-def _covers(node: ast.expr | ast.stmt, line: int) -> bool:
-    return node.lineno <= line <= (node.end_lineno or node.lineno)
 
 
 def _names_in(node: ast.AST) -> Iterator[str]:
@@ -58,7 +55,7 @@ def _origins(names: set[str], function: ast.FunctionDef) -> set[str]:
 
 def _pointers(function: ast.FunctionDef, line: int, direction: Direction) -> Iterator[ast.expr]:
     for call in ast.walk(function):
-        if isinstance(call, ast.Call) and _covers(call, line) and _direction_of(call) is direction:
+        if isinstance(call, ast.Call) and covers(call, line) and _direction_of(call) is direction:
             yield from call.args[:1]
             yield from (each.value for each in call.keywords if each.arg == "pointer")
 
@@ -68,9 +65,8 @@ def variables_behind(path: str, kernel: str, line: int, direction: Direction) ->
 
     Returns None if the source does not tell, as when the line is in another function.
     """
-    try:
-        module = ast.parse(Path(path).read_bytes())
-    except (OSError, SyntaxError, ValueError):
+    module = parsed(path)
+    if module is None:
         return None
     for function in ast.walk(module):
         if isinstance(function, ast.FunctionDef) and function.name == kernel:

@@ -8,10 +8,16 @@ from cudasan_batch.workers.model.finding import Finding, Frame, Kind, Record, St
 from cudasan_batch.workers.model.names import is_ambiguous, library_name, stable_file, stable_name
 
 from .launchers import in_launcher_library, launched_code
-from .ownership import assert_site, device_site, innermost, is_interpreter, name_of, own_host_frames
+from .ownership import device_site, innermost, is_interpreter, name_of, own_host_frames
+from .pytorch import assert_site, python_caller, uninitialized_use
 
 #: Raise this with any change that gives a known defect another fingerprint.
-FINGERPRINT_VERSION = 2
+FINGERPRINT_VERSION = 3
+#: This is hashed in place of the version, so that a new version changes only what it must.
+_SALT = "2"
+
+#: Its kernels are named by numbers alone, which differ from run to run.
+_NVFUSER_PREFIX = "nvfuser_"
 
 _ASSERT_HANDLERS = ("__assertfail", "__assert_fail")
 
@@ -84,8 +90,15 @@ def _identity(record: Record, device_stack: Stack) -> _Identity:
     if failed_operator:
         operator, caller = failed_operator
         return _Identity(replace(caller, function=operator), [operator, _name_and_file(caller)])
+    # The operator is left out, since one line may hand a tensor to many kernels.
+    use = uninitialized_use(record)
+    if use:
+        return _Identity(use, [_name_and_file(use)])
     if site.function:
-        return _Identity(site, [_device_part(site, device_stack[-1], record)])
+        parts = [_device_part(site, device_stack[-1], record)]
+        if site.line is None and _name(site).startswith(_NVFUSER_PREFIX):
+            parts.append(_name_and_file(python_caller(record) or Frame()))
+        return _Identity(site, parts)
     callers = [each for each in own_host_frames(record.host_stack) if not is_interpreter(each)]
     if not device_stack:
         site = innermost(callers) or Frame()
@@ -93,7 +106,7 @@ def _identity(record: Record, device_stack: Stack) -> _Identity:
 
 
 def _digest(record: Record, parts: list[str]) -> str:
-    text = "\n".join([record.kind, record.subtype, str(FINGERPRINT_VERSION), *parts])
+    text = "\n".join([record.kind, record.subtype, _SALT, *parts])
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 

@@ -38,6 +38,8 @@ _CLOSED_LIBRARY = re.compile(
 
 _PYTORCH_KERNELS = re.compile(r"libtorch_cuda(?:_\w+)?")
 
+_PYTORCH_CALLS = re.compile(r"lib(?:torch|c10)_cuda(?:_\w+)?")
+
 _GRAPH_LAUNCH = re.compile(r"cu(?:da)?GraphLaunch\w*|at::cuda::CUDAGraph::replay")
 
 _ALLOCATOR = re.compile(
@@ -46,6 +48,15 @@ _ALLOCATOR = re.compile(
     r"|thrust::.*(?:alloc|memory_resource|contiguous_storage|vector_base|device_vector).*"
     r"|cub::CachingDeviceAllocator::.*|std::.*|__gnu_cxx::.*"
 )
+
+#: The functions through which other languages call CUDA: cuda-python, CuPy, PyCUDA and Rust's.
+_BINDING = re.compile(
+    r"__pyx_[a-z]+_(?:4cuda_(?:8bindings|[4-7]c?cuda(?:rt)?)|13cupy_backends)_\w+"
+    r"|(?:pycuda|cudarc|cust|cust_raw)::.*|safe_cuda_api_call"
+)
+
+#: The extension modules of cuda-python and CuPy, whose wheels name no functions.
+_BINDING_MODULE = re.compile(r"(?:(?:cy)?(?:driver|runtime)|c?cuda(?:rt)?)\.cpython-.*")
 
 _RUNTIME_LIBRARY = re.compile(r"libc|libpthread|libffi|_ctypes|(?:lib)?python[\d.]*|ld-linux.*")
 
@@ -123,6 +134,13 @@ def is_in_library_kernel(record: Record) -> bool:
     return is_cpp and _matches(_PYTORCH_KERNELS, _calling_library(record.host_stack))
 
 
+def is_inside_pytorch(record: Record) -> bool:
+    """Tell whether one of PyTorch's own kernels, or a CUDA call of PyTorch's, made the record."""
+    if record.device_stack:
+        return is_in_library_kernel(record) and not nvidia_library(record)
+    return _matches(_PYTORCH_CALLS, _calling_library(record.host_stack))
+
+
 def innermost(frames: Sequence[Frame]) -> Frame | None:
     """Return the first frame that has a source line, or else the first that has a name."""
     with_line = (frame for frame in frames if frame.line is not None)
@@ -136,6 +154,12 @@ def device_site(stack: Stack) -> Frame:
     return innermost(own) or innermost(stack) or Frame()
 
 
+def _is_binding(frame: Frame) -> bool:
+    if frame.function:
+        return _matches(_BINDING, name_of(frame))
+    return _matches(_BINDING_MODULE, frame.module and base_name(frame.module))
+
+
 def _is_own_host_frame(frame: Frame) -> bool:
     name = name_of(frame)
     library = frame.module and library_name(frame.module)
@@ -146,6 +170,7 @@ def _is_own_host_frame(frame: Frame) -> bool:
         # A user's own cudaCheck() has a source line; CUDA's entry points have none.
         or (frame.line is None and _matches(_CUDA_API, name))
         or _matches(_CUDA_LIBRARY, library)
+        or _is_binding(frame)
         or _matches(_ALLOCATOR, name)
         or _matches(_RUNTIME_LIBRARY, library)
         or _matches(_RUNTIME_FUNCTION, name)
@@ -155,7 +180,7 @@ def _is_own_host_frame(frame: Frame) -> bool:
 
 
 def own_host_frames(stack: Stack) -> Iterator[Frame]:
-    """Yield the frames outside CUDA, allocators and language runtimes, up to the test runner."""
+    """Yield the frames outside CUDA, its bindings, allocators and runtimes, up to the runner."""
     for frame in stack:
         if is_test_runner(frame.function):
             return
@@ -163,40 +188,5 @@ def own_host_frames(stack: Stack) -> Iterator[Frame]:
             yield frame
 
 
-_OPERATOR = re.compile(r"(at::_ops::\w+)::(?:call|redispatch)")
-
-_SUPPORT_DIRECTORY = re.compile(r"/torch/|/lib/python3[\d.]*t?/(?!(?:site|dist)-packages/)")
-
-#: For logs without directories: the modules of PyTorch that lie between a caller and an operator.
-_TORCH_FILE = re.compile(
-    r"(?:functional|module|container|sparse|loss|overrides|graph|_tensor|_ops|_jit_internal"
-    r"|_contextlib|_device|_python_dispatch|eval_frame|__init__)\.py"
-)
-
-
 def is_assert(record: Record) -> bool:
     return record.kind is Kind.HARDWARE_EXCEPTION and "assert" in record.subtype
-
-
-def _is_users_python(frame: Frame) -> bool:
-    if frame.module or not frame.file:
-        return False
-    path = frame.file.replace("\\", "/")
-    is_python = path.endswith(".py") or path in ("<string>", "<stdin>")
-    is_support = _SUPPORT_DIRECTORY.search(path) or _TORCH_FILE.fullmatch(path)
-    return is_python and not is_support
-
-
-def assert_site(record: Record) -> tuple[str, Frame] | None:
-    """Return the PyTorch operator whose kernel asserted, and the user's Python line that called it.
-
-    The frame is empty if the record shows no such line.
-    """
-    if not is_assert(record):
-        return None
-    for frame in record.host_stack:
-        operator = _OPERATOR.fullmatch(name_of(frame) or "")
-        if operator:
-            callers = filter(_is_users_python, own_host_frames(record.host_stack))
-            return operator[1], next(callers, Frame())
-    return None
