@@ -49,6 +49,7 @@ def _merged(first: AttributedFinding, later: AttributedFinding) -> AttributedFin
     if not finding.record.host_stack:  # With coverage, the run for its stack may have failed.
         with_stacks = [each.finding for each in (first, later) if each.finding.record.host_stack]
         finding = with_stacks[0] if with_stacks else finding
+    finding = finding.or_better_explained(first.finding).or_better_explained(later.finding)
     always_after_a_fault = first.finding.after_fault and later.finding.after_fault
     if finding.after_fault and not always_after_a_fault:
         finding = replace(finding, after_fault=None)

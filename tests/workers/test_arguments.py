@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from cudasan_batch.orchestrator.judge.facts import AttributedFinding, _merged
 from cudasan_batch.orchestrator.reports.explanation import explain
+from cudasan_batch.queries.store.records import Attribution
 from cudasan_batch.workers.model.access import Allocation, Direction
 from cudasan_batch.workers.model.kernel_launch import Constant
 from cudasan_batch.workers.process.arguments import LaunchFinder, with_launch
@@ -155,6 +157,24 @@ LARGE = Allocation(A.start - 8 * MIB, 4 * MIB)
 )
 def test_which_argument_an_address_bears_out(address, nearest, launches, headline):
     assert explained(record_lines(address, nearest), *launches).headline == headline
+
+
+def test_an_offset_below_a_null_pointer_is_a_negative_element():
+    empty = launch(tensor("totals", Allocation(0, 0)))
+    finding = with_launch(finding_of(record_lines(2**64 - 8, A)), [empty], MIB)
+    assert finding.record.launch.tensor.element == -2
+
+
+def test_a_try_that_confirms_a_finding_does_not_lose_its_configuration():
+    found = finding_of(record_lines(B.end, B))
+    first = with_launch(found, [USUAL], MIB)
+    past_the_fault = with_launch(found, [USUAL, launch(*USUAL.tensors, block=256)], MIB)
+    merged = _merged(
+        AttributedFinding(first, 1, Attribution.STREAM, batch=object()),
+        AttributedFinding(past_the_fault, 1, Attribution.CONFIRMED, batch=object()),
+    )
+    assert merged.attribution is Attribution.CONFIRMED
+    assert explain(merged.finding).place.endswith("BLOCK=128")
 
 
 def test_a_wide_access_is_named_at_its_first_bad_element():

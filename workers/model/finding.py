@@ -89,13 +89,31 @@ class Finding:
 
         Threads are reported in any order, and the nearest shows best which buffer was overrun.
         """
-        old = self.record
+        own = self.record.access
+        other = repeat.record.access
+        loses_argument = own.argument and not other.argument
+        if loses_argument or not other.is_nearer_than(own):
+            return self
+        return self._with_access_of(repeat)
+
+    def or_better_explained(self, repeat: "Finding") -> "Finding":
+        """Take the record of another try at this site, if more is known of its launch."""
+        if _launch_facts(repeat.record) > _launch_facts(self.record):
+            return self._with_access_of(repeat)
+        return self
+
+    def _with_access_of(self, repeat: "Finding") -> "Finding":
         new = repeat.record
-        if not new.access.is_nearer_than(old.access):
-            return self
-        if old.access.argument and not new.access.argument:
-            return self
         record = replace(
-            old, message=new.message, raw=new.raw, access=new.access, launch=new.launch
+            self.record, message=new.message, raw=new.raw, access=new.access, launch=new.launch
         )
         return replace(self, record=record)
+
+
+def _launch_facts(record: Record) -> int:
+    """Count what is known of the launch that made a record."""
+    launch = record.launch
+    if launch is None:
+        return 0
+    facts = [record.access.argument, launch.tensor, launch.grid, *launch.constants, *launch.options]
+    return sum(fact is not None for fact in facts)

@@ -16,7 +16,7 @@ from cudasan_batch.workers.model.kernel_launch import Constant, KernelLaunch, Te
 from cudasan_batch.workers.model.names import base_name
 from cudasan_batch.workers.python.recent_launches import NotedLaunch, NotedTensor, recent_launches
 from cudasan_batch.workers.python.triton_source import variables_behind
-from cudasan_batch.workers.sanitizer.accesses import is_within_reach, measured_from
+from cudasan_batch.workers.sanitizer.accesses import ADDRESS_SPACE, is_within_reach, measured_from
 from cudasan_batch.workers.sanitizer.demangle import name_of_kernel
 from cudasan_batch.workers.sanitizer.follow_on import is_fault
 
@@ -86,6 +86,8 @@ def _has_block(launch: NotedLaunch, block: Sequence[int] | None) -> bool:
 
 def _described(tensor: NotedTensor, access: Access) -> Tensor:
     first_bad_byte = tensor.storage.end if access.miss is Miss.ACROSS_END else access.address or 0
+    if access.miss is Miss.NULL and first_bad_byte > ADDRESS_SPACE // 2:
+        first_bad_byte -= ADDRESS_SPACE  # A negative offset has wrapped around.
     return Tensor(
         dtype=tensor.dtype,
         shape=tensor.shape,

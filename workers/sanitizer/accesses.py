@@ -18,7 +18,7 @@ _PADDING_PARTS = 8
 
 #: No buffer has an address this close to 0, so such an address is an offset from a null pointer.
 _NULL_BYTES = 2**20
-_ADDRESS_SPACE = 2**64
+ADDRESS_SPACE = 2**64
 #: No GPU maps an address above this.
 _HIGHEST_ADDRESS = 2**57
 #: An address that is this far from every buffer is wild.
@@ -108,7 +108,7 @@ def is_within_reach(address: int, buffer: Allocation, padding: int) -> bool:
 
 
 def _out_of_bounds(access: Access, address: int, padding: int) -> Access:
-    if address < _NULL_BYTES or address >= _ADDRESS_SPACE - _NULL_BYTES:
+    if address < _NULL_BYTES or address >= ADDRESS_SPACE - _NULL_BYTES:
         return replace(access, miss=Miss.NULL)
     if address >= _HIGHEST_ADDRESS or (access.gap or 0) >= _WILD_BYTES:
         return replace(access, miss=Miss.WILD)
