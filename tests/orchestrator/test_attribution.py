@@ -7,7 +7,7 @@ import pytest
 from cudasan_batch.orchestrator.judge import attribution as search
 from cudasan_batch.orchestrator.judge import tracker
 from standins.bench import CLEAN, OVERRUN, RACE
-from standins.in_process import sweep
+from standins.in_process import NVML, sweep
 
 PASSED = ("passed", "clean")
 
@@ -100,6 +100,17 @@ def test_a_fault_that_racecheck_does_not_report_hides_no_later_race(bench, endin
         "G1.T": "findings",
     }
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in swept.results["G0.T"].reason
+
+
+@pytest.mark.parametrize(("cuda", "processes"), [(13000, 2), (12080, 3)])
+def test_a_mere_failure_ends_no_process_if_the_driver_would_log_a_fault(
+    bench, monkeypatch, cuda, processes
+):
+    monkeypatch.setattr(NVML, "nvmlSystemGetCudaDriverVersion", lambda: cuda)
+    swept = sweep(
+        bench, bench.gtest({"A.Fails": [CLEAN, "fail"], "A.Next": CLEAN}), tools=["synccheck"]
+    )
+    assert (swept.not_clean, len(swept.batches)) == ({"A.Fails": ("failed", "clean")}, processes)
 
 
 def test_without_the_drivers_log_a_failure_still_ends_the_process(bench):

@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 SLICE_PREFIX = "MIG-"
+DRIVER_LOG_VARIABLE = "CUDA_LOG_FILE"
+
+#: CUDA 12.9 has the log too, but its lines for a device fault have not been seen.
+_FIRST_WITH_LOG = (13, 0)
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,12 @@ class Gpu:
     def is_slice(self) -> bool:
         """Whether it is a MIG device. A process sees only one of those."""
         return self.uuid.startswith(SLICE_PREFIX)
+
+    @property
+    def driver_has_log(self) -> bool:
+        """Whether its driver logs errors to the file that CUDA_LOG_FILE names."""
+        release = tuple(int(part) for part in self.cuda_version.split(".") if part.isdecimal())
+        return release >= _FIRST_WITH_LOG
 
 
 @dataclass(frozen=True, slots=True)

@@ -140,7 +140,7 @@ class Worker:
 
     def start(self, batch: Batch) -> None:
         mask = BatchMask(batch, self._processes.environment)
-        monitor = OutputMonitor(mask.batch, mask.secrets)
+        monitor = OutputMonitor(mask.batch, mask.secrets, driver_has_log=self._gpu.driver_has_log)
         monitor.on_waiting = lambda: self._outbox.put(WantsTests())
         self._masks[batch.id] = mask
         self._monitors[batch.id] = monitor

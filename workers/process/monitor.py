@@ -23,6 +23,7 @@ from cudasan_batch.workers.frameworks.reasons import as_reason
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import Condition, Observation, Occurrence
 from cudasan_batch.workers.model.finding import Finding
+from cudasan_batch.workers.model.gpu import DRIVER_LOG_VARIABLE
 from cudasan_batch.workers.model.launches import Launch
 from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Outcome, Test
@@ -73,7 +74,7 @@ _QUOTED_CHARS = 300
 class OutputMonitor:
     """The parser's listener for one batch. The runner kills the process once `stopped` is set."""
 
-    def __init__(self, batch: Batch, secrets: Secrets) -> None:
+    def __init__(self, batch: Batch, secrets: Secrets, *, driver_has_log: bool = False) -> None:
         self.secrets = secrets
         self.result = ProcessResult(batch.id, Ending.NORMAL, ran_past_faults=batch.runs_past_faults)
         self.tokens = Tokens(batch.tests)
@@ -113,7 +114,9 @@ class OutputMonitor:
         self._last_lines: deque[str] = deque(maxlen=_QUOTED_LINES)
         #: Whether output is ignored, since anything may follow from a fault or a lack of memory.
         self._ignoring = False
-        #: Whether a test has failed under a tool that would not have reported a fault as its cause.
+        reads_driver_log = driver_has_log and DRIVER_LOG_VARIABLE not in batch.program.env
+        self._hears_of_faults = batch.checks.reports_faults or reads_driver_log
+        #: Whether a test has failed, and nothing would have told of a fault as its cause.
         self._may_have_faulted = False
         #: Whether a test has ended whose fault the context has survived.
         self._follows_fault = False
@@ -227,7 +230,7 @@ class OutputMonitor:
         self._begin_stretch()
 
         self.parts.on_test_ended(failed=failed)
-        if failed and not (self._checks.reports_faults or observed.waited_for_gpu):
+        if failed and not (self._hears_of_faults or observed.waited_for_gpu):
             self._may_have_faulted = True
         context_is_dead = observed.fault and not self._goes_on_after_fault(observed)
         context_is_in_doubt = self._may_have_faulted or observed.unchecked_reason

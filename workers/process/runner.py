@@ -14,6 +14,7 @@ from cudasan_batch.workers.frameworks.base import OPEN_ENDED, TOKENS
 from cudasan_batch.workers.frameworks.capabilities import Trait
 from cudasan_batch.workers.frameworks.registry import framework, traits
 from cudasan_batch.workers.model.attempt import Condition
+from cudasan_batch.workers.model.gpu import DRIVER_LOG_VARIABLE
 from cudasan_batch.workers.model.test import Outcome, Program, Test
 from cudasan_batch.workers.python.hook.cudasan_driver import NO_WAIT_VARIABLE
 from cudasan_batch.workers.sanitizer.flags import Sanitizer
@@ -113,7 +114,7 @@ def _with_variables(
     env = {**program.env, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     if not batch.checks.reports_faults:
         # Such a tool says nothing of a device fault, but the driver's own log does.
-        env.setdefault("CUDA_LOG_FILE", "stderr")
+        env.setdefault(DRIVER_LOG_VARIABLE, "stderr")
     if Condition.HIGHER_HAZARD_CAP in batch.checks.conditions:
         env[CAP_VARIABLE] = str(hazard_cap)
     if Condition.NO_GPU_WAIT in batch.checks.conditions:
