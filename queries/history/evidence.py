@@ -61,8 +61,11 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Way:
-    """The columns of a result that say how its test was checked."""
+class _Way:
+    """The columns of a result that say how its test was checked.
+
+    The digest in sql/observe.sql must cover all but `conditions`, which only excuse other flags.
+    """
 
     flags: str | None
     needs_pools: bool | None
@@ -81,7 +84,12 @@ class Way:
         )
 
 
-_UNKNOWN_WAY = Way(flags=None, needs_pools=None, expected=None)
+_UNKNOWN_WAY = _Way(flags=None, needs_pools=None, expected=None)
+
+
+def settings_of(run: RunRow) -> str:
+    """Return a text that has all that `_Way.in_run` takes from a run."""
+    return repr((run.pools_kept, run.silenced))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,8 +99,8 @@ class Question:
     subject: Subject
     run: RunRow
     shown_in: RunRow
-    #: How that run checked the test, if the state has kept that. Otherwise the run is read.
-    shown_with: Sequence[Way] | None
+    #: Whether the two runs are known to have checked the test alike. Otherwise both are read.
+    same_way: bool
     #: Whether the run has no result of the defect's test.
     lacks_test: bool
 
@@ -126,25 +134,20 @@ class FixEvidence:
             return set()
         return self._kernels.tests_that_checked(kernel, question.run)
 
-    def _runs_to_read(self) -> Iterator[RunRow]:
-        for question in self._questions:
-            yield question.run
-            if question.shown_with is None:
-                yield question.shown_in
-
     @cached_property
     def _results(self) -> dict[tuple[object, ...], set[_Result]]:
         """The results by a run's id and a test's key, and by a run's id, a tool and a suite."""
-        runs = {run.run_id: run for run in self._runs_to_read()}
-        subjects = [each.subject for each in self._questions]
-        keys = {each.test_key for each in subjects}.union(*map(self._other_tests, self._questions))
+        questions = [each for each in self._questions if not each.same_way]
+        runs = {run.run_id: run for each in questions for run in (each.run, each.shown_in)}
+        subjects = [each.subject for each in questions]
+        keys = {each.test_key for each in subjects}.union(*map(self._other_tests, questions))
         suites = {each.suite for each in subjects if not each.of_one_test}
         rows = self._store.only(runs, ["results"]).rows(
             _CHECKED_WITH, keys=json.dumps(list(keys)), suites=list(suites)
         )
         results: dict[tuple[object, ...], set[_Result]] = defaultdict(set)
         for run_id, tool, suite, key, gpu, conclusive, *columns in rows:
-            way = Way(*columns)
+            way = _Way(*columns)
             result = _Result(gpu, bool(conclusive), way.in_run(runs[run_id], suite))
             results[run_id, key].add(result)
             if conclusive or way.flags:  # A skipped test tells nothing of its suite's checks.
@@ -157,13 +160,9 @@ class FixEvidence:
 
     def _checks_that_showed_it(self, question: Question) -> set[CheckedWith]:
         run = question.shown_in
-        suite = question.subject.suite
-        if question.shown_with is None:
-            checks = self._checks(question.subject, run)
-        else:
-            checks = {way.in_run(run, suite) for way in question.shown_with}
+        checks = self._checks(question.subject, run)
         # A run that was killed may have stored a finding, and no result.
-        return checks or {_UNKNOWN_WAY.in_run(run, suite)}
+        return checks or {_UNKNOWN_WAY.in_run(run, question.subject.suite)}
 
     def _finding(self, question: Question) -> FindingRow | None:
         run_id = question.shown_in.run_id
@@ -207,6 +206,8 @@ class FixEvidence:
         suspect = None if question.subject.of_one_test else self._skipped_suspect(question)
         if suspect:
             return f"{suspect} was skipped, and may be its cause"
+        if question.same_way:
+            return None
         checks = self._checks(question.subject, question.run)
         ways = sorted({way for now in checks for way in self._what_hides(question, now)})
         return f"with {' and '.join(ways)}" if ways else None

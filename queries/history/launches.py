@@ -42,6 +42,16 @@ def has_launches(store: Store, run: RunRow) -> bool:
     return stored is not None and ("launch_lists" in stored.files or "launch_lists" in stored.rows)
 
 
+def may_lack_kernels(store: Store, run: RunRow) -> bool:
+    """Tell whether `KernelChecks.was_checked` can be false of this run."""
+    return has_launches(store, run) or _is_unpublished(store, run)
+
+
+def _is_unpublished(store: Store, run: RunRow) -> bool:
+    stored = store.catalog.runs.get(run.run_id)
+    return stored is not None and not stored.files
+
+
 def launched_kernels(store: Store, run_id: str, test_keys: Collection[int]) -> dict[int, set[str]]:
     """Return the checked kernels of each of these tests. A test with no record is left out."""
     wanted = """test_key IN (SELECT unnest(from_json($keys, '["BIGINT"]')))"""
@@ -125,8 +135,7 @@ class KernelChecks:
         self, kernel: DefectKernel, run: RunRow, shown_in: RunRow | None = None
     ) -> bool:
         """Tell whether `run` checked the kernel. `shown_in` is the run that last showed it."""
-        stored = self.store.catalog.runs.get(run.run_id)
-        if stored and not stored.files:  # A live or killed run's launches cannot be read yet.
+        if _is_unpublished(self.store, run):  # A live or killed run's launches cannot be read yet.
             return False
         checked = self._checked(run, kernel)
         if checked is None:

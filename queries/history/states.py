@@ -18,7 +18,8 @@ from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.sql_values import add_table
 
-from .evidence import FixEvidence, Question, Subject, Way, can_replace_tests
+from .evidence import FixEvidence, Question, Subject, can_replace_tests, settings_of
+from .launches import may_lack_kernels
 
 #: Fewer than the most quiet runs that a defect needs, so that no such gap lies within a step.
 _RUNS_AT_ONCE = 24
@@ -27,18 +28,18 @@ _NO_STATES = "no_states"
 
 _CHECKSUM_BYTES = 4
 
-#: The unfixed states, with the runs that checked their tests in full and those that lack them.
+#: The unfixed states, with the runs whose full checks are in doubt and those that lack their tests.
+#: A test was checked in the `same_way` if the step's runs and its last sighting all agree on that.
 _TO_WEIGH = """
 SELECT * FROM (
-    SELECT quiet_bits,
+    SELECT coalesce(way_in_step = if(last IS NULL, way_in_step, way), false) AS same_way,
+           if(same_way, quiet_bits & $may_lack_kernels, quiet_bits) AS doubtful_bits,
            if(of_one_test AND launch IS NOT NULL, $replacing & ~listed_bits, 0) AS lacking_bits,
-           shown_bits, last, shown_with_before,
+           shown_bits, last,
            fingerprint, test_key, gpu, tool, suite, of_one_test, launch, names_kernel
     FROM step
-    LEFT JOIN (SELECT fingerprint, test_key, gpu, shown_with AS shown_with_before FROM states)
-        USING (fingerprint, test_key, gpu)
     WHERE shown_bits > 0 OR quiet < quiet_needed(seen_rate(shown, missed, quiet_unchanged)))
-WHERE quiet_bits | lacking_bits <> 0"""
+WHERE doubtful_bits | lacking_bits <> 0"""
 
 
 @dataclass
@@ -71,11 +72,12 @@ class _Position:
     #: Runs that have the same one checked the same code.
     build: str | None
     whole_suites: Sequence[int]
+    settings: str
 
 
 def _position(index: int, run: RunRow) -> _Position:
     build = f"{run.git_commit} {run.content}" if run.git_commit and not run.git_dirty else None
-    return _Position(run.run_id, 1 << index, build, run.whole_suites or ())
+    return _Position(run.run_id, 1 << index, build, run.whole_suites or (), settings_of(run))
 
 
 def history_sql(name: str) -> str:
@@ -134,22 +136,22 @@ class DefectStates:
         self._replace_states(history_sql("advance"), start=start, unfiltered=unfiltered)
 
     def _questions(self, runs: Sequence[RunRow], start: int) -> Iterator[tuple[int, Question]]:
-        """Yield a question for each run that may be evidence about a state, with the run's bit."""
+        """Yield a question for each run whose evidence about a state is in doubt, with its bit."""
         by_bit = {1 << index: run for index, run in enumerate(runs)}
         replacing = sum(bit for bit, run in by_bit.items() if can_replace_tests(self._store, run))
-        rows = self._reader.rows(_TO_WEIGH, replacing=replacing)
-        for quiet_bits, lacking_bits, shown_bits, last, shown_with, *columns in rows:
+        may_lack = sum(bit for bit, run in by_bit.items() if may_lack_kernels(self._store, run))
+        rows = self._reader.rows(_TO_WEIGH, replacing=replacing, may_lack_kernels=may_lack)
+        for same_way, doubtful_bits, lacking_bits, shown_bits, last, *columns in rows:
             subject = Subject(*columns)
-            stored_ways = [Way(**each) for each in shown_with or ()]
             for position, (bit, run) in enumerate(by_bit.items(), start):
                 if bit & shown_bits:
                     last = position
-                elif last is not None and bit & (quiet_bits | lacking_bits):
+                elif last is not None and bit & (doubtful_bits | lacking_bits):
                     question = Question(
                         subject=subject,
                         run=run,
                         shown_in=self.runs[last],
-                        shown_with=stored_ways if last < start else None,
+                        same_way=same_way and not bit & lacking_bits,
                         lacks_test=bool(bit & lacking_bits),
                     )
                     yield bit, question

@@ -23,6 +23,7 @@ SELECT fingerprint, test_key, gpu,
        coalesce($start + last_of(shown_bits & $unfiltered), last_unfiltered, 0)::INTEGER AS last_unfiltered,
        coalesce($start + last_of(rejected_bits), rejected)::INTEGER AS rejected,
        coalesce(last_objection, objection) AS objection,
-       build, tool, suite, of_one_test, suppressed, launch, names_kernel, lines, shown_with, line_count,
+       build, tool, suite, of_one_test, suppressed, launch, names_kernel, lines,
+       if(showed, way_in_step, way) AS way, line_count,
        kind, severity, function, kernel, file, line
 FROM counted

@@ -15,8 +15,8 @@ CREATE TABLE no_states (
     launch VARCHAR,  -- Its kernel or, for a race whose report names none, its function.
     names_kernel BOOLEAN,
     lines BIGINT[],
-    -- How its test, or the tests of its suite, were checked, so that its run need not be read again.
-    shown_with STRUCT(flags VARCHAR, needs_pools BOOLEAN, expected VARCHAR[])[],
+    -- A digest of how its test was checked, or null. While that stays the same, no run is read again.
+    way UBIGINT,
     -- These are of the defect in all of its tests.
     line_count INTEGER,
     kind VARCHAR, severity VARCHAR, function VARCHAR, kernel VARCHAR, file VARCHAR, line BIGINT
