@@ -1,8 +1,6 @@
 """A bad address gets the name of a kernel's argument only if the launches bear that out."""
 
 import os
-import sys
-import textwrap
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +14,7 @@ from cudasan_batch.workers.model.kernel_launch import Constant
 from cudasan_batch.workers.process.arguments import LaunchFinder, with_launch
 from cudasan_batch.workers.python.hook.cudasan_parameters import parameters_of
 from cudasan_batch.workers.python.hook.cudasan_ring import Ring
-from cudasan_batch.workers.python.recent_launches import NotedLaunch, NotedTensor, recent_launches
+from cudasan_batch.workers.python.recent_launches import NotedLaunch, NotedTensor, RecentLaunches
 from cudasan_batch.workers.python.triton_source import variables_behind
 from cudasan_batch.workers.sanitizer.identity import identify
 from cudasan_batch.workers.sanitizer.records import read_record
@@ -54,7 +52,7 @@ def tensor(name, storage, **fields):
 
 
 def launch(*tensors, block=128, **fields):
-    usual = {"number": 0, "test": None, "library": "Triton", "symbol": "row_sums"}
+    usual = {"round": 0, "test": None, "library": "Triton", "symbol": "row_sums"}
     constants = (Constant("N", "1000"), Constant("BLOCK", str(block)))
     return NotedLaunch(
         **usual | {"grid": (8, 1, 1), "constants": constants, "tensors": tensors} | fields
@@ -283,8 +281,8 @@ def note(ring, test=None, block=128):
 def test_a_ring_keeps_the_last_launches_whole(tmp_path):
     ring = Ring(lambda: str(tmp_path))
     for number in range(5000):
-        note(ring, test="t" * (number % 7))
-    numbers = sorted(each.number for each in recent_launches(tmp_path, "", only_unfinished=False))
+        note(ring, test=str(number))
+    numbers = sorted(int(each.test) for each in RecentLaunches(tmp_path).holding("row_sums"))
     assert len(numbers) > 500
     assert numbers == list(range(5000 - len(numbers), 5000))
 
@@ -298,57 +296,57 @@ def test_a_forked_child_that_is_killed_leaves_launches_of_its_own(tmp_path):
         os.kill(os.getpid(), 9)
     os.waitpid(child, 0)
     note(ring, "after")
-    tests = {each.test for each in recent_launches(tmp_path, "row_sums", only_unfinished=False)}
+    tests = {each.test for each in RecentLaunches(tmp_path).holding("row_sums")}
     assert tests == {"before", "child", "after"}
 
 
-@pytest.mark.parametrize(("past_faults", "blocks"), [(False, ["256"]), (True, [])])
-def test_a_launch_that_was_waited_for_did_not_end_the_context(tmp_path, past_faults, blocks):
+def test_a_record_belongs_to_the_round_in_which_it_is_printed(tmp_path):
     ring = Ring(lambda: str(tmp_path))
-    note(ring, "test", block=128)
-    ring.mark_ended(1)
-    note(ring, "test", block=256)
-    note(ring, "another test", block=512)
-    finder = LaunchFinder(tmp_path, MIB, runs_past_faults=past_faults)
+    marks = []
+    ring.announce = marks.append
+    for block in (64, 128, 256):
+        note(ring, "test", block)
+        note(ring, "another test", block=512)
+        ring.end_round()
+        ring.end_round()
+    assert len(marks) == 3
+    finder = LaunchFinder(tmp_path, MIB)
+    assert finder.launches.without_mark(f"output{marks[0]}") == "output"
     record = finder.complete(finding_of(record_lines(B.end, B)), "test").record
-    assert record.access.argument == "totals"
-    assert [each.value for each in record.launch.constants] == blocks
+    assert (record.access.argument, record.launch.constants[0].value) == ("totals", "128")
 
 
-SCRIPT = """\
+TUNED = """\
 import os, sys
 import triton, triton.language as tl
 
+@triton.autotune([triton.Config(dict(BLOCK=block)) for block in (8, 128, 4)], key=[])
 @triton.jit
 def row_sums(values, totals, one, BLOCK: tl.constexpr):
-    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(totals + rows, tl.load(values) + one)
+    tl.store(totals + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.load(values) + one)
 
-sys.path.append({standins!r})
-from triton_gpu import Tensor, use_real_launcher
+def test_sums():
+    sys.path.append({standins!r})
+    import autotuners, triton_gpu
 
-cues = iter(["@cuda\\n", "@cuda now {log}\\n"])
-use_real_launcher(lambda: os.write(int(os.environ["STANDIN_FD"]), next(cues).encode()))
-compiled = row_sums[(8,)](Tensor({A.start}, 1000), Tensor({C.start}, 1024), 1, BLOCK=128)
-# FlagGems launches a compiled kernel in this way.
-compiled[8, 1, 1](Tensor({A.start}, 1000), Tensor({B.start}, 1000), 1, 128)
+    sys.modules["torch"] = autotuners.torch()
+    cues = iter(["", "now {log}", "", ""])
+    cue = lambda: os.write(int(os.environ["STANDIN_FD"]), f"@cuda {{next(cues)}}\\n".encode())
+    triton_gpu.use_real_launcher(cue)
+    tensors = triton_gpu.Tensor({A.start}, 1000), triton_gpu.Tensor({B.start}, 1000)
+    row_sums[lambda meta: (triton.cdiv(1000, meta["BLOCK"]),)](*tensors, 1)
 """
 
 
-def test_a_sweep_names_the_argument_of_a_real_triton_launch(bench):
-    log = bench.write("memcheck.sums.log", prefixed(*record_lines(B.end + 32, B, line=7), ""))
+def test_a_sweep_names_the_argument_and_the_configuration_of_a_real_triton_launch(bench):
+    record = prefixed(*record_lines(B.end + 32, B, line=7), "").replace("sums.py", "test_sums.py")
+    log = bench.write("memcheck.sums.log", record).with_suffix("")
     standins = str(Path(__file__).parents[1] / "standins")
-    source = SCRIPT.format(standins=standins, log=log.with_suffix(""), A=A, B=B, C=C)
-    bench.write("sums.py", source)
-    settings = f"""
-        [[suite]]
-        name = "sums"
-        command = ["{sys.executable}", "sums.py"]
-        env = {{ TRITON_CACHE_DIR = "{bench.path}/cache" }}
-    """
-    (row,) = sweep(bench, settings=textwrap.dedent(settings)).findings
+    suite = bench.write("test_sums.py", TUNED.format(standins=standins, log=log, A=A, B=B))
+    bench.env["TRITON_CACHE_DIR"] = str(bench.path / "cache")
+    (row,) = sweep(bench, suite).findings
     assert (row.argument, row.distance_bytes, row.allocation_bytes) == ("totals", 32, 4000)
     explanation = explain(row.finding)
     assert explanation.headline == "write past the end of `totals` (float32[1000]), at element 1008"
-    assert explanation.place == "in row_sums at sums.py:7, program 7 of 8, BLOCK=128"
+    assert explanation.place == "in row_sums at test_sums.py:7, program 7 of 8, BLOCK=128"
     assert explanation.details == ("It was launched with num_warps=4, num_stages=3.",)

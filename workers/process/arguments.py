@@ -14,11 +14,10 @@ from cudasan_batch.workers.model.access import Access, Allocation, Miss
 from cudasan_batch.workers.model.finding import Finding, Kind, Record
 from cudasan_batch.workers.model.kernel_launch import Constant, KernelLaunch, Tensor
 from cudasan_batch.workers.model.names import base_name
-from cudasan_batch.workers.python.recent_launches import NotedLaunch, NotedTensor, recent_launches
+from cudasan_batch.workers.python.recent_launches import NotedLaunch, NotedTensor, RecentLaunches
 from cudasan_batch.workers.python.triton_source import variables_behind
 from cudasan_batch.workers.sanitizer.accesses import ADDRESS_SPACE, is_within_reach, measured_from
 from cudasan_batch.workers.sanitizer.demangle import name_of_kernel
-from cudasan_batch.workers.sanitizer.follow_on import is_fault
 
 _T = TypeVar("_T")
 
@@ -167,10 +166,9 @@ def _is_argument(buffer: Allocation | None, launches: Sequence[NotedLaunch]) -> 
 class LaunchFinder:
     """Completes the findings of one process from the launches in its scratch directory."""
 
-    def __init__(self, scratch: Path, padding: int, *, runs_past_faults: bool) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: Path, padding: int) -> None:
+        self.launches = RecentLaunches(scratch)
         self._padding = padding
-        self._runs_past_faults = runs_past_faults
         self._test: str | None = None
         #: The parser repeats one object for a whole flood. Each is kept here by its `id`, together
         #: with its completion.
@@ -193,9 +191,8 @@ class LaunchFinder:
         kernel = finding.kernel or finding.function
         if not kernel:
             return []
-        ends_context = is_fault(finding.record) and not self._runs_past_faults
         _, _, last_name = kernel.rpartition("::")
-        noted = recent_launches(self._scratch, last_name, only_unfinished=ends_context)
+        noted = self.launches.holding(last_name)
         launches = [each for each in noted if name_of_kernel(each.symbol).function == kernel]
         in_test = [each for each in launches if each.test == self._test]
         # The start-up hook is told the names of pytest's tests only.

@@ -158,6 +158,8 @@ class OutputMonitor:
     def output(self, line: str) -> None:
         if self._ignoring:
             return
+        if self.launch_finder:
+            line = self.launch_finder.launches.without_mark(line)
         running = self.parser.place
         match self._read_event(line):
             case Started(test) if test in self._not_started:

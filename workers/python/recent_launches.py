@@ -1,6 +1,7 @@
 """Reads the launches that the start-up hook has noted in the processes of one batch."""
 
 import json
+import re
 from binascii import crc32
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from typing import Any
 from cudasan_batch.workers.model.access import Allocation
 from cudasan_batch.workers.model.kernel_launch import Constant
 
-from .hook.cudasan_ring import CHECKSUM_DIGITS, FILE_PREFIX, HEADER_BYTES
+from .hook.cudasan_ring import CHECKSUM_DIGITS, FILE_PREFIX, ROUND_MARK
+
+_ROUND = re.compile(rf"{ROUND_MARK}(\S+) (\d{{1,18}})")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +32,8 @@ class NotedTensor:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NotedLaunch:
-    #: Its place among the launches of its process, from 0.
-    number: int
+    #: How many waits for the GPU its process had announced.
+    round: int
     #: It is None in a script, and outside any test.
     test: str | None
     library: str
@@ -63,9 +66,9 @@ def _read_line(line: bytes) -> NotedLaunch | None:
     text = line[CHECKSUM_DIGITS:]
     if checksum != b"%08x" % crc32(text):
         return None
-    number, test, kernel, grid, tensors = json.loads(text)
+    round_, test, kernel, grid, tensors = json.loads(text)
     return NotedLaunch(
-        number=number,
+        round=round_,
         test=test,
         library=kernel["library"],
         symbol=kernel["name"],
@@ -77,19 +80,30 @@ def _read_line(line: bytes) -> NotedLaunch | None:
     )
 
 
-def recent_launches(directory: Path, word: str, *, only_unfinished: bool) -> Iterator[NotedLaunch]:
-    """Yield the launches whose notes hold a word, such as the name of their kernel.
+class RecentLaunches:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        #: The round that each process has reached in the output so far, by its file's name.
+        self._rounds: dict[str, int] = {}
 
-    With `only_unfinished`, those that are known to have ended without a fault are left out.
-    """
-    wanted = json.dumps(word).strip('"').encode()
-    for path in directory.glob(f"{FILE_PREFIX}*"):
-        try:
-            content = path.read_bytes()
-        except OSError:  # A process of another user made it.
-            continue
-        finished = int.from_bytes(content[:HEADER_BYTES], "little") if only_unfinished else 0
-        for line in content[HEADER_BYTES:].split(b"\n"):
-            launch = _read_line(line) if wanted in line else None
-            if launch and launch.number >= finished:
-                yield launch
+    def without_mark(self, line: str) -> str:
+        """Take note of a new round, and return what else a line of output holds."""
+        mark = _ROUND.search(line) if ROUND_MARK in line else None
+        if not mark:
+            return line
+        self._rounds[mark[1]] = int(mark[2])
+        return line[: mark.start()]
+
+    def holding(self, word: str) -> Iterator[NotedLaunch]:
+        """Yield the launches of the current rounds that hold a word, such as a kernel's name."""
+        wanted = json.dumps(word).strip('"').encode()
+        for path in self._directory.glob(f"{FILE_PREFIX}*"):
+            try:
+                content = path.read_bytes()
+            except OSError:  # A process of another user made it.
+                continue
+            current = self._rounds.get(path.name, 0)
+            for line in content.split(b"\n"):
+                launch = _read_line(line) if wanted in line else None
+                if launch and launch.round == current:
+                    yield launch

@@ -85,8 +85,8 @@ def launch_once(launch: Callable[[], Any], grad_to_none: Iterable[Any] | None = 
 def wait_for_gpu() -> None:
     cuda = _cuda_in_use()
     if cuda is not None and not cuda.is_current_stream_capturing():
-        with cudasan_launches.waiting_for_gpu():
-            cuda.synchronize()
+        cuda.synchronize()
+        cudasan_launches.end_round()
 
 
 def _cuda_in_use() -> Any:

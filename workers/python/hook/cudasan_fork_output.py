@@ -21,8 +21,11 @@ class Output:
     def __init__(self) -> None:
         self._descriptor = os.dup(1)
 
+    def write_line(self, text: str) -> None:
+        os.write(self._descriptor, f"{text}\n".encode(errors="replace"))
+
     def say(self, word: str, detail: object = "") -> None:
-        os.write(self._descriptor, f"{MARK} {word} {detail}\n".encode(errors="replace"))
+        self.write_line(f"{MARK} {word} {detail}")
 
     def refuse(self, reason: str) -> NoReturn:
         self.say(REFUSED, " ".join(reason.split())[:300])

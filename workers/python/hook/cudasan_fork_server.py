@@ -18,10 +18,17 @@ from importlib.machinery import SourceFileLoader
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import cudasan_driver, cudasan_preloaded, cudasan_report, cudasan_timing
+    from . import (
+        cudasan_driver,
+        cudasan_launches,
+        cudasan_preloaded,
+        cudasan_report,
+        cudasan_timing,
+    )
     from .cudasan_fork_output import ENDED, READY, USED_CUDA, Output
 else:
     import cudasan_driver
+    import cudasan_launches
     import cudasan_preloaded
     import cudasan_report
     import cudasan_timing
@@ -142,6 +149,7 @@ def _main(requests_path: str, *packages: str) -> None:
     arguments = _serve(requests_path, output)
 
     _tell_of_cuda_at_exit(output)
+    cudasan_launches.announce_rounds_with(output.write_line)
     _set_arguments(arguments)
     preloaded.hide()
     _run(arguments)

@@ -13,7 +13,7 @@ import sys
 
 TYPE_CHECKING = False  # Importing `typing` would slow the start of every Python process.
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     from . import cudasan_parameters, cudasan_report, cudasan_ring
@@ -51,13 +51,17 @@ def _note(kernel: dict[str, Any], grid: Sequence[int], tensors: list[Any]) -> No
         _ring.add(test, kernel, [int(size) for size in grid], tensors)
 
 
-@contextlib.contextmanager
-def waiting_for_gpu() -> Iterator[None]:
-    """Unless the wait in this block raises, note that the launches before it had no fault."""
-    count = _ring.count if _ring else 0
-    yield
-    if _ring:
-        _ring.mark_ended(count)
+def announce_rounds_with(write_line: Callable[[str], None]) -> None:
+    """Take a function that is sure to reach the sanitizer's pipe, as standard output may not."""
+    if _ring is not None:
+        _ring.announce = write_line
+
+
+def end_round() -> None:
+    """Tell the worker that all launches so far have ended, and so have been reported."""
+    if _ring is not None:
+        with contextlib.suppress(OSError):
+            _ring.end_round()
 
 
 # Triton.

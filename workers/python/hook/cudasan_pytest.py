@@ -18,12 +18,20 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from . import cudasan_driver, cudasan_imports, cudasan_options, cudasan_pools, cudasan_report
+    from . import (
+        cudasan_driver,
+        cudasan_imports,
+        cudasan_launches,
+        cudasan_options,
+        cudasan_pools,
+        cudasan_report,
+    )
     from .cudasan_events import end_of, event_line, start_of
     from .cudasan_selection import Collector, Selection, has_skip_mark
 else:
     import cudasan_driver
     import cudasan_imports
+    import cudasan_launches
     import cudasan_options
     import cudasan_pools
     import cudasan_report
@@ -67,6 +75,9 @@ _TRACEBACK_CHARS = 4_000
 
 def _write(text: str) -> None:
     os.write(_STREAM, f"\n{text}\n".encode(errors="replace"))
+
+
+cudasan_launches.announce_rounds_with(_write)
 
 
 def _announce(event: str, test: str, reason: str = "") -> None:

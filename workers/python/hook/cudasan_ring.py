@@ -3,6 +3,10 @@
 The file is mapped into memory, so a launch costs no system call, and nothing is lost when the
 process is killed. Each launch is one line: a checksum, and then JSON. New lines overwrite the
 oldest, and the checksum tells a reader which lines are whole.
+
+The worker reads the file some time after a record was printed. To tell which launches came just
+before the record, they are grouped into rounds. A round ends with a wait for the GPU, and its end
+is announced on the sanitizer's pipe, after all of its records.
 """
 
 from __future__ import annotations
@@ -21,9 +25,9 @@ if TYPE_CHECKING:
 FILE_PREFIX = "launches-"
 #: It holds some 500 launches.
 FILE_BYTES = 256 * 2**10
-#: The file starts with the number of launches that are known to have ended without a fault.
-HEADER_BYTES = 8
 CHECKSUM_DIGITS = 8
+#: The file's name and the number of the round that begins follow this.
+ROUND_MARK = "##cudasan## round "
 
 _encode = JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -55,26 +59,31 @@ class Ring:
         self._lock = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
         self._name = f"{FILE_PREFIX}{_urandom(8).hex()}"
         self._memory: mmap.mmap | None = None
-        self._position = HEADER_BYTES
-        #: How many launches it has been given.
-        self.count = 0
+        self._position = 0
+        self._round = 0
+        self._round_has_launches = False
+        #: It writes a line to the sanitizer's pipe. Without one, all launches are of round 0.
+        self.announce: Callable[[str], None] | None = None
 
     def add(self, *fields: Any) -> None:
-        """Write the launch's number, counted from 0, and these fields. Raises OSError."""
+        """Write the number of the current round, and these fields. Raises OSError."""
         with self._lock:
             if self._memory is None:
                 self._memory = _map_new_file(f"{self._directory()}/{self._name}")
-            text = _encode((self.count, *fields)).encode()
+            text = _encode((self._round, *fields)).encode()
             line = b"\n%08x%b\n" % (crc32(text), text)
-            self.count += 1
             if self._position + len(line) > FILE_BYTES:
-                self._position = HEADER_BYTES
+                self._position = 0
             end = self._position + len(line)
             if end <= FILE_BYTES:
                 self._memory[self._position : end] = line
                 self._position = end
+            self._round_has_launches = True
 
-    def mark_ended(self, count: int) -> None:
-        """Note that the first `count` launches have ended without a fault."""
-        if self._memory is not None:
-            self._memory[:HEADER_BYTES] = count.to_bytes(HEADER_BYTES, "little")
+    def end_round(self) -> None:
+        """Call this after a wait for the GPU. Raises OSError."""
+        with self._lock:
+            if self.announce and self._round_has_launches:
+                self.announce(f"{ROUND_MARK}{self._name} {self._round + 1}")
+                self._round += 1
+                self._round_has_launches = False
