@@ -170,11 +170,10 @@ SELECT struct_pack(
 FROM (SELECT DISTINCT ON (key) {_RECORD_KEY} AS key, * FROM {{rows}} old)"""
 
 #: What a record says before its stacks. Buffers have other addresses in each run, so these are
-#: left out, unless only they tell how far into its buffer an access began.
+#: left out. The address of a null pointer is shorter than theirs, and stays.
 _ACCESS_KEY = """(hash(regexp_replace(
     split_part(split_part(old.raw, 'Saved host backtrace', 1), '<where>', 1),
-    'by thread \\S+|0x[0-9a-f]{9,12}\\b', '', 'g'),
-    CASE WHEN contains(old.raw, 'inside the nearest') THEN old.raw END) >> 1)::BIGINT"""
+    'by thread \\S+|0x[0-9a-f]{9,12}\\b', '', 'g')) >> 1)::BIGINT"""
 
 _DISTINCT_ACCESSES = """
 SELECT {key} AS key, any_value(raw) FROM {rows} old WHERE raw <> '' GROUP BY key"""
