@@ -110,7 +110,14 @@ def run_sweep(
 
     Raises UsageError for bad flags or settings, and StoreError if the store cannot be used.
     """
-    resolved = resolve(request, on_event)
+    return run_resolved(resolve(request, on_event), on_event, stop)
+
+
+@_usage_errors()
+def run_resolved(
+    resolved: ResolvedSettings, on_event: Listener, stop: threading.Event | None
+) -> RunResult:
+    request = resolved.flags
     store = store_directory(request.store, Path(request.cwd))
     placement = _placement(resolved, request)
     storing.prepare(store, upload=request.upload)

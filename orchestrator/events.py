@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from cudasan_batch.orchestrator.judge.facts import AttributedFinding, TestFacts
 from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.queries.store.records import FindingRow, ResultRow
 from cudasan_batch.workers.model.attempt import Occurrence
 from cudasan_batch.workers.model.gpu import WorkerInfo
 
@@ -51,6 +52,14 @@ class TestsDecided:
 
 
 @dataclass(frozen=True)
+class ResultsStored:
+    """The final rows of some tests that have been decided are in the journal."""
+
+    results: Sequence[ResultRow]
+    findings: Sequence[FindingRow]
+
+
+@dataclass(frozen=True)
 class GpuActivity:
     worker: WorkerInfo
     #: The work that each of the GPU's processes is running.
@@ -90,6 +99,7 @@ Event = (
     | BatchStarted
     | FindingSeen
     | TestsDecided
+    | ResultsStored
     | Progress
     | Incident
     | SendingFiles

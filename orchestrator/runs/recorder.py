@@ -4,7 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from cudasan_batch.orchestrator.events import Event, FindingSeen, TestsDecided
+from cudasan_batch.orchestrator.events import (
+    Event,
+    FindingSeen,
+    Listener,
+    ResultsStored,
+    TestsDecided,
+)
 from cudasan_batch.orchestrator.judge.facts import AttributedFinding, TestFacts
 from cudasan_batch.orchestrator.judge.gate import Tally
 from cudasan_batch.orchestrator.judge.results import Result, own_findings, settle
@@ -101,8 +107,9 @@ def _earlier_attempts(provisional: Sequence[ResultRow]) -> dict[TestId, list[Att
 class Recorder:
     """Each finding is stored provisionally when it is printed, so nothing later can lose it."""
 
-    def __init__(self, writer: RunWriter, suppressions: Suppressions) -> None:
+    def __init__(self, writer: RunWriter, suppressions: Suppressions, announce: Listener) -> None:
         self._writer = writer
+        self._announce = announce
         self._suppressions = suppressions
         self.tally = Tally()
         self._notes = _ResultNotes(writer.run.remarks or ())
@@ -189,6 +196,7 @@ class Recorder:
                 {"results": self._results, "findings": self._findings, **launches}
             )
             self._count(self._results, self._findings)
+            self._announce(ResultsStored(self._results, self._findings))
         self._newly_printed = []
         self._results = []
         self._findings = []

@@ -95,7 +95,7 @@ class Sweep:
         self._history = History(
             earlier_runs=cache(self._open_store), with_this_run=self._open_store
         )
-        self._recorder = Recorder(writer, request.suppressions)
+        self._recorder = Recorder(writer, request.suppressions, listener)
         self._planner = Planner(
             request,
             writer,

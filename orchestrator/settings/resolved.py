@@ -15,7 +15,7 @@ from cudasan_batch.workers.model.secrets import Secrets, is_secret
 from cudasan_batch.workers.model.test import Group
 from cudasan_batch.workers.sanitizer.checks import NATIVE_LIMIT_FACTOR, TOOLS, Checks, Option
 from cudasan_batch.workers.sanitizer.flags import parse_options
-from cudasan_batch.workers.suites.model import Source
+from cudasan_batch.workers.suites.model import Collect, Source
 
 from .loading import SettingsFile, find_settings
 from .request import SweepRequest
@@ -82,10 +82,13 @@ class ResolvedSettings:
     """These are the settings of one sweep, resolved against its flags.
 
     Each setting resolves alone. A flag wins, then the first matching `[[override]]` that has the
-    key, then the most specific table.
+    key, then the most specific table. `collect` gives the tests of `pytest --cudasan`.
     """
 
-    def __init__(self, flags: SweepRequest, file: SettingsFile) -> None:
+    def __init__(
+        self, flags: SweepRequest, file: SettingsFile, collect: Collect | None = None
+    ) -> None:
+        self._collect = collect
         self.flags = flags
         self.file = file
         settings = file.parse()
@@ -103,6 +106,8 @@ class ResolvedSettings:
 
     def to_json(self) -> dict[str, Any]:
         """Settings that hold a secret are not stored, so `resume` reads their file again."""
+        if self._collect:
+            return {"collected": True}
         flags = self.flags.to_json()
         states_one = any(is_secret(name) for env in self.settings.environments for name in env)
         if states_one or self.secrets.mask(self.file.text) != self.file.text:
@@ -111,6 +116,8 @@ class ResolvedSettings:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
+        if "collected" in stored:
+            raise UsageError("a run of `pytest --cudasan` cannot be resumed: run pytest again")
         file = SettingsFile(**stored["file"])
         file = replace(file, path=Secrets(os.environ).unmasked(file.path))
         if "digest" in stored:
@@ -186,6 +193,8 @@ class ResolvedSettings:
 
     @property
     def _partial_suites(self) -> list[str]:
+        if self._collect:
+            return ["those that pytest selected"]
         return [each for each in self.flags.suites if selects_some_tests(each)]
 
     @property
@@ -246,6 +255,7 @@ class ResolvedSettings:
             tool_args=self._tool_args(suite),
             tools=suite.tools,
             settings=_stated_keys(suite),
+            collect=self._collect,
         )
 
     def sources(self) -> list[Source]:

@@ -15,6 +15,7 @@ from cudasan_batch.workers.model.note import Note
 from cudasan_batch.workers.model.test import Group, Program, Test, numbered
 
 from .binaries import Binary, KernelFinder
+from .collected import collected_groups
 from .files import FileState, KnownFiles, Project, files_of, state_with_libraries
 from .model import Candidate, Source
 from .overlaps import TestOwners
@@ -126,10 +127,11 @@ class _Lister:
         by_kind: dict[str, list[int]] = defaultdict(list)
         for index, found in enumerate(self.candidates):
             by_kind[found.program.kind].append(index)
+        is_collected = any(source.collect for source in self.sources)
         bundles = []
         for kind, indices in by_kind.items():
             adapter = framework(kind)
-            if isinstance(adapter, ListsTogether):
+            if isinstance(adapter, ListsTogether) and not is_collected:
                 programs = [self.candidates[index].program for index in indices]
                 for positions in adapter.bundles(programs):
                     bundles.append([indices[position] for position in positions])
@@ -178,7 +180,11 @@ class _Lister:
         last_part = 0
         has_tests = False
         try:
-            parts = _parts_of(request, known_tests)
+            if source.collect:
+                collected = collected_groups(found, self.candidates, source.collect())
+                parts = ListingParts(rest=lambda: collected)
+            else:
+                parts = _parts_of(request, known_tests)
             last_part = len(parts.early)
             for listing in self._early_listings(index, request, parts.early):
                 has_tests = True
@@ -186,7 +192,7 @@ class _Lister:
             groups = parts.rest()
             has_tests = has_tests or any(group.tests for group in groups)
             # A directory that is only searched for some names need not have any of them.
-            may_be_empty = source.only and _names_suites(found)
+            may_be_empty = source.collect or (source.only and _names_suites(found))
             if not (has_tests or may_be_empty):
                 raise Unlistable("it lists no tests")
             groups = with_variants(groups, request, source.tool_args)

@@ -1,10 +1,24 @@
 """What the user named, and the suites that were found for it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from cudasan_batch.workers.model.test import Changes, Program, Runner
+from cudasan_batch.workers.model.test import Changes, Program, Runner, Test
+
+
+@dataclass(frozen=True)
+class Collection:
+    """The tests that a running pytest has selected, and the command that it was started with."""
+
+    argv: tuple[str, ...]
+    cwd: str
+    targets: tuple[str, ...]
+    tests: tuple[Test, ...]
+
+
+#: Waits until the tests have been collected. Raises NotFound if they never will be.
+Collect = Callable[[], Collection]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +48,8 @@ class Source:
     tools: tuple[str, ...] | None = None
     #: The settings for running its tests. They serve only to compare it with another source.
     settings: Mapping[str, object] = field(default_factory=dict)
+    #: Gives the tests of all sources together, in place of their listings.
+    collect: Collect | None = None
 
 
 class FoundBy(Enum):

@@ -41,8 +41,8 @@ LIT = Selecting(
     switches=("--filter-failed", "--exclude-xfail", "--no-execute"),
 )
 
-#: One word may hold switches, then -k or -m, and then its value, as `-vkslow` does.
-_JOINED = re.compile(r"-([lqsvx]*)([km])(.*)", re.DOTALL)
+#: One word may hold switches, then -k, -m or -n, and then its value, as `-vkslow` does.
+_JOINED = re.compile(r"-([lqsvx]*)([kmn])(.*)", re.DOTALL)
 
 
 def _separated(word: str) -> list[str]:

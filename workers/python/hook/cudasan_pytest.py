@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         cudasan_options,
         cudasan_pools,
         cudasan_report,
+        cudasan_saved_reports,
     )
     from .cudasan_events import end_of, event_line, start_of
     from .cudasan_selection import Collector, Selection, has_skip_mark
@@ -35,6 +36,7 @@ else:
     import cudasan_options
     import cudasan_pools
     import cudasan_report
+    import cudasan_saved_reports
     from cudasan_events import end_of, event_line, start_of
     from cudasan_selection import Collector, Selection, has_skip_mark
 
@@ -163,6 +165,8 @@ class RunningPlugin:
         self._is_open_ended = options.cudasan_open_ended
         self._driver = cudasan_driver.Driver()
         self._waits_for_gpu = cudasan_driver.NO_WAIT_VARIABLE not in os.environ
+        self._saves_reports_in = os.environ.pop(cudasan_saved_reports.DIRECTORY_VARIABLE, None)
+        self._reports: list[Any] = []
         self._outcome = "passed"
         self._reason = ""
         self._was_rerun = False
@@ -179,13 +183,21 @@ class RunningPlugin:
             _write("##cudasan## wait begins")
             _write(f"##cudasan## wait ends {self._driver.synchronize()}")
 
+    def _save_reports(self, name: str, item: Any) -> None:
+        if self._saves_reports_in:
+            outcome = "passed" if self._outcome == "xfailed" else self._outcome
+            directory = self._saves_reports_in
+            cudasan_saved_reports.save(item.config, directory, name, outcome, self._reports)
+
     def _run_test(self, name: str, item: Any, next_item: Any) -> None:
         self._outcome = "passed"
         self._reason = ""
         self._was_rerun = False
+        self._reports = []
         _announce("started", name)
         with cudasan_report.running_test(name), cudasan_pools.watching_test():
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=next_item)
+        self._save_reports(name, item)
         self._wait_for_gpu()
         if self._outcome == "skipped":
             _announce("marked" if has_skip_mark(item) else "skipped", name, self._reason)
@@ -283,6 +295,7 @@ class RunningPlugin:
         return True
 
     def pytest_runtest_logreport(self, report: Any) -> None:
+        self._reports.append(report)
         if report.failed:
             if self._outcome != "failed":
                 self._reason = _failure_reason(report)
@@ -313,8 +326,17 @@ def pytest_addoption(parser: Any) -> None:
     parser.addoption(_INHERITS_OPTIONS, action="store_true", help="PYTEST_ADDOPTS selects no tests")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(args: list[str]) -> None:
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: Any, args: list[str]) -> Iterator[None]:
+    _drop_inherited_selection(args)
+    options = early_config.known_args_namespace
+    is_shown_elsewhere = cudasan_saved_reports.DIRECTORY_VARIABLE in os.environ
+    if is_shown_elsewhere and getattr(options, "capture", None) == "no":
+        options.capture = "fd"  # Only a report takes the output to `pytest --cudasan -s`.
+    yield
+
+
+def _drop_inherited_selection(args: list[str]) -> None:
     """Take out the options by which an inherited PYTEST_ADDOPTS would leave tests out."""
     if _INHERITS_OPTIONS not in args:
         return

@@ -1,0 +1,1 @@
+"""`pytest --cudasan`: pytest collects and reports the tests, and a sweep runs them."""
