@@ -62,8 +62,7 @@ class Decider:
         for rows in report.findings_by_test.values():
             for row in rows:
                 if defect := defects.get(row.fingerprint):
-                    findings = [whole.get(row.site, row)]
-                    own = replace(defect, findings=findings, invocation=row.invocation)
+                    own = replace(defect, findings=[whole.get(row.site, row)])
                     by_test[row.test].setdefault(row.fingerprint, own)
         return {test: list(each.values()) for test, each in by_test.items()}
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import pytest
 
-OPTION = "--cudasan"
+from . import OPTION
 
 #: A sweep sets the first of these in each of its processes, and the sanitizer sets the second.
 _ALREADY_SANITIZED = ("CUDASAN_OWNER", "NV_SANITIZER_INJECTION_PORT_BASE")

@@ -21,7 +21,7 @@ from cudasan_batch.workers.python.hook.cudasan_saved_reports import DIRECTORY_VA
 from cudasan_batch.workers.python.hook.cudasan_selection import Collector, has_skip_mark
 from cudasan_batch.workers.suites.model import Collection
 
-from .entry import OPTION
+from . import OPTION
 from .messages import Decision, End, Refusal, Remark, Selection, Start
 from .replay import Replay
 
@@ -90,7 +90,8 @@ def _common_path(config: pytest.Config) -> str:
     paths = [path for path in named if os.path.exists(path)]
     if not paths and start == config.rootpath:
         paths = [path for each in config.getini("testpaths") for path in glob.glob(each)]
-    return os.path.commonpath([os.path.abspath(path) for path in paths] or [start])
+    absolute: list[str] = [os.path.abspath(path) for path in paths or [start]]
+    return os.path.commonpath(absolute)
 
 
 def _command(config: pytest.Config, launcher: str) -> tuple[str, ...]:

@@ -133,7 +133,9 @@ def test_ctrl_c_shows_what_was_found_and_leaves_no_process(bench):
     bench.write("test_a.py", CUDA_IN_PYTHON + hangs)
     with start_pytest(bench, "--cudasan") as process:
         try:
-            wait_until(lambda: any(p.stat().st_size for p in bench.store.glob("runs/*/provisional")))
+            wait_until(
+                lambda: any(p.stat().st_size for p in bench.store.glob("runs/*/provisional"))
+            )
         finally:
             process.send_signal(signal.SIGINT)
         output, _ = process.communicate()
