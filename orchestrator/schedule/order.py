@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.workers.model.attempt import Observation
 from cudasan_batch.workers.model.test import Outcome, Test
 from cudasan_batch.workers.process.batch import Ending, ProcessResult
 
@@ -81,11 +82,11 @@ def without_preceding(process: ProcessResult, preceding: frozenset[str]) -> Proc
 
 
 def hindering(process: ProcessResult, preceding: frozenset[str]) -> list[str]:
-    """Return the tests that ran for the sake of others, and cut their process short."""
-    if process.ending not in (Ending.STOPPED, Ending.BROKEN):
-        return []
-    return [
-        test
-        for test, observed in process.tests.items()
-        if test in preceding and (observed.troubled or observed.outcome is Outcome.NOT_RUN)
-    ]
+    """Return the tests that ran for the sake of others, and faulted or cut their process short."""
+    was_cut_short = process.ending in (Ending.STOPPED, Ending.BROKEN)
+
+    def hinders(observed: Observation) -> bool:
+        ended_badly = observed.troubled or observed.outcome is Outcome.NOT_RUN
+        return bool(observed.fault) or (was_cut_short and ended_badly)
+
+    return [test for test, each in process.tests.items() if test in preceding and hinders(each)]

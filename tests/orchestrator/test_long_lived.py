@@ -122,6 +122,13 @@ def test_a_defect_that_first_comes_after_another_tests_fault_is_confirmed_in_a_c
     assert processes(bench) == ["ab", "a", "b"]
 
 
+def test_a_faulting_test_with_other_settings_precedes_a_failed_test_only_once(bench):
+    settings = "[[override]]\ntest = '*b'\ntimeout = 99"
+    swept = sweep(bench, suite(bench, a=OVERRUN, b="pytest.fail()"), settings=settings)
+    assert swept.results["tests/test_a.py::test_b"].outcome == "failed"
+    assert processes(bench).count("ab") == 1
+
+
 def test_without_a_wait_for_the_gpu_the_results_come_at_exit(bench):
     swept = sweep(bench, suite(bench, driver=False, a="pass", b="pass", c="pass"))
     assert (swept.code, set(swept.verdicts.values())) == (3, {("passed", "no-cuda")})
