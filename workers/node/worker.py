@@ -18,7 +18,7 @@ from cudasan_batch.workers.process.batch import Batch, BatchProgress, Ending, Pr
 from cudasan_batch.workers.process.forks import ForkServers
 from cudasan_batch.workers.process.launcher import Processes
 from cudasan_batch.workers.process.monitor import OutputMonitor
-from cudasan_batch.workers.process.runner import Restore, run_batch
+from cudasan_batch.workers.process.runner import Restore, run_batch, start_server_ahead
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.flags import describe, locate
 from cudasan_batch.workers.sanitizer.releases import checks_forks, why_unsupported
@@ -48,6 +48,8 @@ class Setup:
     canaries_passed: frozenset[tuple[str, str]] = frozenset()
     #: Whether canaries start at once. Otherwise each waits for the first batch under its tool.
     early_canaries: bool = True
+    #: What the first batch will probably be like. Its libraries are imported while it is listed.
+    likely_batch: Batch | None = None
 
 
 @dataclass
@@ -104,6 +106,11 @@ class Worker:
         self._outbox: queue.SimpleQueue[ProcessResult | WantsTests | Listing | NotFound | None]
         self._outbox = queue.SimpleQueue()
         self._unfit: str | None = None
+
+        if setup.likely_batch and checks_forks(self._sanitizer.version):
+            start_server_ahead(
+                setup.likely_batch, self._sanitizer, self._gpu.uuid, self._processes, self._forks
+            )
 
         self._early_canaries = setup.early_canaries and not self._gpu.exclusive
         self._canaries = self._canary_checks(setup)

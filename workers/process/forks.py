@@ -9,7 +9,11 @@ from pathlib import Path
 
 from cudasan_batch.workers.frameworks.command import IN_SHELL
 from cudasan_batch.workers.model.test import Program
-from cudasan_batch.workers.python.forking import can_be_forked, packages_to_preload
+from cudasan_batch.workers.python.forking import (
+    can_be_forked,
+    packages_to_preload,
+    with_interpreter,
+)
 from cudasan_batch.workers.python.overheads import Activity, Overhead
 
 from .batch import Batch
@@ -45,6 +49,7 @@ def _request_for(
 ) -> _Request | None:
     in_shell = program.argv[: len(IN_SHELL)] == IN_SHELL
     argv = program.argv[len(IN_SHELL) :] if in_shell else program.argv
+    argv = with_interpreter(argv)
     if not (batch.checks.can_share_a_sanitizer and can_be_forked(argv, program.cwd)):
         return None
     packages = packages_to_preload(batch.files)
@@ -71,6 +76,8 @@ class ForkServers:
         self._lock = threading.Lock()
         #: The servers without a process. The first has been idle for longest.
         self._idle: dict[ForkServer, _Setting] = {}
+        #: A server that was started before any batch, and may still be importing.
+        self._ahead: tuple[ForkServer, _Setting] | None = None
         #: How many servers have been started, and have not ended.
         self._running = 0
         self._losses: list[str] = []
@@ -93,6 +100,16 @@ class ForkServers:
             server = request and self._new_server(request, monitor)
         return self._forked(server, request, monitor) if request and server else None
 
+    def start_ahead(
+        self, likely: Batch, sanitizer: Sequence[str], program: Program, scratch: Path
+    ) -> None:
+        """Start a server for a batch that is yet to come. A wrong guess costs an idle process."""
+        request = _request_for(likely, sanitizer, program, scratch)
+        if request:
+            server = ForkServer(self._processes, request.sanitized_python, request.packages)
+            self._processes.idle_groups.add(server.sanitizer.group)
+            self._ahead = server, request.setting
+
     def news(self) -> tuple[bool, list[str]]:
         """Return whether any server is left, and the losses that ended ones have newly told of."""
         with self._lock:
@@ -113,6 +130,8 @@ class ForkServers:
             while self._idle:
                 server, _ = self._idle.popitem()
                 server.kill()
+            if self._ahead:
+                self._ahead[0].kill()
 
     @contextlib.contextmanager
     def _forked(
@@ -154,11 +173,23 @@ class ForkServers:
         self._end_in_background(server)
         return self._take_idle(request)
 
+    def _take_ahead(self, request: _Request) -> ForkServer | None:
+        with self._lock:
+            if not self._ahead:
+                return None
+            server, setting = self._ahead
+            if setting != request.setting or not server.packages.issuperset(request.packages):
+                return None
+            self._ahead = None
+        self._processes.idle_groups.discard(server.sanitizer.group)
+        return server
+
     def _new_server(self, request: _Request, monitor: OutputMonitor) -> ForkServer | None:
         if (request.setting, request.packages) in self._refused:
             return None
         began = time.monotonic()
-        server = ForkServer(self._processes, request.sanitized_python, request.packages)
+        server = self._take_ahead(request)
+        server = server or ForkServer(self._processes, request.sanitized_python, request.packages)
         monitor.group = server.sanitizer.group
         is_ready = server.becomes_ready(is_cancelled=lambda: monitor.preempted)
         monitor.clock.restart()

@@ -122,6 +122,22 @@ def _with_variables(
     return replace(program, env=env)
 
 
+def start_server_ahead(
+    likely: Batch, sanitizer: Sanitizer, gpu: str, launcher: Launcher, forks: ForkServers
+) -> None:
+    """Start the fork server that `run_batch` would start for a batch like this one."""
+    checks = likely.checks
+    with tempfile.TemporaryDirectory(prefix="cudasan-") as directory:
+        scratch = Path(directory)
+        inherited = launcher.environment
+        libraries = ProcessLibraries(likely.program, checks, sanitizer, inherited, scratch)
+        program = framework(likely.program.kind).select(libraries.program, likely.tests, scratch)
+        program = _with_variables(program, likely, [gpu], DEFAULT_CAP)
+        flags = sanitizer.flags(checks, libraries.kernel_exclusions)
+        sanitized = (*sanitizer.command, *flags, *sanitizer.stream_flags(checks, PREFIX))
+        forks.start_ahead(likely, sanitized, program, scratch)
+
+
 def run_batch(
     batch: Batch,
     monitor: OutputMonitor,

@@ -11,8 +11,20 @@ from .hook.cudasan_libraries import LIBRARIES
 _PACKAGES = [library.package for library in LIBRARIES if library.package and library.preloads]
 _IMPORT = re.compile(rb"^[ \t]*(?:import|from) ([\w., ]+)", re.MULTILINE)
 
+_PYTEST = "pytest"
+
 #: A batch may have hundreds of files, and the first few tell what its suite uses.
 _FILES_READ = 8
+
+
+def with_interpreter(argv: tuple[str, ...]) -> tuple[str, ...]:
+    """Put before the script `pytest` the interpreter that its first line names."""
+    if os.path.basename(argv[0]) != _PYTEST:
+        return argv
+    with contextlib.suppress(OSError), open(argv[0], "rb") as script:
+        if interpreter := re.fullmatch(rb"#!(/\S+)\n", script.readline(256)):
+            return (os.fsdecode(interpreter[1]), *argv)
+    return argv
 
 
 def can_be_forked(argv: Sequence[str], cwd: str) -> bool:
@@ -21,7 +33,8 @@ def can_be_forked(argv: Sequence[str], cwd: str) -> bool:
         return False
     if argv[1] == "-m":
         return len(argv) > 2
-    return argv[1].endswith(".py") and os.path.isfile(os.path.join(cwd, argv[1]))
+    is_script = argv[1].endswith(".py") or os.path.basename(argv[1]) == _PYTEST
+    return is_script and os.path.isfile(os.path.join(cwd, argv[1]))
 
 
 def packages_to_preload(files: Iterable[str]) -> tuple[str, ...]:
