@@ -1,7 +1,7 @@
 """`pytest --cudasan` against `compute-sanitizer pytest`, on one small Triton test with an overrun.
 
-It needs a GPU, PyTorch and Triton. With `--standins` it needs none of them: the test then sleeps
-where it would import PyTorch, which shows what the plugin adds to a process of a known cost.
+It needs a GPU, PyTorch and Triton. With `--standins` it needs none of them: the sanitizer is
+then the tests' stand-in, and importing PyTorch is four seconds of sleep.
 It also measures what the plugin costs a pytest that is not given the flag.
 """
 
@@ -14,16 +14,18 @@ import time
 
 from common import scratch_bench
 
+from standins.bench import compiled
 from standins.plugin import TRITON_OVERRUN, environment_with_plugin
 
 ENTRY = "cudasan_batch.orchestrator.pytest_plugin.entry"
 PYTEST = [sys.executable, "-m", "pytest"]
 IMPORT_SECONDS = 4
-STAND_IN = f"""
-import os, time
-time.sleep({IMPORT_SECONDS})
+SLOW_TORCH = f"import ctypes, time; time.sleep({IMPORT_SECONDS})"
+STAND_IN = """
+import os, torch
 
 def test_fills():
+    torch.ctypes.CDLL(os.environ["STANDIN_DRIVER"])
     os.write(int(os.environ["STANDIN_FD"]), b"@cuda now memcheck.global_write\\n")
 """
 
@@ -51,11 +53,20 @@ def medians(bench, commands, repeats):
     ]
 
 
+def use_stand_in_for_torch(bench):
+    (bench.state / "2026.4").touch()
+    bench.write("site-packages/torch/__init__.py", SLOW_TORCH)
+    bench.env["PYTHONPATH"] += f":{bench.path / 'site-packages'}"
+    driver = compiled("libcuda.cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1")
+    bench.env["STANDIN_DRIVER"] = str(driver)
+
+
 def with_the_flag(standins, repeats):
     with scratch_bench(standins) as bench:
         bench.write("test_fill.py", STAND_IN if standins else TRITON_OVERRUN)
         bare = ["compute-sanitizer", "--tool=memcheck", *PYTEST, "test_fill.py"]
         if standins:
+            use_stand_in_for_torch(bench)
             bare = ["env", "CUDA_VISIBLE_DEVICES=0", *bare]
         commands = [bare, [*PYTEST, "--cudasan", "test_fill.py"]]
         (theirs, their_output), (ours, our_output) = medians(bench, commands, repeats)

@@ -22,6 +22,7 @@ from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.transfer import upload_was_begun
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.errors import NotFound, OptionError
+from cudasan_batch.workers.process.batch import Batch
 
 from .errors import Exit, UsageError
 from .events import Event, Incident, Listener
@@ -115,11 +116,15 @@ def run_sweep(
 
 @_usage_errors()
 def run_resolved(
-    resolved: ResolvedSettings, on_event: Listener, stop: threading.Event | None
+    resolved: ResolvedSettings,
+    on_event: Listener,
+    stop: threading.Event | None,
+    likely_batch: Batch | None = None,
 ) -> RunResult:
     request = resolved.flags
     store = store_directory(request.store, Path(request.cwd))
     placement = _placement(resolved, request)
+    placement = replace(placement, setup=replace(placement.setup, likely_batch=likely_batch))
     storing.prepare(store, upload=request.upload)
     run = new_run(resolved, lambda: _open(store, on_event))
     with closing(begin_run(store, resolved, run)) as writer:

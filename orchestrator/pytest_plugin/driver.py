@@ -1,10 +1,9 @@
 """The process that runs the sweep for `pytest --cudasan`. Its argument is its connection.
 
-It starts its workers and runs their canaries while pytest imports the tests.
+While pytest imports the tests, it starts its workers, their canaries and their fork servers.
 """
 
 import gc
-import glob
 import os
 import sys
 import threading
@@ -12,20 +11,15 @@ from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from cudasan_batch.orchestrator import events
-from cudasan_batch.orchestrator.api import RunResult, SweepRequest, run_resolved
+from cudasan_batch.orchestrator.api import RunResult, run_resolved
 from cudasan_batch.orchestrator.errors import Exit, UsageError
 from cudasan_batch.orchestrator.reports.formatting import printable
 from cudasan_batch.orchestrator.reports.report import Report
-from cudasan_batch.orchestrator.settings.loading import find_settings
-from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.errors import StoreError
-from cudasan_batch.queries.store.location import default_store, holds_store
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import ResultRow, Verdict
-from cudasan_batch.workers.frameworks.pytests import Pytest
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.note import NoteKind
 from cudasan_batch.workers.model.secrets import Secrets
@@ -35,30 +29,7 @@ from cudasan_batch.workers.suites.model import Collection
 
 from .decisions import Decider, as_it_ran
 from .messages import Decision, End, Refusal, Remark, Selection, Start
-
-_KIND = "pytest"
-
-
-def _suites(path: Path, cwd: Path) -> tuple[str, ...]:
-    """Return the tables that have pytest's tests in or around a path, and the path for the rest."""
-    file = find_settings(None, cwd)
-    tables = []
-    is_in_a_table = False
-    for table in file.parse().suite:
-        if not table.path or table.kind not in (None, _KIND):
-            continue
-        for match in glob.glob(table.path, root_dir=file.root, recursive=True):
-            found = Path(os.path.abspath(os.path.join(file.root, match)))
-            holds_path = path.is_relative_to(found)
-            if holds_path or (found.is_relative_to(path) and Pytest().claims(found)):
-                tables.append(os.path.join(file.root, table.path))
-                is_in_a_table = is_in_a_table or holds_path
-    return tuple(dict.fromkeys(tables if is_in_a_table else [*tables, str(path)]))
-
-
-def _projects_store(cwd: Path) -> Path | str | None:
-    usual = default_store(cwd)
-    return os.environ.get("CUDASAN_STORE") or (usual if holds_store(usual) else None)
+from .request import likely_batch, projects_store, settings_for
 
 
 def _is_plain(row: ResultRow) -> bool:
@@ -74,18 +45,9 @@ class _Sweep:
         self._stop = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
 
-        cwd = Path.cwd()
-        self._kept_in = _projects_store(cwd)
-        request = SweepRequest(
-            suites=_suites(Path(start.path), cwd),
-            tools=(start.tool,) if start.tool else (),
-            kind=_KIND,
-            python=sys.executable,
-            store=self._kept_in or Path(start.scratch, "store"),
-            engine="local",
-        )
-        request.check()
-        self._settings = ResolvedSettings(request, find_settings(None, cwd), self._collection)
+        self._start = start
+        self._is_stored = projects_store() is not None
+        self._settings = settings_for(start, self._collection)
         #: The groups that have had a result, by their id().
         self._groups: dict[int, Group] = {}
         #: pytest's name for each test that has another in the store, where secrets are masked.
@@ -165,7 +127,8 @@ class _Sweep:
             self._stop.set()
 
     def run(self) -> End | Refusal:
-        result = run_resolved(self._settings, self._on_event, self._stop)
+        likely = likely_batch(self._start, self._settings)
+        result = run_resolved(self._settings, self._on_event, self._stop, likely)
         store = Store(result.store, self._remark, refresh=False)
         report = Report(store, store.run(result.run_id))
         notes = report.run.remarks or ()
@@ -186,7 +149,7 @@ class _Sweep:
                 rows = self._troubled_before_the_stop(test)
             if rows and test not in self._announced:
                 decisions.append(decider.decide(test, rows))
-        run = f" (run {result.run_id})" if self._kept_in else ""
+        run = f" (run {result.run_id})" if self._is_stored else ""
         lines = [*report.warnings, *report.totals, report.headline + run]
         passed = not result.exit_code
         return End(decisions, passed, decider.trouble(), [printable(line) for line in lines])

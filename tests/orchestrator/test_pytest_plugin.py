@@ -8,7 +8,7 @@ import pytest
 from standins.bench import wait_until
 from standins.commands import rows
 from standins.plugin import run_pytest, start_pytest
-from standins.suites import CUDA_IN_PYTHON
+from standins.suites import CUDA_IN_PYTHON, with_driver
 
 OVERRUNS = 'def test_overruns(): ran("overruns"); cuda("now memcheck.global_write")\n'
 MIXED = f"""{CUDA_IN_PYTHON}
@@ -75,12 +75,29 @@ def test_each_test_is_reported_as_pytest_would_and_a_defect_fails_its_test(bench
     assert " passed" not in output and " error" not in output.splitlines()[-1]
 
 
-def test_one_faulting_test_is_imported_twice_and_runs_once_with_the_flag_in_addopts(bench):
+#: The import in pytest's own process ends only once the sanitized one has begun.
+TORCH = """
+import os, time
+with open("ran", "a") as ran:
+    ran.write(f"{os.getpid()} import\\n")
+deadline = time.monotonic() + 60
+while open("ran").read().count("import") < 2:
+    assert time.monotonic() < deadline
+    time.sleep(0.05)
+"""
+
+
+def test_both_imports_overlap_and_a_faulting_test_runs_once_with_the_flag_in_addopts(bench):
+    (bench.state / "2026.4").touch()
+    bench.write("site-packages/torch/__init__.py", TORCH)
+    bench.env["PYTHONPATH"] += f":{bench.path / 'site-packages'}"
     bench.write("pytest.ini", "[pytest]\naddopts = --cudasan")
     bench.env["PYTEST_ADDOPTS"] += " --cudasan=memcheck"
-    bench.write("test_a.py", f'{CUDA_IN_PYTHON}ran("import")\n{OVERRUNS}')
-    assert "1 failed" in run_pytest(bench, code=1)
+    with_driver(bench, "tests")
+    bench.write("tests/test_a.py", f"{CUDA_IN_PYTHON}import torch\n{OVERRUNS}")
+    assert "1 failed" in run_pytest(bench, code=1, program=["pytest"])
     assert [name for _, name in ran(bench)] == ["import", "import", "overruns"]
+    assert not bench.processes()
 
 
 def test_the_projects_settings_and_store_are_used(bench):

@@ -41,20 +41,19 @@ def environment_with_plugin(bench):
     return bench.env | {"PYTHONPATH": paths}
 
 
-def start_pytest(bench, *arguments, **options):
+def start_pytest(bench, *arguments, program=(sys.executable, "-m", "pytest")):
     return subprocess.Popen(
-        [sys.executable, "-m", "pytest", *arguments],
+        [*program, *arguments],
         cwd=bench.path,
         env=environment_with_plugin(bench),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        **options,
     )
 
 
-def run_pytest(bench, *arguments, code):
-    with start_pytest(bench, *arguments) as process:
+def run_pytest(bench, *arguments, code, **options):
+    with start_pytest(bench, *arguments, **options) as process:
         try:
             output, _ = process.communicate(timeout=480)
         finally:

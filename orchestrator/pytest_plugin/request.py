@@ -1,0 +1,77 @@
+"""What `pytest --cudasan` asks of a sweep, as far as that is known before pytest has collected."""
+
+import glob
+import itertools
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from cudasan_batch.orchestrator.api import SweepRequest
+from cudasan_batch.orchestrator.settings.loading import SettingsFile, find_settings
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
+from cudasan_batch.queries.store.location import default_store, holds_store
+from cudasan_batch.workers.frameworks.pytests import Pytest
+from cudasan_batch.workers.model.test import Group, Test
+from cudasan_batch.workers.process.batch import Batch
+from cudasan_batch.workers.suites.files import FileState
+from cudasan_batch.workers.suites.model import Collect
+from cudasan_batch.workers.suites.search import find
+
+from .messages import Start
+
+_KIND = "pytest"
+#: This many test files tell which libraries a directory of them imports.
+_FILES_SAMPLED = 8
+
+
+def projects_store() -> Path | str | None:
+    usual = default_store(Path.cwd())
+    return os.environ.get("CUDASAN_STORE") or (usual if holds_store(usual) else None)
+
+
+def _suites(path: Path, file: SettingsFile) -> tuple[str, ...]:
+    """Return the tables that have pytest's tests in or around a path, and the path for the rest."""
+    tables = []
+    is_in_a_table = False
+    for table in file.parse().suite:
+        if not table.path or table.kind not in (None, _KIND):
+            continue
+        for match in glob.glob(table.path, root_dir=file.root, recursive=True):
+            found = Path(os.path.abspath(os.path.join(file.root, match)))
+            holds_path = path.is_relative_to(found)
+            if holds_path or (found.is_relative_to(path) and Pytest().claims(found)):
+                tables.append(os.path.join(file.root, table.path))
+                is_in_a_table = is_in_a_table or holds_path
+    return tuple(dict.fromkeys(tables if is_in_a_table else [*tables, str(path)]))
+
+
+def settings_for(start: Start, collect: Collect) -> ResolvedSettings:
+    file = find_settings(None, Path.cwd())
+    request = SweepRequest(
+        suites=_suites(Path(start.path), file),
+        tools=(start.tool,) if start.tool else (),
+        kind=_KIND,
+        python=sys.executable,
+        store=projects_store() or Path(start.scratch, "store"),
+        engine="local",
+    )
+    request.check()
+    return ResolvedSettings(request, file, collect)
+
+
+def likely_batch(start: Start, settings: ResolvedSettings) -> Batch:
+    """Guess the first batch, so that its process imports its libraries while pytest does."""
+    found = find(settings.sources(), os.environ)[0]
+    _, suite = settings.suites[found.source]
+    tool = settings.tools[0]
+    group = Group(found.name, found.program, (Test(""),))
+    treatment = next(settings.treatments(suite, group, tool))
+    checks = replace(settings.checks_of(suite, group, tool), timeout=treatment.timeout)
+    program = found.program.with_variables(settings.env(suite, tool))
+
+    path = Path(start.path)
+    tests = path if path.is_relative_to(found.origin) else Path(found.origin)
+    sample = [tests] if tests.is_file() else tests.rglob("test_*.py")
+    files = {str(file): FileState(None, ()) for file in itertools.islice(sample, _FILES_SAMPLED)}
+    return Batch(0, program, (), checks, files=files)
