@@ -22,7 +22,7 @@ from .imports import import_logs
 from .reports import coverage, diff, report, runs, show, summary
 from .sql import query, sql
 from .store import merge
-from .sweeps import demo, doctor, resume, submit, with_optional_values
+from .sweeps import as_typer_takes_them, demo, doctor, resume, submit
 from .upkeep import prune, upload
 
 
@@ -117,7 +117,7 @@ def run_command(arguments: Sequence[str]) -> int:
     verbose = "--verbose" in arguments or "-v" in arguments
     code: int = Exit.OK
     try:
-        _parser()(with_optional_values(arguments), prog_name="cudasan-batch")
+        _parser()(as_typer_takes_them(arguments), prog_name="cudasan-batch")
     except SystemExit as ending:
         code = ending.code if isinstance(ending.code, int) else Exit.UNCHECKED
     except Exception as error:

@@ -60,7 +60,17 @@ def _procs(text: str) -> str:
     return text
 
 
-def with_optional_values(arguments: Sequence[str]) -> list[str]:
+def as_typer_takes_them(arguments: Sequence[str]) -> list[str]:
+    """Make an `--arg` of each word after `submit ... --`, which Typer would take for a suite."""
+    command = next((word for word in arguments if not word.startswith("-")), None)
+    if command != "submit" or "--" not in arguments:
+        return _with_optional_values(arguments)
+    end = arguments.index("--")
+    passed_on = [f"--arg={word}" for word in arguments[end + 1 :]]
+    return [*_with_optional_values(arguments[:end]), *passed_on]
+
+
+def _with_optional_values(arguments: Sequence[str]) -> list[str]:
     """Give a bare `--changed` an empty value, since Typer lets no option omit its value."""
     following = [*arguments[1:], "-"]
     return [
@@ -116,9 +126,15 @@ def submit(
         list[str] | None,
         typer.Argument(
             metavar="[SUITE...]",
-            help="Test binaries, directories, globs, pytest files or node ids, CTest build"
-            " directories, quoted commands, or names that --dry-run lists. By default, all in"
-            " cudasan.toml.",
+            help="Test binaries, directories, globs, Python scripts, pytest files or node ids,"
+            " CTest build directories, quoted commands, or names that --dry-run lists. By"
+            " default, all in cudasan.toml.",
+        ),
+    ] = None,
+    args: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--arg", metavar="ARG", help="Passed to every suite, as is each word after --."
         ),
     ] = None,
     tools: Annotated[
@@ -150,12 +166,12 @@ def submit(
         typer.Option(
             "--kind",
             metavar="KIND",
-            help="gtest, catch2, pytest, ctest, lit, command, or an installed framework."
+            help="gtest, catch2, pytest, script, ctest, lit, command, or an installed framework."
             " By default, this is detected.",
         ),
     ] = None,
     python: Annotated[
-        str | None, typer.Option(metavar="PATH", help="The interpreter of pytest suites.")
+        str | None, typer.Option(metavar="PATH", help="The interpreter of pytest and of scripts.")
     ] = None,
     sanitizer: SanitizerPath = None,
     sanitizer_args: Annotated[

@@ -87,6 +87,7 @@ def _flags(
     flags = SweepRequest(
         cwd=checkout.moved(submitted.cwd),
         suites=tuple(map(checkout.moved, submitted.suites)),
+        args=tuple(map(checkout.moved, submitted.args or ())),
         tools=(defect.first.tool,),
         kind=submitted.kind,
         python=program_from(stated.cwd, stated.python) or python,
@@ -163,6 +164,7 @@ def _narrowed_to_files(request: DefectSettings, found: Candidate) -> DefectSetti
     root, table = request.suites[found.source]
     table = replace(table, path=None, command=command, args=(), name=found.name, kind=program.kind)
     narrowed = request.with_tables([(root, table)], only=found.name)
+    narrowed.flags = replace(request.flags, args=())  # The command has them already.
     narrowed.fallback = request
     return narrowed
 

@@ -18,6 +18,8 @@ class Start:
     tool: str
     #: The deepest file or directory that holds all that pytest was asked to collect.
     path: str
+    #: pytest's other arguments. They are stored, so that `verify` runs a test in the same way.
+    args: tuple[str, ...]
     #: A directory that lasts as long as pytest does.
     scratch: str
 

@@ -50,6 +50,7 @@ def settings_for(start: Start, collect: Collect) -> ResolvedSettings:
     file = find_settings(None, Path.cwd())
     request = SweepRequest(
         suites=_suites(Path(start.path), file),
+        args=start.args,
         tools=(start.tool,) if start.tool else (),
         kind=_KIND,
         python=sys.executable,

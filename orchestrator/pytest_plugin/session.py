@@ -82,25 +82,28 @@ class _Driver:
         self._process.wait()
 
 
+def _named_paths(config: pytest.Config) -> dict[str, str]:
+    """Return the path in each argument that names tests, before pytest knows all its options."""
+    words = config.known_args_namespace.file_or_dir
+    paths = {word: word.partition("::")[0] for word in words}
+    # The value of an option that a conftest.py has yet to add is among those words too.
+    return {word: path for word, path in paths.items() if os.path.exists(path)}
+
+
 def _common_path(config: pytest.Config) -> str:
     """Return the deepest path that holds all that pytest is about to collect."""
     start = config.invocation_params.dir
-    named = [word.partition("::")[0] for word in config.known_args_namespace.file_or_dir]
-    # The value of an option that a conftest.py has yet to add looks like a path too.
-    paths = [path for path in named if os.path.exists(path)]
+    paths = list(_named_paths(config).values())
     if not paths and start == config.rootpath:
         paths = [path for each in config.getini("testpaths") for path in glob.glob(each)]
-    absolute: list[str] = [os.path.abspath(path) for path in paths or [start]]
-    return os.path.commonpath(absolute)
+    return os.path.commonpath([os.path.abspath(path) for path in paths or [str(start)]])
 
 
-def _command(config: pytest.Config, launcher: str) -> tuple[str, ...]:
-    """Return the command that runs the tests. `launcher` is the script that Python ran."""
-    # `python -m pytest` would make the working directory importable, which `pytest` does not.
-    is_script = Path(launcher).name in ("pytest", "py.test") and os.access(launcher, os.X_OK)
-    program = [launcher] if is_script else [sys.executable, "-m", "pytest"]
-    words = [str(word) for word in config.invocation_params.args]
-    return (*program, *without_selection(words, _ONLY_FOR_THIS_PROCESS))
+def _program() -> tuple[str, ...]:
+    """`python -m pytest` would make the working directory importable, which `pytest` does not."""
+    script = os.path.abspath(sys.argv[0])
+    is_script = Path(script).name in ("pytest", "py.test") and os.access(script, os.X_OK)
+    return (script,) if is_script else (sys.executable, "-m", "pytest")
 
 
 def _refuse_debuggers(options: argparse.Namespace) -> None:
@@ -111,7 +114,9 @@ def _refuse_debuggers(options: argparse.Namespace) -> None:
 class SanitizedSession(Collector):
     def __init__(self, config: pytest.Config) -> None:
         super().__init__()
-        self._launcher = os.path.abspath(sys.argv[0])
+        words = [str(word) for word in config.invocation_params.args]
+        arguments = without_selection(words, _ONLY_FOR_THIS_PROCESS)
+        self._command = (*_program(), *arguments)
         self._last_lines: list[str] = []
         self._driver: _Driver | None = None
         options = config.known_args_namespace
@@ -123,7 +128,9 @@ class SanitizedSession(Collector):
         self._scratch = Path(scratch.name)
         self._driver = _Driver(self._scratch)
         config.add_cleanup(self._driver.close)
-        self._driver.send(Start(options.cudasan, _common_path(config), scratch.name))
+        paths = _named_paths(config)
+        others = tuple(word for word in arguments if word not in paths)
+        self._driver.send(Start(options.cudasan, _common_path(config), others, scratch.name))
         # A library that is imported while tests are collected must not take most of a GPU.
         for library in LIBRARIES:
             os.environ.update(library.always)
@@ -143,7 +150,7 @@ class SanitizedSession(Collector):
             return None  # pytest's own loop runs no test either, and says why.
         tests, items = self._tests(session)
         config = session.config
-        command = _command(config, self._launcher)
+        command = self._command
         targets = tuple(word for word in config.args if word in command)
         collection = Collection(command, str(config.invocation_params.dir), targets, tests)
         max_failures = max(1, options.maxfail - session.testsfailed) if options.maxfail else 0

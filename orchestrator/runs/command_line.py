@@ -217,5 +217,7 @@ def submit_command(run: RunRow) -> str | None:
     if not (is_above and config.name in _SETTINGS_FILES):
         arguments += ["--config", submitted.config]
     arguments += submitted.options
+    if submitted.args:
+        arguments += ["--", *submitted.args]
     shell = _Shell(run.root, submitted.cwd)
     return shell.line(["cudasan-batch submit", *map(shell.argument, arguments)])

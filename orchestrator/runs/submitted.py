@@ -17,6 +17,7 @@ def submitted(request: ResolvedSettings) -> Submitted:
         python=flags.python,
         timeout=flags.timeout,
         options=flags.options_to_repeat(),
+        args=list(flags.args) or None,
     )
 
 

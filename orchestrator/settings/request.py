@@ -87,6 +87,8 @@ class SweepRequest(Resources):
     budget: float | None = _repeated_as("--budget", default=None)
     #: A branch or a commit, or True for the run's base.
     changed: str | bool = _repeated_as("--changed", default=False)
+    #: Further arguments for every suite.
+    args: tuple[str, ...] = ()
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import date
@@ -9,7 +10,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.workers.frameworks.registry import runs_python, selects_some_tests
+from cudasan_batch.workers.frameworks.registry import (
+    may_select_some_tests,
+    runs_python,
+    selects_some_tests,
+)
 from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.secrets import Secrets, is_secret
 from cudasan_batch.workers.model.test import Group
@@ -92,7 +97,7 @@ class ResolvedSettings:
         self.flags = flags
         self.file = file
         settings = file.parse()
-        stated = [file.text, *flags.suites, *flags.sanitizer_args]
+        stated = [file.text, *flags.suites, *flags.args, *flags.sanitizer_args]
         self.secrets = Secrets(os.environ, *settings.environments, texts=stated)
         self.settings = _with_masked_globs(settings, self.secrets)
         self.tools = self._tools()
@@ -195,7 +200,10 @@ class ResolvedSettings:
     def _partial_suites(self) -> list[str]:
         if self._collect:
             return ["those that pytest selected"]
-        return [each for each in self.flags.suites if selects_some_tests(each)]
+        partial = [each for each in self.flags.suites if selects_some_tests(each)]
+        if may_select_some_tests(self.flags.args):
+            partial.append(shlex.join(["--", *self.flags.args]))
+        return partial
 
     @property
     def lists_everything(self) -> bool:
@@ -244,7 +252,7 @@ class ResolvedSettings:
             command=suite.command,
             name=suite.name,
             kind=self.flags.kind or suite.kind,
-            args=suite.args,
+            args=(*suite.args, *self.flags.args),
             cwd=suite.cwd,
             env={**self.settings.env, **suite.env},
             python=self._python(suite),

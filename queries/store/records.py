@@ -115,6 +115,8 @@ class Submitted:
     timeout: float | None = None
     #: The flags that chose its tests and checks, as `submit` takes them.
     options: Sequence[str] = ()
+    #: The arguments that it passed on to every suite.
+    args: Sequence[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

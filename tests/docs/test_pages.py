@@ -59,7 +59,7 @@ def test_its_commands_and_their_flags_exist(name):
     text = "\n".join([*page(name).code, *page(name).blocks("sh"), *page(name).blocks("console")])
     start = r"(?:^|\$ |/|=\S+ )cudasan-batch ([a-z]+)(.*)"
     for command, rest in re.findall(start, text, re.MULTILINE):
-        own = re.split(r" [|#&] ", re.sub(r"\"[^\"]*\"|'[^']*'", "", rest))[0]
+        own = re.split(r" (?:[|#&]|--) ", re.sub(r"\"[^\"]*\"|'[^']*'", "", rest))[0]
         assert set(re.findall(r" (--?[a-z][\w-]*)", own)) <= flags_of(COMMANDS[command]), rest
 
 

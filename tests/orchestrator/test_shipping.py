@@ -96,12 +96,18 @@ def script(project):
     return "[[suite]]\ncommand = ['sh', 'tools/outer']\ncwd = '.'"
 
 
+def python_scripts(project):
+    project.write("kernels/helper.py", f"CUE = {CLEAN!r}")
+    project.write("kernels/check.py", "import helper; print(helper.CUE)")
+    return "[[suite]]\npath = 'kernels'"
+
+
 def rows(swept):
     results = {(r.suite, r.test, r.outcome, r.verdict, r.reason, r.command) for r in swept.rows}
     return swept.code, results, {(row.test, row.fingerprint) for row in swept.findings}
 
 
-@pytest.mark.parametrize("kind", [gtest, python, ctest, cudf, lit, cases, script])
+@pytest.mark.parametrize("kind", [gtest, python, ctest, cudf, lit, cases, script, python_scripts])
 def test_copies_give_the_same_rows_and_logs_name_the_submitters_files(node, kind):
     settings = kind(node.project)
     there = node.sweep(settings)

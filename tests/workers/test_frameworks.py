@@ -162,7 +162,8 @@ def test_a_framework_that_cannot_be_loaded_is_named(bench, module, entry, cause)
 def test_an_unknown_kind_is_refused_with_the_known_ones(bench):
     bench.script("check", "true")
     with pytest.raises(
-        NotFound, match=r"gtset: no such kind .* gtest, catch2, pytest, ctest, lit, cases, command"
+        NotFound,
+        match=r"gtset: no such kind .* gtest, catch2, script, pytest, ctest, lit, cases, command",
     ):
         suites.listings(bench, Source(root=str(bench.path), path="check", kind="gtset"))
 

@@ -50,6 +50,8 @@ _ENDINGS = {
     "marked": Ended(None, Outcome.SKIPPED, skipped_by_mark=True),
 }
 
+_SCRIPTS = ("pytest", "py.test")
+
 #: A path after one of these is the option's value, and not a target.
 _OPTIONS_WITH_PATHS = ("-c", "-m", "--rootdir", "--ignore", "--deselect")
 
@@ -116,12 +118,12 @@ class Pytest(Framework):
 
     def detects(self, argv: Sequence[str]) -> bool:
         as_module = is_python(argv) and tuple(argv[1:3]) == ("-m", "pytest")
-        return as_module or Path(argv[0]).name in ("pytest", "py.test")
+        return as_module or Path(argv[0]).name in _SCRIPTS
 
     def has_filter(self, argv: Sequence[str]) -> bool:
         if not self.detects(argv):
             return False
-        arguments = argv[3:] if is_python(argv) else argv[1:]
+        arguments = argv[1:] if Path(argv[0]).name in _SCRIPTS else argv[3:]
         return cudasan_options.has_selection(arguments, cudasan_options.PYTEST)
 
     def claims(self, path: Path) -> bool:

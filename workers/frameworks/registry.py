@@ -28,6 +28,7 @@ from .ctest import CTest, is_ctest_repeat
 from .gtest import GoogleTest
 from .lit import Lit
 from .pytests import Pytest
+from .scripts import SCRIPT, Scripts
 
 ENTRY_POINTS = "cudasan_batch.frameworks"
 
@@ -44,6 +45,7 @@ def _built_in() -> dict[str, Framework]:
         "gtest": GoogleTest(),
         "catch2-v2": Catch2(2),
         "catch2-v3": Catch2(3),
+        SCRIPT: Scripts(),  # It comes before pytest, which claims any Python file.
         "pytest": Pytest(),
         "ctest": CTest(detect, framework),
         "lit": Lit(),
@@ -155,6 +157,11 @@ def selects_some_tests(suite: str) -> bool:
         return False
     knowing = (each for each in frameworks().values() if isinstance(each, KnowsFilters))
     return len(argv) > 1 and any(each.has_filter(argv) for each in knowing)
+
+
+def may_select_some_tests(arguments: Sequence[str]) -> bool:
+    """Tell whether these arguments would be a filter, if the right framework got them."""
+    return any(selects_some_tests(shlex.join([name, *arguments])) for name in ("pytest", "lit"))
 
 
 def _shebang(path: str) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cudasan_batch.workers import cgroups
 from cudasan_batch.workers.frameworks.command import COMMAND
+from cudasan_batch.workers.frameworks.scripts import SCRIPT
 from cudasan_batch.workers.model.attempt import Condition, Doubt, LibraryUse, Pools
 from cudasan_batch.workers.model.finding import Finding
 from cudasan_batch.workers.model.library_filters import EXCLUSIONS
@@ -113,7 +114,7 @@ class ProcessLibraries:
 
     def _overheads(self, result: ProcessResult) -> list[Overhead]:
         spans = self._reader.take_spans()
-        if self._program.kind != COMMAND:
+        if self._program.kind not in (COMMAND, SCRIPT):
             return self._overhead_counter.count(spans)
         # The whole command is one test, whose name the start-up hook is not told.
         spans = [replace(span, in_test=True) for span in spans]

@@ -26,6 +26,8 @@ from cudasan_batch.workers.frameworks.registry import (
     is_recognised,
     traits,
 )
+from cudasan_batch.workers.frameworks.script_files import may_be_a_suite, scripts_in
+from cudasan_batch.workers.frameworks.scripts import SCRIPT
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.test import Program
 
@@ -77,6 +79,16 @@ def _distinct_names(suites: Sequence[Candidate]) -> list[str]:
 
 def _is_program(path: Path) -> bool:
     return path.is_file() and os.access(path, os.X_OK) and ".so" not in path.suffixes
+
+
+def _is_suite_of_scripts(directory: Path, programs: Sequence[Path]) -> bool:
+    """Beside other programs, a Python script is more likely their helper than a test."""
+    if not may_be_a_suite(directory) or any(program.suffix != ".py" for program in programs):
+        return False
+    return any(
+        script not in programs or not script.read_bytes().startswith(b"#!")
+        for script in scripts_in(directory)
+    )
 
 
 def _claiming(path: Path, kinds: Iterable[str]) -> Iterator[str]:
@@ -176,6 +188,8 @@ class _Finder:
         ]
         if not stated:
             found += self._opened(directory, _claiming(directory, sharing))
+        if not (found or stated) and _is_suite_of_scripts(directory, at_top):
+            return self._opened(directory, [SCRIPT])
         return found or [self._from_program(str(file)) for file in at_top]
 
     def _from_node_id(self, file: Path, node: str) -> list[Candidate]:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from cudasan_batch.workers.frameworks.script_files import scripts_in
+from cudasan_batch.workers.frameworks.scripts import SCRIPT
 from cudasan_batch.workers.python.programs import files_run_by, is_python
 from cudasan_batch.workers.suites.files import (
     LIBRARY_PATH,
@@ -195,6 +197,8 @@ class Dependencies:
         files_run = files_run_by(program.argv, program.cwd) | files_run_by(
             list_command, program.cwd
         )
+        if program.kind == SCRIPT:
+            files_run.update(map(str, scripts_in(Path(suite.origin))))
         for file in sorted(files_run):
             path = os.path.normpath(file)
             if not is_installed(path):
