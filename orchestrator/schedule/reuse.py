@@ -47,11 +47,21 @@ def could_share_with(waiting: RunningBatch, other: RunningBatch) -> bool:
     return is_alike and other.has_first_tries and other.unfinished > 1
 
 
-def is_worth_a_start(queue: SuiteQueue, tuner: Tuner, of_queue: Sequence[RunningBatch]) -> bool:
+def _is_in_a_long_test(batch: RunningBatch, now: float) -> bool:
+    """A test that has run for longer than a start takes is likely to run that long again."""
+    since = batch.last_ends[-1] if batch.last_ends else batch.began
+    return since is not None and now - since > batch.tuner.costs.startup
+
+
+def is_worth_a_start(
+    queue: SuiteQueue, tuner: Tuner, of_queue: Sequence[RunningBatch], now: float
+) -> bool:
     """Tell whether a new process would be ready before the running ones have taken every test."""
     conditions = queue.conditions_to_share
     takers = sum(
-        each.takes_more_tests and each.request.conditions == conditions for each in of_queue
+        each.takes_more_tests and each.request.conditions == conditions
+        for each in of_queue
+        if not _is_in_a_long_test(each, now)
     )
     seconds_per_weight = tuner.costs.seconds_per_weight
     if queue.requests or not (takers and seconds_per_weight):

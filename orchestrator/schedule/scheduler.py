@@ -209,6 +209,7 @@ class Scheduler:
             worker=batch.gpus[0].worker,
             log=log,
             slowdown=batch.tuner.slowdown(result.crowded),
+            earlier_tests=batch.earlier_tests,
             split_into=0 if result.continues else batch.split_into or 0,
         )
 
@@ -271,11 +272,15 @@ class Scheduler:
                 processes = batch.tuner.concurrency * len(self._gpus)
                 usual_seconds = self.estimate().usual_test_seconds
                 tests = more_tests(queue, batch.tuner, usual_seconds, processes).tests
-            elif lenders and next(self._ready_queues(), None) is None:
+            elif lenders and not self._has_work_for_a_place():
                 yield from self._take_half_from(lenders)
                 return
         batch.extend(tests)
         yield Extend(batch.gpus[0].id, batch_of(batch, tests))
+
+    def _has_work_for_a_place(self) -> bool:
+        """Tell whether a test waits that could start beside the running processes."""
+        return any(queue.next_need is not Need.EXCLUSIVE for queue in self._ready_queues())
 
     def _take_half_from(self, lenders: Sequence[RunningBatch]) -> Iterator[Order]:
         begun = [each for each in lenders if each.began is not None]
@@ -294,17 +299,17 @@ class Scheduler:
         ready.sort(key=lambda queue: not self._wants_empty_gpu(queue, any_gpu))
         for queue in ready:
             while open_gpus and queue.next_need:
-                gpus = self._gpus_for(queue, open_gpus)
-                if not (gpus and self._is_worth_a_start(queue, gpus[0])):
+                gpus = self._gpus_for(queue, queue.next_need, open_gpus)
+                if not (gpus and self._is_worth_a_start(queue, gpus[0], now)):
                     break
                 batch = self._add_batch(queue, gpus, work_left, now)
                 yield Start(gpus[0].id, batch_of(batch, batch.request.tests))
                 open_gpus = self._open_gpus(now)
 
-    def _is_worth_a_start(self, queue: SuiteQueue, gpu: GpuState) -> bool:
+    def _is_worth_a_start(self, queue: SuiteQueue, gpu: GpuState, now: float) -> bool:
         if not queue.reuses_processes:
             return True
-        return is_worth_a_start(queue, self._tuner(queue, gpu), self._batches_of(queue))
+        return is_worth_a_start(queue, self._tuner(queue, gpu), self._batches_of(queue), now)
 
     def _probe_seconds(self, queue: SuiteQueue, gpu: GpuState) -> float:
         """Return for how long to time one process alone on this GPU, or 0 not to."""
@@ -318,8 +323,8 @@ class Scheduler:
             return True
         return self._tuner(queue, gpu).concurrency == 1 or self._probe_seconds(queue, gpu) > 0
 
-    def _gpus_for(self, queue: SuiteQueue, open_gpus: list[GpuState]) -> list[GpuState]:
-        """Return the GPUs for the queue's next batch, or none if it has to wait."""
+    def _gpus_for(self, queue: SuiteQueue, need: Need, open_gpus: list[GpuState]) -> list[GpuState]:
+        """Return the GPUs for a batch of the queue, or none if it has to wait."""
         work = queue.work
         if is_locked_out(work, self._running.values()):
             return []
@@ -329,7 +334,7 @@ class Scheduler:
         for gpu in sorted(open_gpus, key=lambda gpu: len(gpu.batches)):
             tuner = self._tuner(queue, gpu)
             on_node = self._gpus_by_node[gpu.node]
-            if needs_whole_gpus(work) or queue.next_need is Need.EXCLUSIVE:
+            if needs_whole_gpus(work) or need is Need.EXCLUSIVE:
                 empty = empty_gpus_for(work, on_node)
                 if empty:
                     return empty
@@ -404,7 +409,7 @@ class Scheduler:
         }
         for batch in sorted(useful_parts, key=lambda batch: -useful_parts[batch]):
             is_worth_splitting = useful_parts[batch] > 1 and not batch.queue.requests
-            if is_worth_splitting and self._gpus_for(batch.queue, open_gpus):
+            if is_worth_splitting and self._gpus_for(batch.queue, Need.BATCH, open_gpus):
                 room = sum(max(0, gpu.room(batch.tuner.concurrency)) for gpu in open_gpus)
                 parts = min(useful_parts[batch], room + 1)
                 yield self._take_back(batch, "to fill a GPU", parts=parts)
