@@ -172,8 +172,10 @@ class Tracker:
                 continue
             if add_try(facts, attempt):
                 self._rounds.on_changed_outcome()
-            if may_be_unprepared(attempt) and self._ran_in_order(test, result):
-                facts.order_is_ruled_out = True
+            if may_be_unprepared(attempt):
+                skipped = attempt.observed.outcome is Outcome.SKIPPED
+                self.queue.order.note_ending(test, skipped=skipped)
+                facts.order_is_ruled_out |= self._ran_in_order(test, result)
             if result.request.is_control:
                 facts.awaits_control = False
                 self._controls.append(bool(attempt.observed.fault))
@@ -185,7 +187,8 @@ class Tracker:
         """Tell whether the tests before this one ran in its process, or are not meant to."""
         if self._work.isolate or Condition.IN_ORDER in result.request.conditions:
             return True
-        return all(earlier in result.process.tests for earlier in self.queue.order.before(test))
+        needed = self.queue.order.before(test)
+        return all(each in result.process.tests or each in result.earlier_tests for each in needed)
 
     def _adjust_conditions(self, result: BatchResult) -> None:
         """Have later tries run under the conditions that this process has shown them to need."""

@@ -45,6 +45,8 @@ class RunningBatch:
     is_ending: bool = False
     #: How many tests have finished, with those that earlier parts of its result have taken away.
     tests_run: int = 0
+    #: The tests of the parts of its result that have come.
+    earlier_tests: set[str] = field(default_factory=set)
     #: The memory that its process held when it first asked for more tests.
     first_held: Memory | None = None
     #: A file that has changed while its process ran, which spoils all of its later results too.
@@ -81,6 +83,7 @@ class RunningBatch:
     def remove_part(self, tests: Collection[str]) -> None:
         """Forget the tests whose results have come while its process goes on."""
         self.tests = [test for test in self.tests if test not in tests]
+        self.earlier_tests.update(tests)
         for test in tests:
             self.finished.pop(test, None)
 

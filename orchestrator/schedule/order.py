@@ -23,6 +23,8 @@ class SuiteOrder:
         self._listed = work.runnable or list(work.tests.values())
         #: The tests that would end a process before it got to the tests after them.
         self._unfit: set[str] = set()
+        #: For each test that has skipped, failed or crashed: whether it has only ever skipped.
+        self._only_skipped: dict[str, bool] = {}
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -34,6 +36,10 @@ class SuiteOrder:
         for test in self._listed:
             names[test.file].append(test.name)
         return names
+
+    @cached_property
+    def _with_dependency_marks(self) -> list[str]:
+        return [test.name for test in self._listed if test.has_dependency_mark]
 
     def test(self, name: str) -> Test:
         return self._listed[self._positions[name]]
@@ -54,16 +60,26 @@ class SuiteOrder:
         """Never again run this test for the sake of later ones."""
         self._unfit.add(test)
 
+    def note_ending(self, test: str, *, skipped: bool) -> None:
+        self._only_skipped[test] = skipped and self._only_skipped.get(test, True)
+
     def before(self, test: str) -> list[str]:
         position = self._positions[test]
-        if position <= MAX_PRECEDING:
+        # A large suite has many honest skips, and each would run all of its first files again.
+        is_ordinary_skip = self._only_skipped.get(test) and len(self._listed) > MAX_PRECEDING
+        if position <= MAX_PRECEDING and not is_ordinary_skip:
             names = [each.name for each in self._listed[:position]]
         else:
-            in_file = self._names_by_file[self.test(test).file]
-            count = bisect_left(in_file, position, key=self._positions.__getitem__)
-            half = MAX_PRECEDING // 2
-            names = in_file[: min(half, count)] + in_file[max(half, count - half) : count]
+            names = self._first_and_nearest(self._names_by_file[self.test(test).file], position)
+            if self.test(test).has_dependency_mark:
+                marked = self._first_and_nearest(self._with_dependency_marks, position)
+                names = self.sorted({*names, *marked})
         return [name for name in names if name not in self._unfit]
+
+    def _first_and_nearest(self, names: list[str], position: int) -> list[str]:
+        count = bisect_left(names, position, key=self._positions.__getitem__)
+        half = MAX_PRECEDING // 2
+        return names[: min(half, count)] + names[max(half, count - half) : count]
 
     def before_any(self, tests: Sequence[str]) -> frozenset[str]:
         """Return the other tests that have to run with these."""

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -77,6 +77,8 @@ class BatchResult:
     log: str | None = None
     #: How many times as long its tests took for being beside others.
     slowdown: float = 1
+    #: The tests of its process's earlier parts.
+    earlier_tests: Container[str] = ()
     #: If it was preempted to share out its tests, into how many batches.
     split_into: int = 0
 

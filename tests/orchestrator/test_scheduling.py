@@ -256,3 +256,34 @@ def test_no_process_is_started_that_would_be_ready_only_after_the_last_test():
 )
 def test_a_process_is_replaced_if_it_has_grown_to_more_memory_than_is_left(memory, processes):
     assert len(Night(Suite([1] * 300, kind="pytest", **memory), fixed=1).batches) == processes
+
+
+@pytest.mark.parametrize(
+    ("test", "skipped", "earlier"),
+    [
+        ("b1", False, ["a0", "a1", "b0"]),
+        ("b1", True, ["b0"]),
+        ("c0", True, ["a1"]),
+        ("d1", False, ["a1", "c0", "d0"]),
+    ],
+    ids=["an early failure", "a skip", "a skip with a mark", "a late test with a mark"],
+)
+def test_the_earlier_tests_of_a_large_suite(test, skipped, earlier):
+    names = ["a0", "a1", "b0", "b1", "c0", *(f"x{n}" for n in range(300)), "d0", "d1"]
+    work = Suite([]).work()
+    work.tests = {
+        name: model.Test(name, file=name[0], has_dependency_mark=name in ("a1", "c0", "d1"))
+        for name in names
+    }
+    order = SuiteQueue(work, SuiteHistory()).order
+    order.note_ending(test, skipped=skipped)
+    assert order.before(test) == earlier
+
+
+def test_a_test_that_waits_for_an_empty_gpu_keeps_no_long_batch_from_being_split():
+    def seconds(stands):
+        times = [0.1] * 300 + [20] * 12
+        suite = Suite(times, kind="pytest", stands=stands, cases=12, startup=2)
+        return Night(suite, fixed=8).seconds
+
+    assert seconds({290: 1}) < seconds({}) + 20

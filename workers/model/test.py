@@ -42,6 +42,8 @@ class Test:
     has_skip_mark: bool = False
     #: Whether it is skipped because its project has disabled it.
     is_disabled: bool = False
+    #: Whether it is marked as depending on other tests, or as one that others may depend on.
+    has_dependency_mark: bool = False
 
     @property
     def own_name(self) -> str:
@@ -59,6 +61,7 @@ class Test:
             self.among,
             self.has_skip_mark,
             self.is_disabled,
+            self.has_dependency_mark,
         )
         return Test, fields
 

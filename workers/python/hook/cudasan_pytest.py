@@ -151,7 +151,9 @@ class ListingPlugin(Collector):
         for item in sorted(items.values(), key=lambda item: identities[id(item)].occurrence):
             identity = identities[id(item)]
             test = {"name": item.nodeid, "file": identity.file, "occurrence": identity.occurrence}
-            tests.append((identity.file, {**test, "has_skip_mark": has_skip_mark(item)}))
+            test["has_skip_mark"] = has_skip_mark(item)
+            test["has_dependency_mark"] = item.get_closest_marker("dependency") is not None
+            tests.append((identity.file, test))
         config = session.config
         listing = {"tests": tests, "root": str(config.rootpath), "targets": config.args}
         self._save("tests.json", json.dumps(listing).encode())
