@@ -6,7 +6,7 @@ import pytest
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.schedule import batching
-from cudasan_batch.workers.process import parts
+from cudasan_batch.workers.process import parts, stalls
 from standins.bench import DATA
 from standins.in_process import resume, sweep
 from standins.launches import covered, launch
@@ -316,3 +316,41 @@ def test_a_test_with_a_secret_in_its_name_can_be_a_later_one(bench):
     swept = sweep(bench, "tests")
     assert short(swept.not_clean) == {"b[%secret_HF_TOKEN%]": ("passed", "findings")}
     assert secret not in repr([swept.rows, swept.findings, *map(swept.log, swept.results)])
+
+
+#: With host stacks, one thread keeps Python's lock for ever, and another waits for that lock.
+DEADLOCKS = """
+import ctypes, psutil, threading
+
+def deadlock_under_the_sanitizer():
+    if not any("--show-backtrace=device" in each.cmdline() for each in psutil.Process().parents()):
+        threading.Timer(0.05, print).start()
+        ctypes.PyDLL(None).pause()
+"""
+
+
+def test_threads_that_the_sanitizers_host_stacks_deadlock_run_again_without_those(
+    bench, monkeypatch
+):
+    monkeypatch.setattr(stalls, "_INTERVAL_SECONDS", 0.2)
+    bench.write("tests/threads.py", DEADLOCKS)
+    deadlocks = "import threads; threads.deadlock_under_the_sanitizer()"
+    swept = sweep(bench, suite(bench, a="time.sleep(1.2)", b=f"{deadlocks}; {OVERRUN}", c="pass"))
+    assert short(swept.not_clean) == {"b": ("passed", "findings")}
+    assert "--show-backtrace=device" in swept.findings[0].command
+    assert "".join(processes(bench)).count("a") == 1
+
+
+@pytest.mark.parametrize(("compilations", "outcome"), [(6, "passed"), (600, "timeout")])
+def test_compiling_may_take_as_long_again_as_the_time_out(bench, compilations, outcome):
+    bench.write("tests/triton/__init__.py", "")
+    bench.write("tests/triton/runtime/__init__.py", "")
+    bench.write("tests/triton/runtime/build.py", "import time\ndef _build(): time.sleep(0.2)")
+    body = f"from triton.runtime import build; [build._build() for _ in range({compilations})]"
+    swept = sweep(bench, suite(bench, a=body), timeout=1)
+    assert [row.outcome for row in swept.rows] == [outcome]
+
+
+def test_a_skip_after_all_earlier_tests_of_its_process_needs_no_other_try(bench):
+    sweep(bench, suite(bench, a="pass", b="pass", c="pytest.skip()"))
+    assert processes(bench) == ["abc"]

@@ -51,6 +51,8 @@ class Condition(StrEnum):
     NO_GPU_WAIT = "no-gpu-wait"
     #: Its Python process is not forked from one that has already imported the GPU libraries.
     NO_FORK = "no-fork"
+    #: The sanitizer saves no host stacks, since taking Python's has deadlocked the test's threads.
+    NO_HOST_STACKS = "no-host-stacks"
 
 
 Conditions = frozenset[Condition]

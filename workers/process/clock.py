@@ -1,6 +1,7 @@
 """The time limits of one process."""
 
 import time
+from collections.abc import Callable
 from enum import Enum, auto
 
 from cudasan_batch.workers.sanitizer.checks import NATIVE_LIMIT_FACTOR, Checks
@@ -28,6 +29,8 @@ class Clock:
     def __init__(self, checks: Checks) -> None:
         self._checks = checks
         self._last_new_record = 0.0
+        #: The runner sets this. It returns the seconds that were spent compiling since a moment.
+        self.compiling_since: Callable[[float], float] = lambda moment: 0
         self.begin_stretch(is_test=False)
 
     def begin_stretch(self, *, is_test: bool) -> None:
@@ -63,6 +66,11 @@ class Clock:
     def on_new_record(self) -> None:
         self._last_new_record = time.monotonic()
 
+    def _has_used_up_its_limit(self, now: float) -> bool:
+        """Compiling kernels does not count, up to the limit again. Only a cold cache needs it."""
+        excused = min(self.compiling_since(self._began), self.limit)
+        return now - self._began - excused > self.limit
+
     def overdue(self, *, is_past_fault: bool) -> Overdue | None:
         now = time.monotonic()
         if self._is_paused:
@@ -70,7 +78,7 @@ class Clock:
         if self._gpu_wait_began is not None:
             longest = min(self.limit, _LONGEST_GPU_WAIT_SECONDS)
             return Overdue.GPU_WAIT if now - self._gpu_wait_began > longest else None
-        if now - self._began > self.limit:
+        if now - self._began > self.limit and self._has_used_up_its_limit(now):
             return Overdue.STRETCH
         if is_past_fault and now - self._last_new_record > QUIET_SECONDS_PAST_A_FAULT:
             return Overdue.NEXT_RECORD

@@ -88,6 +88,9 @@ class ProcessLibraries:
         modules = {frame.module for frame in frames if frame.module}
         return self._reader.read(modules)
 
+    def compiling_since(self, moment: float) -> float:
+        return self._reader.compiling_since(moment)
+
     def uses_our_stream_order(self, finding: Finding) -> bool:
         """Tell whether the running process allocates in stream order because of our switches."""
         return bool(self._switches.stream_ordered(self._report([finding]).libraries))

@@ -56,6 +56,7 @@ from .endings import (
 from .findings import Annotator, FloodLimit, can_be_announced, without_consequences
 from .follower import Follower, Session, mark_unchecked
 from .parts import ResultParts
+from .stalls import StallWatch
 from .tokens import Tokens
 
 PREFIX = "==cudasan=="
@@ -129,6 +130,7 @@ class OutputMonitor:
         #: One shared fixture may ask for another while it is set up.
         self._shared_fixtures_running = 0
         self._flood.reset()
+        self._stalls = StallWatch()
 
     def progress(self) -> BatchProgress:
         """Return what has happened since the last call. Any thread may ask."""
@@ -386,6 +388,9 @@ class OutputMonitor:
     def check_time(self) -> None:
         """Stop the process if it has run out of time."""
         running = self.parser.place
+        may_deadlock = running and self._checks.can_drop_python_stacks
+        if may_deadlock and self._stalls.sees_deadlock(self.group, self.clock.seconds):
+            self._interrupt(Interruption(Ending.WRONG_CONDITIONS, Condition.NO_HOST_STACKS))
         # Users who ask to run past faults get the whole test.
         is_our_choice = self._checks.we_chose_to_run_past_faults
         is_past_fault = bool(is_our_choice and running and self._annotator.first_fault)

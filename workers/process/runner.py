@@ -178,6 +178,7 @@ def run_batch(
             monitor.result.recorded_launches = checks.records_launches and sanitizer.dumps_launches
             monitor.parser.hazard_cap = hazard_cap
             monitor.launch_finder = LaunchFinder(scratch, checks.padding)
+            monitor.clock.compiling_since = libraries.compiling_since
             monitor.uses_our_stream_order = libraries.uses_our_stream_order
             fork = forks and forks.start(batch, sanitized, program, scratch, monitor)
             with fork or launcher.start(replace(program, argv=argv)) as process:

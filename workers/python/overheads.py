@@ -45,6 +45,11 @@ def _covered(spans: Iterable[Span], since: float) -> dict[bool, float]:
     return seconds
 
 
+def seconds_compiling(spans: Iterable[Span], since: float) -> float:
+    compiles = (span for span in spans if span.event == events.COMPILING)
+    return sum(_covered(compiles, since).values())
+
+
 def _start_and_exit(spans: Sequence[Span], seconds: float) -> float:
     """Return how much of a script's time lay before its start-up hook, or after its exit handlers.
 

@@ -13,7 +13,7 @@ from cudasan_batch.workers.python.hook.cudasan_libraries import LIBRARIES
 from cudasan_batch.workers.python.hook.cudasan_report import REPORT_VARIABLE as REPORT_VARIABLE
 
 from .hook import cudasan_report as events
-from .overheads import Span
+from .overheads import Span, seconds_compiling
 from .programs import binary_holds, files_run_by, is_python
 
 
@@ -92,6 +92,11 @@ class ReportReader:
         else:
             self._subjects[event].add(subject)
             self._tests[event].add(test)
+
+    def compiling_since(self, moment: float) -> float:
+        """Return for how long finished compilations have run since a moment of the running test."""
+        self._catch_up()
+        return seconds_compiling(self._spans, moment)
 
     def take_spans(self) -> list[Span]:
         """Return the spans of time that have been noted since the last call."""

@@ -98,6 +98,8 @@ class Checks:
             defaults["racecheck-deadlock-timeout"] = str(int(1000 * self.timeout / 2))
         if Condition.SYNCHRONIZED in self.conditions:
             defaults["force-synchronization-limit"] = "1"
+        if Condition.NO_HOST_STACKS in self.conditions:
+            defaults["show-backtrace"] = "device"
         return defaults
 
     def _memcheck_defaults(self) -> dict[str, str]:
@@ -131,6 +133,8 @@ class Checks:
         """A rule that names no kind is for API errors."""
         rules: dict[str, list[Pattern]] = {}
         for rule in self.silenced:
+            if Condition.NO_HOST_STACKS in self.conditions and rule.call:
+                rule = replace(rule, library=None)  # Only a host stack would name the library.
             rules.setdefault(rule.kind or Kind.API_ERROR, []).append(rule)
         return rules
 
@@ -202,6 +206,11 @@ class Checks:
         """
         wanted = Condition.HOST_STACKS in self.conditions
         return self.coverage and not (wanted or self._states("show-backtrace", "suppressions"))
+
+    @property
+    def can_drop_python_stacks(self) -> bool:
+        """Whether `Condition.NO_HOST_STACKS` would keep the sanitizer from taking Python's lock."""
+        return self.python and not (self.defers_host_stacks or "show-backtrace" in self._values)
 
     @property
     def checks_leaks(self) -> bool:

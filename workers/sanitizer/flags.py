@@ -168,7 +168,7 @@ class Sanitizer:
             wanted.append((_DUMPS_LAUNCHES, "yes"))
         if checks.defers_host_stacks:
             wanted.append(("show-backtrace", "device"))
-        usable = self.options.keys() - dict(checks.options)
+        usable = self.options.keys() - dict(checks.options) - checks.default_options.keys()
         return self._as_flags(each for each in wanted if each[0] in usable)
 
 
