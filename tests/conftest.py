@@ -53,10 +53,30 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {missing}")
 
 
+def disable_most_optimizers(connection):
+    optimizers = {name for (name,) in connection.execute("FROM duckdb_optimizers()").fetchall()}
+    needless = optimizers - {"unused_columns", "filter_pushdown", "cte_inlining"}
+    connection.execute(f"SET disabled_optimizers = '{','.join(needless)}'")
+
+
 @pytest.fixture(scope="session", autouse=True)
-def one_duckdb_thread():
-    """With so few rows, further threads only add to the CPU time."""
-    open_shared([], []).execute("SET threads = 1")
+def duckdb_for_few_rows():
+    """With so few rows, further threads and most optimizers only add to the CPU time.
+
+    This holds for the product's own SQL in the tests' process. A started command has them all.
+    """
+    connection = open_shared([], [])
+    connection.execute("SET threads = 1")
+    disable_most_optimizers(connection)
+
+
+@pytest.fixture(scope="module")
+def all_optimizers():
+    """Gives a module's tests the query plans that users get."""
+    connection = open_shared([], [])
+    connection.execute("RESET disabled_optimizers")
+    yield
+    disable_most_optimizers(connection)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pyarrow.parquet
+import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
 
 from cudasan_batch.queries import connect
@@ -11,6 +12,8 @@ from cudasan_batch.queries.read.saved_queries import saved_queries
 from standins.bench import CLEAN, DATA, OVERRUN, RACE
 from standins.commands import command, rows
 from standins.in_process import sweep
+
+pytestmark = pytest.mark.usefixtures("all_optimizers")
 
 
 def test_a_sweep_on_ray_and_every_kind_of_query(bench):

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import pytest
 
-from cudasan_batch.queries.store.connection import open_shared
 from standins.histories import rules
 from standins.histories.generator import generate
 from standins.histories.graph import Node
@@ -21,18 +20,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", metafunc.config.getoption("cases") or range(8))
 
 
-@pytest.fixture(scope="module")
-def duckdb_for_few_rows():
-    """With so few rows, most of the optimizers only add to the CPU time."""
-    connection = open_shared([], [])
-    optimizers = {name for (name,) in connection.execute("FROM duckdb_optimizers()").fetchall()}
-    needless = optimizers - {"unused_columns", "filter_pushdown", "cte_inlining"}
-    connection.execute(f"SET disabled_optimizers = '{','.join(needless)}'")
-    yield
-    connection.execute("RESET disabled_optimizers")
-
-
-@pytest.mark.usefixtures("duckdb_for_few_rows")
 def test_no_history_fools_the_gate_or_keeps_an_honest_run_red(seed):
     steps = generate(seed)
     played = play(steps)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import duckdb
 import pytest
 
 import cudasan_batch
@@ -31,8 +32,13 @@ def both_connections(store):
     return connect(store), open_views(Store(store, pytest.fail), sandbox=True)
 
 
-def test_old_runs_show_derived_values():
-    for connection in both_connections(OLD):
+@pytest.fixture(scope="module")
+def old_connections():
+    return both_connections(OLD)
+
+
+def test_old_runs_show_derived_values(old_connections):
+    for connection in old_connections:
         found = connection.sql(
             "SELECT verdict, outcome, reason, checked, ended_early, faulted, flaky FROM results"
         ).fetchall()
@@ -42,11 +48,11 @@ def test_old_runs_show_derived_values():
         assert {row[5] for row in found} == {True, False}
 
 
-def test_the_first_columns_keep_their_order_and_types():
-    for connection in both_connections(OLD):
+def test_the_first_columns_keep_their_order_and_types(old_connections):
+    for connection in old_connections:
         for table in ("runs", "results", "findings"):
             (file,) = OLD.glob(f"runs/*/{table}.parquet")
-            then, now = connect(OLD).read_parquet(str(file)), connection.table(table)
+            then, now = duckdb.read_parquet(str(file)), connection.table(table)
             assert now.columns[: len(then.columns)] == then.columns
             for old, new in zip(then.types, now.types, strict=False):
                 assert str(new).startswith(str(old).removesuffix(")[]"))

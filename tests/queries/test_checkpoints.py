@@ -11,6 +11,8 @@ from cudasan_batch.queries.history.states import DefectStates
 from cudasan_batch.queries.store.reader import Store
 from standins.nights import night
 
+pytestmark = pytest.mark.usefixtures("all_optimizers")
+
 ENDINGS = ["clean", "clean", "clean", "timeout", "a", "a@2", "b", "-b", "a c"]
 
 

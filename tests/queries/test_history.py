@@ -9,6 +9,8 @@ from cudasan_batch.queries.store.reader import Reader, Store
 from cudasan_batch.queries.store.records import KernelRow, LaunchListRow
 from standins.nights import PLACE, begin, finish, night
 
+pytestmark = pytest.mark.usefixtures("all_optimizers")
+
 FILTERED = {"filter": "other*"}
 STORIES = {
     "no history": ([{"t": "a"}], {"a": "new"}),

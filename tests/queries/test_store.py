@@ -1,7 +1,6 @@
 import dataclasses
 import errno
 import os
-import shutil
 import subprocess
 import sys
 
@@ -127,44 +126,59 @@ def test_a_disk_that_fills_while_publishing_loses_nothing(tmp_path, monkeypatch)
     assert sorted(path.name for path in writer.directory.iterdir()) == ["journal", "logs"]
 
 
-DIES_AT_STEP = """
-import dataclasses, os, pathlib, signal, sys
+#: Publishes the run in copies of a store, and is killed one step later in each. It forks, since
+#: the imports take much longer than the work.
+DIES_AT_EACH_STEP = """
+import dataclasses, itertools, os, pathlib, shutil, signal, sys
+import duckdb, pyarrow.parquet
 from cudasan_batch.queries.store.writer import RunWriter
-writer, steps = RunWriter.reopen(pathlib.Path(sys.argv[1])), iter(range(1000))
-def dying(call):
-    def step(*arguments, **options):
-        if next(steps) == int(sys.argv[2]):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return call(*arguments, **options)
-    return step
-os.fsync, os.replace, os.unlink = map(dying, (os.fsync, os.replace, os.unlink))
-writer.publish(dataclasses.replace(writer.run, status="finished", exit_code=1))
+original, run_id = sys.argv[1:]
+def publish(store, fatal_step):
+    writer, steps = RunWriter.reopen(store / "runs" / run_id), itertools.count()
+    def dying(call):
+        def step(*arguments, **options):
+            if next(steps) == fatal_step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return call(*arguments, **options)
+        return step
+    os.fsync, os.replace, os.unlink = map(dying, (os.fsync, os.replace, os.unlink))
+    writer.publish(dataclasses.replace(writer.run, status="finished", exit_code=1))
+for step in itertools.count():
+    store = shutil.copytree(original, pathlib.Path(str(step)).absolute())
+    if os.fork() == 0:
+        publish(store, step)
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+    if status != -signal.SIGKILL:
+        sys.exit(status)
 """
 
 
-def test_a_writer_killed_at_any_step_of_publishing_leaves_every_row_exactly_once(bench):
+def status_and_rows(path, run_id):
+    store = Store(path, pytest.fail)
+    assert store.has_run(run_id)
+    reader = store.only([run_id], ["results", "findings"])
+    tables = [reader.rows(f"FROM {view} ORDER BY ALL") for view in ("results", "findings")]
+    return store.catalog.rows[run_id]["status"], tables
+
+
+def test_a_writer_killed_at_any_step_of_publishing_leaves_every_row_exactly_once(tmp_path):
     original = DATA / "store-format-1"
-    dead, rows = max(path.name for path in original.glob("runs/*")), []
-    status, step = None, 0
-    while status != 0:
-        shutil.rmtree(bench.store, ignore_errors=True)
-        directory = shutil.copytree(original, bench.store) / "runs" / dead
-        rows = rows or [bench.sql(f"FROM {view} ORDER BY ALL") for view in ("results", "findings")]
-        status = subprocess.run(
-            [sys.executable, "-c", DIES_AT_STEP, directory, str(step)]
-        ).returncode
-        assert status in (0, -9)
-        for _ in ("as it was left", "once it is finished"):
-            assert [
-                bench.sql(f"FROM {view} ORDER BY ALL") for view in ("results", "findings")
-            ] == rows
-            if bench.latest("status", "runs") != [("finished",)]:
-                writer = RunWriter.reopen(directory)
-                writer.withdraw()
-                finish(writer)
-        assert bench.latest("status", "runs") == [("finished",)]
-        step += 1
-    assert step > 12
+    dead = max(path.name for path in original.glob("runs/*"))
+    _, rows = status_and_rows(original, dead)
+    assert all(rows)
+    program = [sys.executable, "-c", DIES_AT_EACH_STEP, original, dead]
+    subprocess.run(program, cwd=tmp_path, check=True)
+    stores = list(tmp_path.iterdir())
+    assert len(stores) > 12
+    for store in stores:
+        status, left = status_and_rows(store, dead)
+        assert left == rows
+        if status != "finished":
+            writer = RunWriter.reopen(store / "runs" / dead)
+            writer.withdraw()
+            finish(writer)
+            assert status_and_rows(store, dead) == ("finished", rows)
 
 
 def test_readers_see_only_their_own_runs_and_leave_no_database_behind(tmp_path):
