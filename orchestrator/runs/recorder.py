@@ -15,6 +15,7 @@ from cudasan_batch.orchestrator.judge.facts import AttributedFinding, TestFacts
 from cudasan_batch.orchestrator.judge.gate import Tally
 from cudasan_batch.orchestrator.judge.results import Result, own_findings, settle
 from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.orchestrator.schedule.queue import BatchResult
 from cudasan_batch.orchestrator.settings.rules import Suppressions
 from cudasan_batch.queries.store.records import Attribution, FindingRow, ResultRow, TestId
 from cudasan_batch.queries.store.writer import RunWriter
@@ -154,6 +155,18 @@ class Recorder:
         if stored is None or (row.host_stack and not stored.host_stack):
             self._printed[row.id][row.site] = row
             self._newly_printed.append(row)
+
+    def add_commands(self, work: Work, result: BatchResult) -> None:
+        """Say how to repeat what a process printed, in case the run stops before attributing it."""
+        for occurrence in result.process.occurrences:
+            id = (work.tool, work.suite, occurrence.in_test)
+            site = (id, occurrence.finding.fingerprint, occurrence.finding.line)
+            printed = self._printed.get(id, {}).get(site)
+            if printed and not printed.invocation:
+                row = replace(printed, log=result.log)
+                _add_invocation(row, work, result.info)
+                self._printed[id][site] = row
+                self._newly_printed.append(row)
 
     def _on_decided(self, event: TestsDecided) -> None:
         work = event.work

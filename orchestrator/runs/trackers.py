@@ -56,6 +56,7 @@ class Trackers:
             work = batch.queue.work
             if process.late_loss:
                 self._recorder.store_late_loss(work.suite, process.late_loss)
+            self._recorder.add_commands(work, result)
             tracker = self._trackers[work]
             tracker.on_result(result)
             self._announce_decided(work)

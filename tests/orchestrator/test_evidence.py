@@ -45,6 +45,13 @@ def test_a_crash_just_before_a_stop_is_kept(bench):
     assert (resumed.code, resumed.results["A.T"].flaky) == (4, True)
 
 
+def test_a_defect_that_a_stop_leaves_unattributed_has_its_command(bench):
+    suite = bench.gtest({"A.First": CLEAN, "A.T": [RACE, "hang"]})
+    assert sweep(bench, suite, until=at_finding, tools=["racecheck"], procs_per_gpu=1).code == 130
+    ((attribution, command),) = bench.sql("SELECT attribution, command FROM findings")
+    assert (attribution, command.split()[-1]) == ("stream", "--gtest_filter=A.T")
+
+
 def test_a_silent_fault_in_the_test_that_a_stop_cuts_off_is_kept(bench):
     step = once("echo @cuda driver 700; echo @cuda now initcheck.uninit_read; sleep 600")
     suite = bench.gtest({"A.T": [CLEAN, step]})
