@@ -35,7 +35,8 @@ _WITHOUT_BUFFER = {
 
 _CAUSES = {
     Miss.WILD: (
-        "The address is far from every buffer. The pointer is invalid, or its offset overflowed."
+        "The address is far from every buffer. The pointer is invalid, its offset overflowed,"
+        " or its buffer was freed."
     ),
     Miss.BETWEEN_BUFFERS: (
         "No buffer is close enough to be named. The index is far out of range, or the buffer was"

@@ -85,6 +85,13 @@ LARGE = Allocation(A.start - 8 * MIB, 4 * MIB)
             id="the nearest allocation is a neighbour",
         ),
         pytest.param(
+            B.start - 4,
+            Allocation(0x7F7A_8480_0000, 1),
+            [USUAL],
+            "write before the start of `totals` (float32[1000]), at element -1",
+            id="the buffer has been freed in stream order",
+        ),
+        pytest.param(
             C.end,
             C,
             [USUAL],

@@ -38,12 +38,19 @@ def _gap(address: int, buffer: Allocation) -> int:
     return max(buffer.start - address, address - buffer.end + 1, 0)
 
 
-def _could_exist(buffer: Allocation, address: int, nearest: Allocation | None) -> bool:
-    """Tell whether a buffer is the allocation that the sanitizer named, or lies further away."""
-    if nearest is None or buffer == nearest:
-        return nearest is not None
-    overlaps = buffer.start < nearest.end and nearest.start < buffer.end
-    return not overlaps and _gap(address, buffer) >= _gap(address, nearest)
+def _could_exist(buffer: Allocation, access: Access) -> bool:
+    """Tell whether a buffer can have been allocated when a kernel made an access outside it.
+
+    The sanitizer names the nearest allocation only when it reports. By then, the host may have
+    freed a nearer one in stream order, as it does with a temporary tensor.
+    """
+    nearest = access.nearest
+    if buffer == nearest:
+        return True
+    address = access.address or 0
+    holds_access = buffer.start <= address and address + (access.size or 1) <= buffer.end
+    overlaps = nearest is not None and buffer.start < nearest.end and nearest.start < buffer.end
+    return not (holds_access or overlaps)
 
 
 def _missed(tensors: Sequence[NotedTensor], access: Access, padding: int) -> list[NotedTensor]:
@@ -51,7 +58,7 @@ def _missed(tensors: Sequence[NotedTensor], access: Access, padding: int) -> lis
     address = access.address or 0
     if access.miss is Miss.NULL:
         return [each for each in tensors if each.address == 0]
-    existing = [each for each in tensors if _could_exist(each.storage, address, access.nearest)]
+    existing = [each for each in tensors if _could_exist(each.storage, access)]
     close = [each for each in existing if _gap(address, each.storage) <= _CLOSE_BYTES]
     reached = [
         each for each in close or existing if is_within_reach(address, each.storage, padding)
