@@ -48,7 +48,7 @@ def _may_need_its_pool(attempt: Attempt) -> bool:
 def _after_keeping_pools(facts: TestFacts, kept: Attempt) -> NextTry | None:
     """A test that passes only with its pool may still be checked in full under another allocator.
 
-    Sharing a tensor between processes, for one, fails under cudaMallocAsync alone.
+    CUDA's own handles for sharing memory between processes, for one, need plain cudaMalloc.
     """
     passed = kept.observed.outcome is Outcome.PASSED and not kept.observed.troubled
     has_other = any(each.process.libraries.has_other_allocator for each in facts.counted)

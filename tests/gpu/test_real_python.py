@@ -105,9 +105,10 @@ def test_a_side_stream_may_touch_a_fresh_tensor_without_waiting(real):
     assert_one_fully_checked_test(real)
 
 
-def test_a_tensor_that_is_shared_with_a_child_is_checked_completely(real):
+def test_a_test_that_shares_a_tensor_with_a_child_passes_with_its_pool(real):
     submit(real, SHARES_A_TENSOR)
-    assert_one_fully_checked_test(real)
+    ending = real.latest("outcome, verdict, checked, flaky, needs_pools", "results")
+    assert ending == [("passed", "clean", True, False, True)]
 
 
 def test_a_benchmarked_convolution_leaves_most_of_the_gpu_free(real):
