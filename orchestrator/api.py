@@ -22,12 +22,12 @@ from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.transfer import upload_was_begun
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.errors import NotFound, OptionError
-from cudasan_batch.workers.process.batch import Batch
 
 from .errors import Exit, UsageError
 from .events import Event, Incident, Listener
 from .git import Git
 from .runs import storing
+from .runs.likely import Guess, likely_batches, with_likely_batches
 
 __all__ = [
     "Exit",
@@ -119,12 +119,12 @@ def run_resolved(
     resolved: ResolvedSettings,
     on_event: Listener,
     stop: threading.Event | None,
-    likely_batch: Batch | None = None,
+    guess: Guess = likely_batches,
 ) -> RunResult:
     request = resolved.flags
     store = store_directory(request.store, Path(request.cwd))
     placement = _placement(resolved, request)
-    placement = replace(placement, setup=replace(placement.setup, likely_batch=likely_batch))
+    placement = with_likely_batches(placement, resolved, guess)
     storing.prepare(store, upload=request.upload)
     run = new_run(resolved, lambda: _open(store, on_event))
     with closing(begin_run(store, resolved, run)) as writer:

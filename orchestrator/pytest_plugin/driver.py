@@ -10,6 +10,7 @@ import threading
 from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 
 from cudasan_batch.orchestrator import events
@@ -29,7 +30,7 @@ from cudasan_batch.workers.suites.model import Collection
 
 from .decisions import Decider, as_it_ran
 from .messages import Decision, End, Refusal, Remark, Selection, Start
-from .request import likely_batch, projects_store, settings_for
+from .request import likely_batches, projects_store, settings_for
 
 
 def _is_plain(row: ResultRow) -> bool:
@@ -127,8 +128,8 @@ class _Sweep:
             self._stop.set()
 
     def run(self) -> End | Refusal:
-        likely = likely_batch(self._start, self._settings)
-        result = run_resolved(self._settings, self._on_event, self._stop, likely)
+        guess = partial(likely_batches, self._start)
+        result = run_resolved(self._settings, self._on_event, self._stop, guess)
         store = Store(result.store, self._remark, refresh=False)
         report = Report(store, store.run(result.run_id))
         notes = report.run.remarks or ()

@@ -1,28 +1,23 @@
 """What `pytest --cudasan` asks of a sweep, as far as that is known before pytest has collected."""
 
 import glob
-import itertools
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from cudasan_batch.orchestrator.api import SweepRequest
+from cudasan_batch.orchestrator.runs.likely import batches_like
 from cudasan_batch.orchestrator.settings.loading import SettingsFile, find_settings
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.location import default_store, holds_store
 from cudasan_batch.workers.frameworks.pytests import Pytest
-from cudasan_batch.workers.model.test import Group, Test
 from cudasan_batch.workers.process.batch import Batch
-from cudasan_batch.workers.suites.files import FileState
 from cudasan_batch.workers.suites.model import Collect
 from cudasan_batch.workers.suites.search import find
 
 from .messages import Start
 
 _KIND = "pytest"
-#: This many test files tell which libraries a directory of them imports.
-_FILES_SAMPLED = 8
 
 
 def projects_store() -> Path | str | None:
@@ -61,18 +56,9 @@ def settings_for(start: Start, collect: Collect) -> ResolvedSettings:
     return ResolvedSettings(request, file, collect)
 
 
-def likely_batch(start: Start, settings: ResolvedSettings) -> Batch:
-    """Guess the first batch, so that its process imports its libraries while pytest does."""
+def likely_batches(start: Start, settings: ResolvedSettings, most: int) -> tuple[Batch, ...]:
+    """Guess the first batches, so that their processes import their libraries while pytest does."""
     found = find(settings.sources(), os.environ)[0]
-    _, suite = settings.suites[found.source]
-    tool = settings.tools[0]
-    group = Group(found.name, found.program, (Test(""),))
-    treatment = next(settings.treatments(suite, group, tool))
-    checks = replace(settings.checks_of(suite, group, tool), timeout=treatment.timeout)
-    program = found.program.with_variables(settings.env(suite, tool))
-
     path = Path(start.path)
     tests = path if path.is_relative_to(found.origin) else Path(found.origin)
-    sample = [tests] if tests.is_file() else tests.rglob("test_*.py")
-    files = {str(file): FileState(None, ()) for file in itertools.islice(sample, _FILES_SAMPLED)}
-    return Batch(0, program, (), checks, files=files)
+    return batches_like(found, [tests], settings, most)

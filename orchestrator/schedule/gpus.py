@@ -19,6 +19,12 @@ _MAX_CONCURRENCY = 24
 _CORES_PER_SPARE_CORE = 16
 
 
+def concurrency_for(cores: int) -> int:
+    """Return how many processes a GPU's cores allow. A waiting CUDA process spins on one."""
+    spare_cores = cores // _CORES_PER_SPARE_CORE
+    return max(1, min(_MAX_CONCURRENCY, cores - spare_cores))
+
+
 @dataclass(eq=False)
 class RunningBatch:
     id: int
@@ -149,10 +155,7 @@ class GpuState:
 
     @property
     def max_concurrency(self) -> int:
-        """The concurrency that the cores allow. A waiting CUDA process spins, so it needs one."""
-        cores = self.worker.cores // self.worker.gpus_on_host
-        spare_cores = cores // _CORES_PER_SPARE_CORE
-        return max(1, min(_MAX_CONCURRENCY, cores - spare_cores))
+        return concurrency_for(self.worker.cores // self.worker.gpus_on_host)
 
     def room(self, concurrency: int) -> int:
         """Return how many more processes fit. The lowest concurrency among them holds for all."""

@@ -171,6 +171,14 @@ def test_isolated_tests_and_a_replaced_process_share_one_import(bench):
     assert imports(bench) == 2  # The listing has one too.
 
 
+def test_the_first_processes_import_their_libraries_while_the_suite_is_listed(bench):
+    waits = "while open('imports').read().count('torch') < 3: time.sleep(0.01)"
+    tests = "".join(f"def test_{number}(): torch.start_cuda()\n" for number in range(8))
+    bench.write("tests/test_it.py", f"{CUDA_IN_PYTHON}import torch\n{waits}\n{tests}")
+    assert sweep(bench, "tests", procs_per_gpu=2).code == 0
+    assert imports(bench) == 3
+
+
 @pytest.mark.parametrize(
     ("command", "forks"),
     [

@@ -48,8 +48,8 @@ class Setup:
     canaries_passed: frozenset[tuple[str, str]] = frozenset()
     #: Whether canaries start at once. Otherwise each waits for the first batch under its tool.
     early_canaries: bool = True
-    #: What the first batch will probably be like. Its libraries are imported while it is listed.
-    likely_batch: Batch | None = None
+    #: What the first batches will probably be like. Their libraries load during the listing.
+    likely_batches: tuple[Batch, ...] = ()
 
 
 @dataclass
@@ -107,9 +107,9 @@ class Worker:
         self._outbox = queue.SimpleQueue()
         self._unfit: str | None = None
 
-        if setup.likely_batch and checks_forks(self._sanitizer.version):
+        for likely in setup.likely_batches if checks_forks(self._sanitizer.version) else ():
             start_server_ahead(
-                setup.likely_batch, self._sanitizer, self._gpu.uuid, self._processes, self._forks
+                likely, self._sanitizer, self._gpu.uuid, self._processes, self._forks
             )
 
         self._early_canaries = setup.early_canaries and not self._gpu.exclusive

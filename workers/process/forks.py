@@ -43,6 +43,9 @@ class _Request:
     own_variables: Mapping[str, str]
     in_shell: bool
 
+    def fits(self, setting: _Setting, packages: frozenset[str]) -> bool:
+        return setting == self.setting and packages.issuperset(self.packages)
+
 
 def _request_for(
     batch: Batch, sanitizer: Sequence[str], program: Program, scratch: Path
@@ -76,8 +79,8 @@ class ForkServers:
         self._lock = threading.Lock()
         #: The servers without a process. The first has been idle for longest.
         self._idle: dict[ForkServer, _Setting] = {}
-        #: A server that was started before any batch, and may still be importing.
-        self._ahead: tuple[ForkServer, _Setting] | None = None
+        #: The servers that were started before any batch, and may still be importing.
+        self._ahead: dict[ForkServer, _Setting] = {}
         #: How many servers have been started, and have not ended.
         self._running = 0
         self._losses: list[str] = []
@@ -94,11 +97,11 @@ class ForkServers:
     ) -> contextlib.AbstractContextManager[Process] | None:
         """Fork a batch's process, as `Launcher.start` would start it. None means a plain start."""
         request = _request_for(batch, sanitizer, program, scratch)
-        server = request and self._take_idle(request)
-        if not server:
-            self.end_idle(most=1)
-            server = request and self._new_server(request, monitor)
-        return self._forked(server, request, monitor) if request and server else None
+        if not request or (request.setting, request.packages) in self._refused:
+            self._make_room()
+            return None
+        server = self._take_idle(request) or self._new_server(request, monitor)
+        return self._forked(server, request, monitor) if server else None
 
     def start_ahead(
         self, likely: Batch, sanitizer: Sequence[str], program: Program, scratch: Path
@@ -108,7 +111,7 @@ class ForkServers:
         if request:
             server = ForkServer(self._processes, request.sanitized_python, request.packages)
             self._processes.idle_groups.add(server.sanitizer.group)
-            self._ahead = server, request.setting
+            self._ahead[server] = request.setting
 
     def news(self) -> tuple[bool, list[str]]:
         """Return whether any server is left, and the losses that ended ones have newly told of."""
@@ -117,21 +120,37 @@ class ForkServers:
             self._losses = []
             return self._running > 0, losses
 
-    def end_idle(self, most: int | None = None) -> None:
-        with self._lock:
-            servers = list(self._idle)[:most]
-            for server in servers:
-                del self._idle[server]
-        for server in servers:
-            self._end_in_background(server)
+    def end_idle(self) -> None:
+        while self._make_room():
+            pass
 
     def close(self) -> None:
         with self._lock:
-            while self._idle:
-                server, _ = self._idle.popitem()
-                server.kill()
-            if self._ahead:
-                self._ahead[0].kill()
+            for servers in (self._idle, self._ahead):
+                while servers:
+                    server, _ = servers.popitem()
+                    server.kill()
+
+    def _make_room(self) -> bool:
+        """End one server that has no process, and tell whether there was one."""
+        if unused := self._take(self._ahead):
+            unused.kill()
+        elif idle := self._take(self._idle):
+            self._end_in_background(idle)
+        else:
+            return False
+        return True
+
+    def _take(
+        self, servers: dict[ForkServer, _Setting], request: _Request | None = None
+    ) -> ForkServer | None:
+        """Take out the first of these servers, or the first that can serve a request."""
+        with self._lock:
+            for server, setting in servers.items():
+                if request is None or request.fits(setting, server.packages):
+                    del servers[server]
+                    return server
+        return None
 
     @contextlib.contextmanager
     def _forked(
@@ -157,39 +176,20 @@ class ForkServers:
                     self._idle[server] = request.setting
 
     def _take_idle(self, request: _Request) -> ForkServer | None:
-        with self._lock:
-            fitting = (
-                server
-                for server, setting in self._idle.items()
-                if setting == request.setting and server.packages.issuperset(request.packages)
-            )
-            server = next(fitting, None)
-            if not server:
-                return None
-            del self._idle[server]
-        if server.is_quiet():
-            self._processes.idle_groups.discard(server.sanitizer.group)
-            return server
-        self._end_in_background(server)
-        return self._take_idle(request)
-
-    def _take_ahead(self, request: _Request) -> ForkServer | None:
-        with self._lock:
-            if not self._ahead:
-                return None
-            server, setting = self._ahead
-            if setting != request.setting or not server.packages.issuperset(request.packages):
-                return None
-            self._ahead = None
-        self._processes.idle_groups.discard(server.sanitizer.group)
-        return server
+        while server := self._take(self._idle, request):
+            if server.is_quiet():
+                self._processes.idle_groups.discard(server.sanitizer.group)
+                return server
+            self._end_in_background(server)
+        return None
 
     def _new_server(self, request: _Request, monitor: OutputMonitor) -> ForkServer | None:
-        if (request.setting, request.packages) in self._refused:
-            return None
         began = time.monotonic()
-        server = self._take_ahead(request)
-        server = server or ForkServer(self._processes, request.sanitized_python, request.packages)
+        server = self._take(self._ahead, request)
+        if not server:
+            self._make_room()
+            server = ForkServer(self._processes, request.sanitized_python, request.packages)
+        self._processes.idle_groups.discard(server.sanitizer.group)
         monitor.group = server.sanitizer.group
         is_ready = server.becomes_ready(is_cancelled=lambda: monitor.preempted)
         monitor.clock.restart()

@@ -13,8 +13,8 @@ _IMPORT = re.compile(rb"^[ \t]*(?:import|from) ([\w., ]+)", re.MULTILINE)
 
 _PYTEST = "pytest"
 
-#: A batch may have hundreds of files, and the first few tell what its suite uses.
-_FILES_READ = 8
+#: A batch may have hundreds of files, and the first of them tell what its suite uses.
+_FILES_READ = 32
 
 
 def with_interpreter(argv: tuple[str, ...]) -> tuple[str, ...]:
