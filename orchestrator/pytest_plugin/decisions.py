@@ -21,6 +21,7 @@ from cudasan_batch.workers.model.test import Outcome
 from .messages import Decision, Showing
 
 _LOG_LINES = 30
+_STARTED = "##cudasan## started "
 #: These lines of a log are test events, or the frames of pytest and our plugin in a crash's stack.
 _OF_NO_USE = re.compile(r'##cudasan##|^  File ".*(?:/_?pytest/|/pluggy/|/cudasan_pytest|<frozen )')
 
@@ -114,5 +115,10 @@ class Decider:
             yield f"repeat  {command}"
         if row.log and row.outcome in BAD_OUTCOMES:
             log = gzip.decompress((self._store / row.log).read_bytes()).decode(errors="replace")
-            lines = [line for line in log.splitlines() if line and not _OF_NO_USE.search(line)]
+            _, _, from_last_test = log.rpartition(_STARTED)
+            lines = [
+                line
+                for line in from_last_test.splitlines()[1:]
+                if line and not _OF_NO_USE.search(line)
+            ]
             yield "\n".join(["The end of its log:", *lines[-_LOG_LINES:]])

@@ -21,7 +21,7 @@ from cudasan_batch.orchestrator.reports.report import Report
 from cudasan_batch.queries.store.errors import StoreError
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import ResultRow, Verdict
-from cudasan_batch.workers.model.errors import NotFound
+from cudasan_batch.workers.model.errors import NotFound, OptionError
 from cudasan_batch.workers.model.note import NoteKind
 from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Group, Outcome
@@ -165,7 +165,7 @@ def main() -> None:
     last_message: End | Refusal
     try:
         last_message = _Sweep(connection, connection.recv()).run()
-    except (UsageError, StoreError, NotFound) as error:
+    except (UsageError, StoreError, NotFound, OptionError) as error:
         last_message = Refusal(printable(Secrets(os.environ).mask(str(error))))
     with suppress(OSError):
         connection.send(last_message)
