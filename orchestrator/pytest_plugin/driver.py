@@ -51,7 +51,7 @@ class _Sweep:
         self._settings = settings_for(start, self._collection)
         #: The groups that have had a result, by their id().
         self._groups: dict[int, Group] = {}
-        #: pytest's name for each test that has another in the store, where secrets are masked.
+        #: pytest's name for each test, by its name in the store, where secrets are masked.
         self._names: dict[str, str] = {}
         #: Each test's final results so far.
         self._rows: dict[str, list[ResultRow]] = defaultdict(list)

@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         OPTION,
         nargs="?",
         const="",
-        metavar="=TOOL",
+        metavar="TOOL",
         help="Run the selected tests under compute-sanitizer. TOOL is memcheck, racecheck,"
         " initcheck, synccheck, all or off. By default, the tools of cudasan.toml, or memcheck.",
     )

@@ -160,8 +160,10 @@ class SanitizedSession(Collector):
         try:
             self._follow(self._driver, config, replay)
         except KeyboardInterrupt:
-            self._driver.send(None)
-            self._follow(self._driver, config, replay, is_interrupted=True)
+            has_ended = bool(self._last_lines)
+            if not has_ended:
+                self._driver.send(None)
+                self._follow(self._driver, config, replay, is_interrupted=True)
             raise
         if session.shouldfail:
             raise session.Failed(session.shouldfail)

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from standins.bench import wait_until
-from standins.commands import rows
+from standins.commands import command_on, rows
 from standins.plugin import run_pytest, start_pytest
 from standins.suites import CUDA_IN_PYTHON, with_driver
 
@@ -159,7 +159,7 @@ def test_ctrl_c_shows_what_was_found_and_leaves_no_process(bench):
     assert process.returncode == pytest.ExitCode.INTERRUPTED
     assert "1 failed" in output and "KeyboardInterrupt" in output
     assert not bench.processes()
-    _, errors = bench.run("resume", code=2)
+    _, errors = command_on(bench, "resume", code=2)
     assert "run pytest again" in errors
 
 

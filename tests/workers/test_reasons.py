@@ -17,6 +17,7 @@ from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.test import Expectation, Outcome
 from standins import logs, projects, suites
 from standins.bench import CLEAN
+from standins.commands import command_on
 from standins.in_process import sweep
 
 BANNER = logs.prefixed("COMPUTE-SANITIZER")
@@ -247,7 +248,7 @@ def test_an_import_masks_a_reason_before_it_cuts_it(bench):
     bench.env["A_TOKEN"] = "hush" * 200
     log = GTEST_LOG.replace("needs sm_90", "with " + "hush" * 200)
     bench.write("job.log", BANNER + log + SUMMARY)
-    bench.run("import", "job.log")
+    command_on(bench, "import", "job.log")
     assert ("A.Skips", "with ***") in bench.latest("test, reason", "results")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from cudasan_batch.workers.cgroups import usable_cores
 from cudasan_batch.workers.model.errors import Unlistable
 from cudasan_batch.workers.model.test import Group, Outcome, Program, Test, numbered
+from cudasan_batch.workers.python.hook.cudasan_events import end_of
 from cudasan_batch.workers.python.programs import files_run_by
 
 #: The name of the pipe, in a process's scratch directory, that holds a byte for each test.
@@ -156,7 +157,7 @@ def listing_failed(status: int, output: str) -> Unlistable:
     """Make the error for a listing that ended badly, with the end of what it printed."""
     ending = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
     last_lines = output.strip().splitlines()[-4:]
-    last_words = " ".join(last_lines)[-500:]
+    last_words = end_of("\n".join(last_lines), 500).strip().replace("\n", " ")
     if not last_words:
         return Unlistable(f"listing its tests {ending}")
     return Unlistable(f"listing its tests {ending}: {last_words}")
