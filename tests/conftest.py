@@ -37,6 +37,12 @@ def pytest_addoption(parser):
         metavar="[START:]END",
         help="the seeds of the property tests, from START or 0 up to but not including END",
     )
+    parser.addoption(
+        "--page-browser",
+        choices=["chromium", "firefox"],
+        default="chromium",
+        help="the browser in which the page is tested",
+    )
 
 
 def pytest_collection_finish():
@@ -86,3 +92,31 @@ def bench(tmp_path):
     for process in bench.processes():
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+@pytest.fixture(scope="module")
+def window(pytestconfig):
+    from standins.browser import PROGRAMS, browser
+
+    name = pytestconfig.getoption("page_browser")
+    if not PROGRAMS[name]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}")
+    with browser(name) as launched:
+        page = launched.new_page()
+        page.set_default_timeout(60_000)
+        yield page
+
+
+@pytest.fixture
+def page(window):
+    """A wide window of the browser. An error in the page's script fails the test."""
+    errors = []
+
+    def keep(error):
+        errors.append(error)
+
+    window.on("pageerror", keep)
+    window.set_viewport_size({"width": 1200, "height": 800})
+    yield window
+    window.remove_listener("pageerror", keep)
+    assert errors == []

@@ -3,17 +3,17 @@
 import tempfile
 from pathlib import Path
 
-from standins.browser import chromium
+from standins.browser import browser
 from standins.story import Story, recorded
 
 DOCS = Path(__file__).parents[1] / "docs"
 
-with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
+with tempfile.TemporaryDirectory() as scratch, browser() as chromium:
     story = Story(Path(scratch), recorded(Path(scratch, "imported")))
     address = story.report("html", story.last).as_uri()
     pictures = [("light", f"defect={story.ids['triton']}", 1528), ("dark", "view=troubles", 900)]
     for theme, choice, height in pictures:
-        page = browser.new_page(color_scheme=theme, viewport={"width": 1180, "height": height})
+        page = chromium.new_page(color_scheme=theme, viewport={"width": 1180, "height": height})
         page.goto(f"{address}#{choice}")
         page.evaluate("document.activeElement.blur(), scrollTo(0, 0)")
         page.screenshot(path=DOCS / f"report-{theme}.png")

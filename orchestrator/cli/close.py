@@ -17,7 +17,7 @@ def close(
     format: OutputFormat = Format.TABLE,
 ) -> None:
     """End a defect whose test or kernel is gone. It reopens if it is seen again."""
-    from cudasan_batch.queries.read.defects import defect_detail
+    from cudasan_batch.queries.read.defect_history import defect_detail
     from cudasan_batch.queries.store import closures
     from cudasan_batch.queries.store.writer import utc_now
 

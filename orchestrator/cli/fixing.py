@@ -75,7 +75,7 @@ def verify(
     from cudasan_batch.orchestrator.fix.verify import CannotCheck, Verification, Verifier
     from cudasan_batch.orchestrator.reports.verification import verification_lines, verification_row
     from cudasan_batch.orchestrator.settings.request import SweepRequest
-    from cudasan_batch.queries.read.defects import defect_detail
+    from cudasan_batch.queries.read.defect_history import defect_detail
 
     debugger = locate_debugger() if gdb else None
     flags = SweepRequest(
@@ -158,7 +158,7 @@ def bisect(
     from cudasan_batch.orchestrator.reports.verification import bisection_lines
     from cudasan_batch.orchestrator.settings.request import SweepRequest
     from cudasan_batch.queries.read import bisections
-    from cudasan_batch.queries.read.defects import defect_detail
+    from cudasan_batch.queries.read.defect_history import defect_detail
 
     if not build.strip():
         raise UsageError("--build is empty: give `true` if there is nothing to build")

@@ -1,8 +1,9 @@
 """The commands that run SQL over a store: `sql` and `query`."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,7 +12,12 @@ from cudasan_batch.queries.read.saved_queries import find, read_sql, saved_queri
 from cudasan_batch.queries.store.layout import written_aside
 
 from .options import DEFAULT_STORE, Format, OutputFile, OutputFormat, Parameters, StorePath
-from .output import open_store, print_rows, tell, write_csv
+from .output import open_store, print_rows, tell, warn, write_csv
+
+if TYPE_CHECKING:
+    from cudasan_batch.queries.history.changes import DefectRow
+    from cudasan_batch.queries.read.user_sql import FindOwners
+    from cudasan_batch.queries.store.reader import Store
 
 
 def _parse_parameters(given: list[str] | None) -> dict[str, str]:
@@ -22,6 +28,22 @@ def _parse_parameters(given: list[str] | None) -> dict[str, str]:
         name, value = text.split("=", 1)
         parameters[name.removeprefix("$")] = value
     return parameters
+
+
+def _find_owners(store: "Store", rows: Sequence["DefectRow"]) -> dict[str, str]:
+    from cudasan_batch.orchestrator.reports.owners import Owners
+    from cudasan_batch.queries.read.defects import last_seen_defects
+
+    owners = Owners(store, store.run(max(row.last_run for row in rows)))
+    for problem in owners.problems:
+        warn(problem)
+    defects = owners.assign(last_seen_defects(store, rows))
+    return {defect.fingerprint: defect.owner for defect in defects if defect.owner}
+
+
+def _owners_for(statement: str) -> "FindOwners | None":
+    """Owners are read from the checkout, which only SQL on the view `defects` need wait for."""
+    return _find_owners if "defects" in statement.lower() else None
 
 
 def _run_user_sql(
@@ -36,7 +58,7 @@ def _run_user_sql(
         raise UsageError(f"--output must end in .csv or .parquet, not {output.name}")
     if output and output.resolve().is_relative_to(store.resolve()):
         raise UsageError("--output must lie outside the store")
-    table = run_sql(open_store(store), statement, parameters)
+    table = run_sql(open_store(store), statement, parameters, _owners_for(statement))
     rows = (row for batch in table.to_batches(10_000) for row in batch.to_pylist())
     if not output:
         print_rows(table.column_names, rows, format)
@@ -111,7 +133,7 @@ def query(
         from cudasan_batch.queries.read.user_sql import open_views
         from cudasan_batch.queries.store.reader import Reader
 
-        reader = Reader(open_views(open_store(store)))
+        reader = Reader(open_views(open_store(store), find_owners=_owners_for(saved.sql)))
         columns, answers = reader.table(saved.sql, **values)
         print_rows(columns, answers, format)
     else:

@@ -14,7 +14,9 @@ from .report import Report, repeat_command
 #: The columns of `findings` that describe an access.
 ACCESS_COLUMNS = ("access", "access_bytes", "distance_bytes", "allocation_bytes", "argument")
 
-#: Each is a field of `Defect`, unless `_row` computes it.
+_OF_THE_FINDING = ("function", "kernel", "file", "line", "message", "attribution", *ACCESS_COLUMNS)
+
+#: Each is a field of `Defect` or of its first finding, unless `_row` computes it.
 COLUMNS = (
     "fingerprint",
     "status",
@@ -51,7 +53,7 @@ def _row(defect: Defect) -> Row:
         "repeat": repeat_command(defect, defect.root),
         "brought_by": brought_by(defect),
         "headline": explanation_of(defect).headline,
-        **access_columns(defect.findings[0]),
+        **{name: getattr(defect.findings[0], name) for name in _OF_THE_FINDING},
     }
     return {name: computed[name] if name in computed else getattr(defect, name) for name in COLUMNS}
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from cudasan_batch.orchestrator.runs.command_line import absolute_command
 from cudasan_batch.queries.read import bisections
-from cudasan_batch.queries.read.defects import Defect, defect_detail, why_not_checked
+from cudasan_batch.queries.read.defect_history import defect_detail, why_not_checked
+from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.read.returns import Return, last_return
 from cudasan_batch.queries.store.layout import Row
 from cudasan_batch.queries.store.reader import Store
@@ -271,9 +272,9 @@ def as_row(report: DefectReport) -> Row:
         "tool": defect.tool,
         "kind": defect.kind,
         "severity": defect.severity,
-        "message": defect.message,
+        "message": finding.message,
         "function": defect.function,
-        "kernel": defect.kernel,
+        "kernel": finding.kernel,
         "file": defect.file,
         "line": defect.line,
         "suppressed_by": defect.suppressed_by,

@@ -34,6 +34,7 @@ _SOURCE_FILE = re.compile(r"\.(?:cu|cuh|c|cc|cpp|cxx|h|hh|hpp|hxx|inl|py|cuf|f90
 _COMMIT = re.compile(r"[0-9a-fA-F]{4,64}")
 
 
+@lru_cache(maxsize=2**14)
 def is_installed(file: str) -> bool:
     """Whether a source file came with Python, a package, the compiler or CUDA."""
     return bool(_INSTALLED.search(file))

@@ -1,26 +1,21 @@
-"""Defects: those of one run, and everything that the store knows about one of them."""
+"""The defects of one run, and the findings that describe them."""
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import starmap
+from typing import Any
 
-from cudasan_batch.queries.history.branches import base_runs, histories
-from cudasan_batch.queries.history.changes import Change, Status, defect_rows, diff
-from cudasan_batch.queries.store.conversion import from_plain
-from cudasan_batch.queries.store.errors import StoreError
+from cudasan_batch.queries.history.changes import Change, DefectRow, Status
 from cudasan_batch.queries.store.layout import Row
 from cudasan_batch.queries.store.reader import Reader, Store
-from cudasan_batch.queries.store.records import Attribution, FindingRow, RunRow
+from cudasan_batch.queries.store.records import FindingRow, RunRow
 from cudasan_batch.workers.model.finding import Frame
 from cudasan_batch.workers.model.invocation import Invocation
 
 from .bisections import Bisection
-
-#: How many runs back to look for a defect's platforms, and for the last clean run before it.
-_RUNS_CONSULTED = 30
 
 _UNSEEN = (Status.FIXED, Status.NOT_CHECKED, Status.CLOSED)
 
@@ -29,7 +24,11 @@ _BEST_FIRST = (
     "suppressed_by IS NOT NULL, attribution <> 'confirmed', line, argument IS NULL, suite, test"
 )
 #: DuckDB takes a long list much faster as JSON than as a Python list.
-IS_WANTED = """fingerprint IN (SELECT unnest(from_json($wanted, '["TEXT"]')))"""
+_WANTED_FINDINGS = """findings SEMI JOIN (
+    SELECT unnest(
+        from_json($wanted, '[{"run_id": "TEXT", "fingerprint": "TEXT"}]'), recursive := true)
+) USING (run_id, fingerprint)"""
+_ONCE_SUPPRESSED = "a rule, when it was last seen"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -53,9 +52,6 @@ class Defect:
     suppressed_by: str | None
 
     # A defect that a report's run did not see has none of these.
-    message: str = ""
-    kernel: str | None = None
-    attribution: Attribution | None = None
     #: "read", "write" or "atomic".
     access: str | None = None
     occurrences: int = 0
@@ -120,15 +116,15 @@ class Defect:
         return self.status in _UNSEEN
 
 
-def _grouped_findings(store: Store, run_id: str, fingerprint: str | None = None) -> list[Row]:
+def grouped_findings(store: Store, run_id: str, fingerprint: str | None = None) -> list[Row]:
     """Return the fields that a run's findings give each of its defects, or just one of them."""
     _, rows = store.only([run_id], ["findings"]).table(
         f"""WITH chosen AS NOT MATERIALIZED (
                 FROM findings WHERE $fingerprint::TEXT IS NULL OR fingerprint = $fingerprint
             ), best AS (
                 SELECT DISTINCT ON (fingerprint)
-                       fingerprint, tool, kind, severity, message, function, kernel, file, line,
-                       attribution, suppressed_by, access
+                       fingerprint, tool, kind, severity, function, file, line, suppressed_by,
+                       access
                 FROM chosen ORDER BY {_BEST_FIRST}
             ), together AS (
                 SELECT fingerprint, sum(occurrences) AS occurrences,
@@ -162,23 +158,23 @@ def _failing(run: RunRow, defects: Iterable[Row]) -> set[str]:
 
 
 def seen_defects(store: Store, run: RunRow, changes: Sequence[Change]) -> list[Defect]:
-    """Return the defects that a run showed, in the order of `changes`, which is its `diff`."""
-    positions = {change.fingerprint: position for position, change in enumerate(changes)}
-    rows = _grouped_findings(store, run.run_id)
-    rows.sort(key=lambda row: positions[row["fingerprint"]])
+    """Return the defects that a run showed, in no order. `changes` is its `diff`."""
+    changes_by_fingerprint = {change.fingerprint: change for change in changes}
+    rows = grouped_findings(store, run.run_id)
     failing = _failing(run, rows)
     defects = []
     for row in rows:
-        change = changes[positions[row["fingerprint"]]]
-        in_this_run = {
-            "root": run.root,
-            "status": change.status,
-            "fails_run": change.fingerprint in failing,
-            "first_run": change.first_run,
-            "last_run": run.run_id,
-            "new_lines": change.new_lines,
-        }
-        defects.append(from_plain(Defect, row | in_this_run))
+        change = changes_by_fingerprint[row["fingerprint"]]
+        defect = Defect(
+            **row,
+            root=run.root,
+            status=change.status,
+            fails_run=change.fingerprint in failing,
+            first_run=change.first_run,
+            last_run=run.run_id,
+            new_lines=change.new_lines,
+        )
+        defects.append(defect)
     return defects
 
 
@@ -195,7 +191,7 @@ def unseen_defects(store: Store, changes: Sequence[Change]) -> list[Defect]:
             file=change.file,
             line=change.line,
             root=roots.get(change.last_run),
-            suppressed_by="a rule, when it was last seen" if change.suppressed else None,
+            suppressed_by=_ONCE_SUPPRESSED if change.suppressed else None,
             status=change.status,
             first_run=change.first_run,
             last_run=change.last_run,
@@ -206,18 +202,44 @@ def unseen_defects(store: Store, changes: Sequence[Change]) -> list[Defect]:
     ]
 
 
-def _ask_last_runs(store: Store, defects: Iterable[Defect]) -> Iterable[tuple[Reader, str]]:
-    """Yield the findings of each run that last saw a defect, with the value for `$wanted`."""
-    by_run = defaultdict(list)
-    for defect in defects:
-        by_run[defect.last_run].append(defect.fingerprint)
-    for run_id, fingerprints in by_run.items():
-        yield store.only([run_id], ["findings"]), json.dumps(fingerprints)
+def last_seen_defects(store: Store, rows: Iterable[DefectRow]) -> list[Defect]:
+    """Return rows of the view `defects`, each as the run that last showed it describes it."""
+    roots = {run.run_id: run.root for run in store.runs}
+    return [
+        Defect(
+            fingerprint=row.fingerprint,
+            tool=row.tool,
+            kind=row.kind,
+            severity=row.severity,
+            function=row.function,
+            file=row.file,
+            line=row.line,
+            root=roots.get(row.last_run),
+            suppressed_by=_ONCE_SUPPRESSED if row.status == "suppressed" else None,
+            first_run=row.first_run,
+            last_run=row.last_run,
+        )
+        for row in rows
+    ]
 
 
-def _findings_of(store: Store, defects: Iterable[Defect], sql: str) -> dict[str, list[FindingRow]]:
-    by_fingerprint = defaultdict(list)
-    for reader, wanted in _ask_last_runs(store, defects):
+def _ask_last_runs(store: Store, defects: Sequence[Defect]) -> tuple[Reader, str]:
+    """Open the findings of the runs that last saw these defects, with the value for `$wanted`."""
+    wanted = [{"run_id": each.last_run, "fingerprint": each.fingerprint} for each in defects]
+    return store.only({each.last_run for each in defects}, ["findings"]), json.dumps(wanted)
+
+
+def _rows_of(store: Store, defects: Sequence[Defect], sql: str) -> list[tuple[Any, ...]]:
+    if not defects:
+        return []
+    reader, wanted = _ask_last_runs(store, defects)
+    return reader.rows(sql, wanted=wanted)
+
+
+def _findings_of(store: Store, defects: Sequence[Defect], sql: str) -> dict[str, list[FindingRow]]:
+    by_fingerprint: dict[str, list[FindingRow]] = defaultdict(list)
+    if defects:
+        reader, wanted = _ask_last_runs(store, defects)
         for row in reader.records(FindingRow, sql, wanted=wanted):
             by_fingerprint[row.fingerprint].append(row)
     return by_fingerprint
@@ -233,10 +255,11 @@ def with_findings(store: Store, defects: Sequence[Defect], *, whole: bool = True
         store,
         defects,
         f"""SELECT {columns} FROM findings SEMI JOIN (
-                SELECT DISTINCT ON (fingerprint, file, line) fingerprint, line, tool, suite, test
-                FROM findings WHERE {IS_WANTED} ORDER BY {_BEST_FIRST}
-            ) best ON (findings.fingerprint, findings.tool, findings.suite)
-                      = (best.fingerprint, best.tool, best.suite)
+                SELECT DISTINCT ON (fingerprint, file, line)
+                       run_id, fingerprint, line, tool, suite, test
+                FROM {_WANTED_FINDINGS} ORDER BY {_BEST_FIRST}
+            ) best ON (findings.run_id, findings.fingerprint, findings.tool, findings.suite)
+                      = (best.run_id, best.fingerprint, best.tool, best.suite)
                   AND findings.line IS NOT DISTINCT FROM best.line
                   AND findings.test IS NOT DISTINCT FROM best.test
             ORDER BY {_BEST_FIRST}""",
@@ -248,26 +271,29 @@ def with_findings(store: Store, defects: Sequence[Defect], *, whole: bool = True
     return [replace(defect, findings=new_lines_first(defect)) for defect in defects]
 
 
-def brief_findings(store: Store, defects: Iterable[Defect]) -> dict[str, list[FindingRow]]:
+def all_findings(store: Store, defect: Defect) -> list[FindingRow]:
+    """Return every finding of a defect in the run that last saw it, the best first."""
+    sql = f"FROM {_WANTED_FINDINGS} ORDER BY {_BEST_FIRST}"
+    return _findings_of(store, [defect], sql)[defect.fingerprint]
+
+
+def brief_findings(store: Store, defects: Sequence[Defect]) -> dict[str, list[FindingRow]]:
     """Return every finding of each defect, without its host stack, its text and its command."""
     return _findings_of(
         store,
         defects,
         f"""SELECT * REPLACE ([] AS host_stack, NULL AS raw, NULL AS invocation)
-            FROM findings WHERE {IS_WANTED}""",
+            FROM {_WANTED_FINDINGS}""",
     )
 
 
-def stack_files(store: Store, defects: Iterable[Defect]) -> dict[str, list[str]]:
+def stack_files(store: Store, defects: Sequence[Defect]) -> dict[str, list[str]]:
     """Return the source files in the stacks of each defect, innermost first."""
     sql = f"""SELECT fingerprint,
                      first([frame.file FOR frame IN device_stack || host_stack
                             IF frame.file IS NOT NULL] ORDER BY {_BEST_FIRST})
-              FROM findings WHERE {IS_WANTED} GROUP BY fingerprint"""
-    files: dict[str, list[str]] = {}
-    for reader, wanted in _ask_last_runs(store, defects):
-        files.update(reader.rows(sql, wanted=wanted))
-    return files
+              FROM {_WANTED_FINDINGS} GROUP BY fingerprint"""
+    return dict(_rows_of(store, defects, sql))
 
 
 @dataclass(frozen=True)
@@ -279,131 +305,12 @@ class SourceFrames:
     host: Sequence[Frame]
 
 
-def source_frames(store: Store, defects: Iterable[Defect]) -> dict[str, SourceFrames]:
+def source_frames(store: Store, defects: Sequence[Defect]) -> dict[str, SourceFrames]:
     sql = f"""SELECT DISTINCT ON (fingerprint) fingerprint,
                      [(f.function, f.file) FOR f IN device_stack[:-2] IF f.file IS NOT NULL],
                      [(f.function, f.file) FOR f IN host_stack IF f.file IS NOT NULL]
-              FROM findings WHERE {IS_WANTED} ORDER BY {_BEST_FIRST}"""
+              FROM {_WANTED_FINDINGS} ORDER BY {_BEST_FIRST}"""
     return {
         fingerprint: SourceFrames(list(starmap(Frame, device)), list(starmap(Frame, host)))
-        for reader, wanted in _ask_last_runs(store, defects)
-        for fingerprint, device, host in reader.rows(sql, wanted=wanted)
+        for fingerprint, device, host in _rows_of(store, defects, sql)
     }
-
-
-def _whole_fingerprint(findings: Reader, prefix: str) -> str:
-    found: list[str] = findings.values(
-        "SELECT DISTINCT fingerprint FROM findings WHERE starts_with(fingerprint, $prefix)",
-        prefix=prefix,
-    )
-    if not found:
-        raise StoreError(f"no fingerprint starts with {prefix!r}")
-    if len(found) > 1:
-        raise StoreError(f"{len(found)} fingerprints start with {prefix!r}")
-    return found[0]
-
-
-def _test_keys_by_run(findings: Reader, fingerprint: str) -> dict[str, list[int]]:
-    """Return the runs that showed a defect, oldest first, with the tests that showed it."""
-    sql = """SELECT run_id, list(DISTINCT test_key) FROM findings
-             WHERE fingerprint = $fingerprint GROUP BY run_id ORDER BY run_id"""
-    return dict(findings.rows(sql, fingerprint=fingerprint))
-
-
-def commits_leading_to(
-    store: Store, run: RunRow, test_keys: Mapping[str, Collection[int]]
-) -> dict[str, str]:
-    """Return, for each defect, the commits from the last full check of one of its tests to a run.
-
-    `test_keys` has the tests of each fingerprint. A defect whose commits are unknown is left out.
-    """
-    sql = """SELECT test_key FROM results
-             WHERE conclusive AND test_key IN (SELECT unnest($keys::BIGINT[]))"""
-    ranges = {}
-    left = dict(test_keys)
-    for earlier in reversed(base_runs(store, run)[-_RUNS_CONSULTED:]):
-        if not left:
-            break
-        wanted = list({key for keys in left.values() for key in keys})
-        checked = set(store.only([earlier.run_id], ["results"]).values(sql, keys=wanted))
-        for fingerprint in [name for name, keys in left.items() if not checked.isdisjoint(keys)]:
-            del left[fingerprint]
-            if earlier.git_commit and run.git_commit:
-                ranges[fingerprint] = f"{earlier.git_commit}..{run.git_commit}"
-    return ranges
-
-
-def _platforms(store: Store, test_keys: dict[str, list[int]]) -> Row:
-    recent_runs = list(test_keys)[-_RUNS_CONSULTED:]
-    pairs = [(run_id, key) for run_id in recent_runs for key in test_keys[run_id]]
-    _, (platforms,) = store.only(recent_runs, ["results"]).table(
-        """SELECT list_sort(list_distinct(list(gpu_name))) AS gpus,
-                  list_sort(list_distinct(list(driver_version))) AS driver_versions,
-                  list_sort(list_distinct(list(sanitizer_version))) AS sanitizer_versions
-           FROM results SEMI JOIN (
-               SELECT unnest($runs::VARCHAR[]) AS run_id, unnest($keys::BIGINT[]) AS test_key
-           ) USING (run_id, test_key)""",
-        runs=[run_id for run_id, _ in pairs],
-        keys=[key for _, key in pairs],
-    )
-    return platforms
-
-
-def defect_detail(store: Store, prefix: str) -> Defect:
-    """Return the defect whose fingerprint starts so, with its history and all its last findings.
-
-    If a main branch has shown the defect, the runs of other branches are left out.
-    """
-    all_findings = store.only(list(store.catalog.runs), ["findings"])
-    fingerprint = _whole_fingerprint(all_findings, prefix)
-    on_any_branch = _test_keys_by_run(all_findings, fingerprint)
-    main_runs = {run.run_id for history in histories(store.runs) for run in history}
-    on_main = {run_id: keys for run_id, keys in on_any_branch.items() if run_id in main_runs}
-    test_keys = on_main or on_any_branch
-
-    state = next((row for row in defect_rows(store) if row.fingerprint == fingerprint), None)
-    first = store.run(state.first_run if state and state.first_run in test_keys else min(test_keys))
-    last = store.run(state.last_run if state and state.last_run in test_keys else max(test_keys))
-
-    (grouped,) = _grouped_findings(store, last.run_id, fingerprint)
-    runs = {"root": last.root, "first_run": first.run_id, "last_run": last.run_id}
-    defect = from_plain(Defect, grouped | runs | _platforms(store, test_keys))
-    introduced_in = commits_leading_to(store, first, {fingerprint: test_keys[first.run_id]})
-    findings_sql = f"FROM findings WHERE {IS_WANTED} ORDER BY {_BEST_FIRST}"
-    return replace(
-        defect,
-        findings=_findings_of(store, [defect], findings_sql)[fingerprint],
-        state=state.status if state else None,
-        runs=len(test_keys),
-        first_seen=first.started_at,
-        first_commit=first.git_commit,
-        last_seen=last.started_at,
-        last_commit=last.git_commit,
-        introduced_in=introduced_in.get(fingerprint),
-        fixed_run=state.fixed_run if state else None,
-        fixed_at=state.fixed_at if state else None,
-        fixed_in=state.fixed_in if state else None,
-        seen_rate=state.seen_rate if state else None,
-        closed_reason=state.closed_reason if state else None,
-    )
-
-
-def history_of(store: Store, defect: Defect) -> Sequence[RunRow]:
-    """Return the runs of the main branch that last showed the defect, or none."""
-    for history in histories(store.runs):
-        if any(run.run_id == defect.last_run for run in history):
-            return history
-    return ()
-
-
-def why_not_checked(store: Store, defect: Defect) -> str | None:
-    """Say why the last run of its history neither showed the defect nor counted it as fixed."""
-    history = history_of(store, defect)
-    if not history or defect.state in (Status.FIXED, Status.CLOSED):
-        return None
-    latest = history[-1]
-    if latest.run_id == defect.last_run:
-        return None
-    changes = diff(store, latest)
-    change = next((each for each in changes if each.fingerprint == defect.fingerprint), None)
-    return f"in run {latest.run_id}, {change.reason}" if change and change.reason else None

@@ -7,7 +7,8 @@ from cudasan_batch.queries.history.checkpoints import states_after
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import FindingRow, RunRow
 
-from .defects import Defect, history_of
+from .defect_history import history_of
+from .defects import Defect
 
 #: For each test, the finding that repeats best: one that the test showed alone, then the latest.
 _BEST_FINDINGS = """

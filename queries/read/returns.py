@@ -10,10 +10,12 @@ from cudasan_batch.queries.history.changes import Status, diff
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 
-from .defects import IS_WANTED, Defect, commits_leading_to, history_of
+from .defect_history import commits_leading_to, history_of
+from .defects import Defect
 
 #: How many runs to examine in which a defect showed after a pause. Each costs a comparison.
 _RUNS_EXAMINED = 10
+_IS_WANTED = """fingerprint IN (SELECT unnest(from_json($wanted, '["TEXT"]')))"""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ def _after_a_pause(
     """Return, by run, the earlier defects that it showed and the run before it did not."""
     run_ids = [run.run_id for run in history]
     sightings = store.only(run_ids, ["findings"]).rows(
-        f"SELECT fingerprint, list(DISTINCT run_id) FROM findings WHERE {IS_WANTED} GROUP BY ALL",
+        f"SELECT fingerprint, list(DISTINCT run_id) FROM findings WHERE {_IS_WANTED} GROUP BY ALL",
         wanted=json.dumps([defect.fingerprint for defect in defects]),
     )
     first_runs = {defect.fingerprint: defect.first_run for defect in defects}
@@ -51,7 +53,7 @@ def _returns_in(store: Store, run: RunRow, candidates: set[str]) -> dict[str, Re
         if change.status is Status.REOPENED and change.fingerprint in candidates
     ]
     test_keys = store.only([run.run_id], ["findings"]).rows(
-        f"SELECT fingerprint, list(test_key) FROM findings WHERE {IS_WANTED} GROUP BY ALL",
+        f"SELECT fingerprint, list(test_key) FROM findings WHERE {_IS_WANTED} GROUP BY ALL",
         wanted=json.dumps(reopened),
     )
     commits = commits_leading_to(store, run, dict(test_keys))

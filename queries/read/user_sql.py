@@ -1,7 +1,7 @@
 """Opens every view of every run, for SQL that the product did not write."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import duckdb
@@ -22,16 +22,29 @@ _MAIN_RUNS = "CREATE TABLE main_runs AS FROM runs WHERE run_id IN (SELECT unnest
 class _PublishedDefect(DefectRow):
     #: As in `findings`.
     fingerprint_v1: str | None
+    owner: str | None
 
 
-def open_views(store: Store, sandbox: bool = False) -> duckdb.DuckDBPyConnection:
+#: Takes defects, and returns their owners by fingerprint. Those are in a checkout, not in a store.
+FindOwners = Callable[[Store, Sequence[DefectRow]], Mapping[str, str]]
+
+
+def open_views(
+    store: Store, sandbox: bool = False, find_owners: FindOwners | None = None
+) -> duckdb.DuckDBPyConnection:
     """Open all views. With `sandbox`, the connection is shut off from the file system."""
     runs = store.catalog.load(list(store.catalog.runs), TABLES)
     connection = open_sandbox(runs, TABLES) if sandbox else open_trusted(runs, TABLES)
     connection.execute(sql_file("attempts") + sql_file("fully_checked"))
+    rows = defect_rows(store, save=False)
+    owners = find_owners(store, rows) if find_owners and rows else {}
     defects = [
-        _PublishedDefect(**vars(row), fingerprint_v1=store.former_fingerprints.get(row.fingerprint))
-        for row in defect_rows(store, save=False)
+        _PublishedDefect(
+            **vars(row),
+            fingerprint_v1=store.former_fingerprints.get(row.fingerprint),
+            owner=owners.get(row.fingerprint),
+        )
+        for row in rows
     ]
     add_table(connection, "defects", _PublishedDefect, defects)
     main_runs = [run.run_id for history in histories(store.runs) for run in history]
@@ -47,9 +60,15 @@ def _numbered_if_repeated(names: Sequence[str]) -> Iterator[str]:
         seen[name] += 1
 
 
-def run_sql(store: Store, statement: str, parameters: Mapping[str, str]) -> pa.Table:
+def run_sql(
+    store: Store,
+    statement: str,
+    parameters: Mapping[str, str],
+    find_owners: FindOwners | None = None,
+) -> pa.Table:
     with user_errors():
-        relation = open_views(store, sandbox=True).sql(statement, params=dict(parameters) or None)
+        connection = open_views(store, sandbox=True, find_owners=find_owners)
+        relation = connection.sql(statement, params=dict(parameters) or None)
         if relation is None:
             raise StoreError("there is no SQL query to answer")
         table = relation.to_arrow_table()

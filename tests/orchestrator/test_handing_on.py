@@ -145,6 +145,20 @@ def test_a_triage_rule_must_match_one_finding_in_all_of_its_keys(bench, store):
     assert [row["owner"] for row in rows(store, "summary")] == ["@right"]
 
 
+def test_the_view_of_defects_has_the_owner_of_an_open_and_of_a_fixed_defect(bench, store):
+    night(store, {"t": "a", "u": "b", "v": "c"})
+    night(store, {"t": "a", "u": "clean", "v": "c"})
+    sql = "SELECT status, owner FROM Defects ORDER BY fingerprint"
+    assert [row["owner"] for row in rows(store, "sql", sql)] == [None] * 3
+    bench.write("CODEOWNERS", "/src/ @kernels")
+    bench.write("cudasan.toml", "[[triage]]\ntest = 'u'\nowner = '@sorting'")
+    assert [tuple(row.values()) for row in rows(store, "sql", sql)] == [
+        ("open", "@kernels"),
+        ("fixed", "@sorting"),
+        ("open", "@kernels"),
+    ]
+
+
 def test_show_and_the_summary_agree_on_a_defect_that_is_suppressed_in_one_test(store):
     run_with(store, finding("t", "-a"), finding("u", "a"))
     for arguments in (["summary"], ["show", "a"]):

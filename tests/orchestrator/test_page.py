@@ -1,4 +1,4 @@
-"""The page, in Chromium. Most tests run on a small run and on one of over 50,000 results."""
+"""The page, in a browser. Most tests run on a small run and on one of over 50,000 results."""
 
 import os
 import re
@@ -13,49 +13,18 @@ from cudasan_batch.orchestrator.reports import page_defects
 from cudasan_batch.orchestrator.runs.rows import LaunchRows
 from cudasan_batch.queries.store.records import KernelRow
 from cudasan_batch.workers.model.launches import Launched
-from standins.browser import CHROMIUM, chromium
-from standins.commands import command, rows
+from standins.browser import NARROW, column, facts, go, listed, small_page, texts
+from standins.commands import rows
 from standins.nights import begin, finding, finish, night, result
 from standins.story import DATA, ISSUE, LOST, OVERRUNS, TRITON, Story, recorded
 
 pytestmark = pytest.mark.xdist_group("browser")
-expect.set_options(timeout=60_000)
-WIDE, NARROW = {"width": 1200, "height": 800}, {"width": 390, "height": 800}
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\">&'\x01{{7*7}}"
-FOLLOW = """(choices) => {
-    history.pushState(null, "", `#${choices}`);
-    scrollTo(0, 0);
-    dispatchEvent(new HashChangeEvent("hashchange"));
-}"""
 CUT_OFF = """() => [...document.querySelectorAll("body *")].filter((node) =>
     node.checkVisibility() && !node.matches(".unseen, select, input") && (
         node.getBoundingClientRect().right > innerWidth || node.scrollWidth > node.clientWidth + 1
         && node.clientWidth)
 ).map((node) => node.outerHTML.slice(0, 100))"""
-
-
-@pytest.fixture(scope="module")
-def window():
-    if not CHROMIUM:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
-    with chromium() as browser:
-        page = browser.new_page()
-        page.set_default_timeout(60_000)
-        yield page
-
-
-@pytest.fixture
-def page(window):
-    errors = []
-
-    def keep(error):
-        errors.append(error)
-
-    window.on("pageerror", keep)
-    window.set_viewport_size(WIDE)
-    yield window
-    window.remove_listener("pageerror", keep)
-    assert errors == []
 
 
 @pytest.fixture(scope="module")
@@ -77,41 +46,12 @@ def told(request, tmp_path_factory, findings):
     )
 
 
-def texts(within, selector):
-    return [" ".join(each.split()) for each in within.locator(selector).all_inner_texts()]
-
-
-def go(page, address, choices=""):
-    """The page is loaded only if it is not the one in the window."""
-    if page.url.partition("#")[0] == address:
-        page.evaluate(FOLLOW, choices)
-    else:
-        page.goto(f"{address}#{choices}")
-
-
 def opened(page, told, name):
     go(page, told.failed)
     row = page.locator(f"#defect-{told.ids[name]}")
     row.locator("> summary").click()
     expect(row.locator("dl")).to_be_visible()
     return row
-
-
-def facts(row):
-    return dict(zip(texts(row, "dt"), texts(row, "dd"), strict=True))
-
-
-def listed(page):
-    return page.locator(".row").evaluate_all("(rows) => rows.map((row) => row.id.slice(7))")
-
-
-def column(page, name):
-    return texts(page, f"td[data-column={name}]")
-
-
-def small_page(page, store):
-    command(store, "report", "--html", store / "page.html")
-    page.goto((store / "page.html").as_uri())
 
 
 @pytest.mark.parametrize(

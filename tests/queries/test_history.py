@@ -2,7 +2,7 @@ import pytest
 
 from cudasan_batch.queries.history import changes
 from cudasan_batch.queries.history.launches import DefectKernel, KernelChecks
-from cudasan_batch.queries.read.defects import defect_detail
+from cudasan_batch.queries.read.defect_history import defect_detail
 from cudasan_batch.queries.read.saved_queries import saved_queries
 from cudasan_batch.queries.read.user_sql import open_views
 from cudasan_batch.queries.store.reader import Reader, Store

@@ -93,12 +93,9 @@ function recordFold({ record, log }) {
   return record?.length && expandable("fold record", "The sanitizer's own record", draw);
 }
 
-function explanation({ headline, place, details = [] }) {
-  return element("div", "",
-    element("p", "", element("b", "", headline)),
-    element("p", "", place),
-    details.map((sentence) => element("p", "muted", text(sentence))));
-}
+// The headline is in the row above.
+const explanation = ({ place, details = [] }) =>
+  element("div", "", element("p", "", place), details.map((sentence) => element("p", "", text(sentence))));
 
 function evidence(finding, sourceTitle) {
   const sources = finding.sources.filter((each) => each.lines.length || each.notice || each.label);

@@ -17,8 +17,11 @@ function sorted(rows, columns, sort) {
 function sortButton(name, column, sort) {
   const steps = column.largestFirst ? [`-${name}`, name, ""] : [name, `-${name}`, ""];
   const control = button("sort", column.title, () => {
+    // Each list of a view has such a button, and the reader stays at this one's list.
+    const alike = () => [...document.querySelectorAll(`[data-sorts=${name}]`)];
+    const position = alike().indexOf(control);
     choose({ sort: steps[(steps.indexOf(sort) + 1) % steps.length] });
-    document.querySelector(`[data-sorts=${name}]`).focus();
+    alike()[position].focus();
   });
   control.dataset.sorts = name;
   if (sort && steps.includes(sort)) control.dataset.order = sort === name ? "ascending" : "descending";
