@@ -183,13 +183,15 @@ def test_a_fault_in_mid_sweep_changes_nothing(bench, cluster, undisturbed, victi
     _, victim_node = cluster.having([0], [1])
     bench.write("cudasan.toml", "node_timeout = 6")
     # Once there are results, the next test on the second node stands still for the fault. So does
-    # the first node, or it would take that test over.
+    # the first node, or it would take that test over. Until then the tests are slow, so that
+    # some are left.
     pauses = (
-        "sh if [ ! -e armed ]; then :; elif [ $CUDA_VISIBLE_DEVICES = GPU-00-standin ]; then"
+        "sh if [ ! -e armed ]; then sleep 0.2;"
+        " elif [ $CUDA_VISIBLE_DEVICES = GPU-00-standin ]; then"
         " until [ -e struck ]; do sleep 0.1; done;"
         " elif mkdir paused; then sleep 600; fi"
     )
-    bench.gtest({name: [pauses, *steps] for name, steps in mixed_suite(40, 120).items()})
+    bench.gtest({name: [pauses, *steps] for name, steps in mixed_suite(40, 0).items()})
     with bench.start("submit", "suite", "--procs-per-gpu", 1, "--format", "json") as driver:
         wait_until(lambda: time.sleep(0.5) or bench.results())
         bench.write("armed", "")

@@ -68,7 +68,8 @@ class Cluster:
         kept = {gpus: self._plain.get(gpus) for gpus in wanted}
         alive = set(self._cluster.worker_nodes)
         for node in alive - set(kept.values()):
-            self.kill_node(node)
+            # Ray would go on placing actors on a killed node for ten seconds.
+            self._remove_node(node, gracefully=True)
         self._plain = {g: node if node in alive else self.add_node(g) for g, node in kept.items()}
         return list(self._plain.values())
 
@@ -82,8 +83,11 @@ class Cluster:
         ]
 
     def kill_node(self, node):
+        self._remove_node(node, gracefully=False)
+
+    def _remove_node(self, node, *, gracefully):
         agents = [each for each in self.raylet(node).children() if _is_agent(each)]
-        self._cluster.remove_node(node, allow_graceful=False)
+        self._cluster.remove_node(node, allow_graceful=gracefully)
         _kill(agents)  # They would outlive it by minutes.
 
     def freeze(self, node):
