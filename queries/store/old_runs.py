@@ -225,15 +225,18 @@ _SET_FAILING = """
 UPDATE runs SET failing = coalesce(found.failing, [])
 FROM (
     SELECT run_id, CASE
-        WHEN any_value(runs.failing) IS NOT NULL THEN
-            list(DISTINCT fingerprint ORDER BY fingerprint)
-                FILTER (list_has_any(runs.failing, [fingerprint, fingerprint_v1, fingerprint_v2]))
+        WHEN any_value(has_failing) THEN
+            list(DISTINCT fingerprint ORDER BY fingerprint) FILTER (failed)
         WHEN exit_code NOT IN (0, 3, 4) THEN coalesce(
             list(DISTINCT fingerprint ORDER BY fingerprint) FILTER (active AND NOT process_leak),
             list(DISTINCT fingerprint ORDER BY fingerprint) FILTER (active AND exit_code = 1))
         END AS failing
-    FROM runs LEFT JOIN (
-        SELECT run_id, fingerprint, fingerprint_v1, fingerprint_v2,
+    FROM (SELECT run_id, exit_code, failing IS NOT NULL AS has_failing FROM runs) LEFT JOIN (
+        WITH stored AS (SELECT run_id || unnest(failing) FROM runs)
+        SELECT run_id, fingerprint,
+               run_id || fingerprint IN (FROM stored)
+                   OR run_id || fingerprint_v1 IN (FROM stored)
+                   OR run_id || fingerprint_v2 IN (FROM stored) AS failed,
                suppressed_by IS NULL AS active,
                test IS NULL AND kind = 'leak' AND severity = 'warning' AS process_leak
         FROM findings) USING (run_id)
