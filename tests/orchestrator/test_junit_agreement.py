@@ -97,7 +97,9 @@ def test_pairs_of_results_agree_with_the_gate(tmp_path):
 def test_an_earlier_releases_run_follows_its_exit_code(tmp_path, code, findings, expected):
     absent = dict.fromkeys(["checked", "faulted", "flaky", "ended_early"])
     writer = begin(tmp_path)
-    writer.add([result("t", "a", outcome="failed", **absent)], findings)
+    row = result("t", "a", outcome="failed", **absent)
+    row.fails_run = None
+    writer.add([row], findings)
     finish(writer, exit_code=code)
     as_the_first_release_wrote_it(tmp_path)
     assert expected.items() <= cases(tmp_path)[1].items()
