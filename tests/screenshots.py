@@ -11,7 +11,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 with tempfile.TemporaryDirectory() as scratch, browser() as chromium:
     story = Story(Path(scratch), recorded(Path(scratch, "imported")))
     address = story.report("html", story.last).as_uri()
-    pictures = [("light", f"defect={story.ids['triton']}", 1528), ("dark", "view=troubles", 900)]
+    pictures = [("light", f"defect={story.ids['triton']}", 1700), ("dark", "view=troubles", 990)]
     for theme, choice, height in pictures:
         page = chromium.new_page(color_scheme=theme, viewport={"width": 1180, "height": height})
         page.goto(f"{address}#{choice}")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from cudasan_batch.queries.store.records import ResultRow
 from cudasan_batch.workers.model.test import Outcome
 
-#: A number that is no part of a name, as the 16 of float16 is.
-_NUMBER = re.compile(r"(?<![\w.])-?(?:0x[0-9a-fA-F]+|\d+(?:\.\d*)?(?:e[-+]?\d+)?)")
+#: A number that is a value, unlike those in "float16" and "sum.cu:41".
+_NUMBER = re.compile(r"(?<![\w.])(?<!\w:)-?(?:0x[0-9a-fA-F]+|\d+(?:\.\d*)?(?:e[-+]?\d+)?)")
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,13 @@ class Selection:
     def __bool__(self) -> bool:
         return bool(self.statuses or self.owners)
 
+    @property
+    def description(self) -> str:
+        """Such as "with the status new and the owner @kernels"."""
+        named = {"status": self.statuses, "owner": self.owners}
+        parts = (f"the {name} {' or '.join(values)}" for name, values in named.items() if values)
+        return f"with {' and '.join(parts)}"
+
     def _has_status(self, defect: Defect) -> bool:
         status = status_of(defect)
         counts_as_new = status == Status.REOPENED and Status.NEW in self.statuses

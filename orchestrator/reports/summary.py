@@ -124,7 +124,7 @@ def _all_defects(report: Report, request: Request) -> Iterator[Line]:
 
 def _selected_defects(report: Report, request: Request) -> Iterator[Line]:
     defects = request.selection.of(report, report.unsuppressed_defects)
-    yield f"{count(len(defects), 'defect')} with that status and owner", "bold"
+    yield f"{count(len(defects), 'defect')} {request.selection.description}", "bold"
     yield _BLANK_LINE
     yield from _entries(defects, report, request)
 
@@ -175,19 +175,20 @@ def _skipped_tests(report: Report, limit: int) -> Iterator[Line]:
 
 
 def _hints(report: Report) -> Iterator[str]:
+    if report.unsuppressed_defects:
+        next_steps = "`show FINGERPRINT` tells more, and `verify FINGERPRINT` checks a fix."
+        if report.failing and report.run.source != "import":
+            next_steps = f"Repeat commands start at the root of a checkout. {next_steps}"
+        yield next_steps
+        yield from report.owner_problems
+    acceptable = ["these defects"] if report.failing else []
     if report.failures_without_a_rule and not report.passed:
-        yield "`summary --suppressions` prints the settings that accept these tests' failures."
-    if not report.unsuppressed_defects:
-        return
-    next_steps = "`show FINGERPRINT` tells more, and `verify FINGERPRINT` checks a fix."
-    if report.failing and report.run.source != "import":
-        next_steps = f"Repeat commands start at the root of a checkout. {next_steps}"
-    yield next_steps
-    if report.failing:
-        yield "`summary --suppressions` prints the settings that accept these defects."
+        acceptable.append("these tests' failures")
+    if acceptable:
+        what = " and ".join(acceptable)
+        yield f"`summary --suppressions` prints the settings that accept {what}."
     if any(defect.fails_run and defect.nvidia_library for defect in report.unsuppressed_defects):
         yield '[[suppress]] with nvidia_library = "*" accepts all those inside NVIDIA\'s libraries.'
-    yield from report.owner_problems
 
 
 def list_lines(report: Report, request: Request) -> Iterator[Line]:

@@ -122,7 +122,7 @@ def test_a_group_stays_together_and_takes_no_defect_of_another_rank():
     [
         ("failed", ["max error 0.25 at 0x7f00", "max error -1e-05 at 0x80"], 1),
         ("failed", ["float16 is wrong", "float32 is wrong"], 2),
-        ("failed", ["assert a", "assert b"], 2),
+        ("failed", ["sum.cu:41: Failed", "sum.cu:52: Failed"], 2),
         ("crashed", ["exited with 3", "exited with 4"], 2),
     ],
 )

@@ -16,7 +16,7 @@ from cudasan_batch.workers.model.launches import Launched
 from standins.browser import NARROW, column, facts, go, listed, small_page, texts
 from standins.commands import rows
 from standins.nights import begin, finding, finish, night, result
-from standins.story import DATA, ISSUE, LOST, OVERRUNS, TRITON, Story, recorded
+from standins.story import DATA, ISSUE, LOST, MISMATCH, OVERRUNS, TRITON, Story, recorded
 
 pytestmark = pytest.mark.xdist_group("browser")
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\">&'\x01{{7*7}}"
@@ -151,10 +151,10 @@ def test_rare_failures_come_first_and_the_rest_are_grouped(page, told):
     assert texts(page, ".row > summary") == [
         "timeout Not checked: timed out Scan.Large",
         "crashed Not checked: killed by SIGSEGV Sort.Empty",
-        "failed Failed Transpose.Square",
+        f"failed Failed: {MISMATCH} Transpose.Square",
         "flaky Flaky: another try: crashed Streams.Overlap",
         f"not-run Not checked: {LOST} 600 results",
-        "skipped Skipped Fp8.Convert",
+        "skipped Skipped: needs sm_89 Fp8.Convert",
     ]
     page.locator(".row > summary").nth(4).click()
     expect(page.locator(".row").nth(4).locator(".more")).to_have_text("Show more (550 left)")

@@ -116,7 +116,9 @@ Failed tests:
     ],
 )
 def test_the_summary_is_filtered_by_status_and_owner(project, flags, expected):
-    assert entries(command(project.store, "summary", "--all", *flags.split())[0]) == expected
+    summary = command(project.store, "summary", "--all", *flags.split())[0]
+    assert entries(summary) == expected
+    assert re.search(rf"^{len(expected)} defects? with the (status|owner) ", summary, re.MULTILINE)
 
 
 def test_the_filters_apply_to_rows_and_to_rules(project):

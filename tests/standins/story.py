@@ -37,6 +37,7 @@ LOGS = {
 OVERRUNS = [f"Fill/Sizes.WritesEveryElement/{n}" for n in range(40)]
 TRITON = "python/test_frameworks.py::test_triton_past_end"
 ISSUE = "https://example.invalid/issues/12"
+MISMATCH = "transpose_test.cu:41: Expected equality of these values: out[7], which is 0, and 7"
 LOST = "its node was lost"
 
 
@@ -163,9 +164,9 @@ class Story:
             *(unchecked(f"Allreduce.Ring/{n}", "not-run", LOST) for n in range(600)),
             unchecked("Scan.Large", "timeout", "timed out", tool="initcheck", duration_s=300.0),
             unchecked("Sort.Empty", "crashed", "killed by SIGSEGV"),
-            result("Transpose.Square", "failed", duration_s=2.5),
+            result("Transpose.Square", "failed", duration_s=2.5, reason=MISMATCH),
             result("Streams.Overlap", "flaky", duration_s=41.0),
-            result("Fp8.Convert", "skipped"),
+            result("Fp8.Convert", "skipped", reason="needs sm_89"),
         ]
 
     def run(self, findings, results=(), padded=False, failing=None, **columns):
