@@ -146,6 +146,8 @@ def _missing_in(process: ProcessResult, ran: list[str], checks: Checks) -> dict[
 def _has_a_say(attempt: Attempt, is_control: bool) -> bool:
     conditions = attempt.process.conditions
     faulted = bool(attempt.observed.fault)
+    if Condition.NO_SANITIZER in conditions:
+        return False
     if Condition.NO_LAUNCHES in conditions:
         return False  # It only fetched the host stacks of another try.
     if Condition.PAST_FAULTS in conditions:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cudasan_batch.orchestrator.schedule.queue import Need
-from cudasan_batch.workers.model.attempt import USUAL, Attempt, Condition, Conditions
+from cudasan_batch.workers.model.attempt import NO_PROCESS, USUAL, Attempt, Condition, Conditions
+from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.test import Outcome
 
 from .facts import TestFacts
@@ -113,7 +114,8 @@ def _for_evidence(
 
 
 def _ran_by_itself(attempt: Attempt) -> bool:
-    return attempt.process.alone and Condition.IN_ORDER not in attempt.process.conditions
+    in_order = Condition.IN_ORDER in attempt.process.conditions
+    return attempt.process.alone and not (in_order or is_without_sanitizer(attempt))
 
 
 def may_be_unprepared(attempt: Attempt) -> bool:
@@ -153,6 +155,29 @@ def next_try(
     if wanted and facts.times_out_of_memory > 1:
         return replace(wanted, need=Need.EXCLUSIVE)
     return wanted or _for_order(facts)
+
+
+def is_worth_a_try_without_sanitizer(facts: TestFacts) -> bool:
+    """Tell whether it would help to know if a test also fails without the sanitizer.
+
+    A memory fault explains a failure by itself. The sanitizer may be why the hardware raised an
+    exception, since it makes a kernel need more registers and more stack.
+    """
+    if any(map(is_without_sanitizer, facts.attempts)):
+        return False
+    if any(each.finding.record.kind is Kind.HARDWARE_EXCEPTION for each in facts.findings.values()):
+        return True
+    return bool(facts.counted) and all(map(_failed_by_itself, facts.counted))
+
+
+def _failed_by_itself(attempt: Attempt) -> bool:
+    observed = attempt.observed
+    explained = observed.fault or attempt.process.flooded or attempt.process is NO_PROCESS
+    return observed.outcome in (Outcome.FAILED, Outcome.CRASHED) and not explained
+
+
+def is_without_sanitizer(attempt: Attempt) -> bool:
+    return Condition.NO_SANITIZER in attempt.process.conditions
 
 
 def _lacked_earlier_tests(attempts: Sequence[Attempt], latest: Attempt) -> list[Attempt]:

@@ -31,6 +31,7 @@ from cudasan_batch.workers.sanitizer.follow_on import STICKY_ERRORS, is_fault
 from cudasan_batch.workers.sanitizer.rules import ExpectedError, is_out_of_memory
 
 from .facts import AttributedFinding, TestFacts
+from .reruns import is_without_sanitizer
 
 #: `Result.expected` has this in place of a rule's name, for an out-of-memory error.
 HANDLED = "a lack of memory that the test handled"
@@ -72,6 +73,8 @@ class Result:
     needs_pools: bool
     #: Whether it failed or crashed without the tests before it, and passed after them.
     needs_earlier_tests: bool
+    #: Whether it failed or crashed in a try without the sanitizer. None if no such try ended.
+    fails_without_sanitizer: bool | None
 
     @property
     def ended_early(self) -> bool:
@@ -99,6 +102,13 @@ def _failed_out_of_order(attempts: Sequence[Attempt]) -> bool:
         for attempt in attempts
         if Condition.IN_ORDER not in attempt.process.conditions
     )
+
+
+def _fails_without_sanitizer(attempts: Sequence[Attempt]) -> bool | None:
+    for attempt in filter(is_without_sanitizer, attempts):
+        if attempt.observed.outcome in (Outcome.PASSED, Outcome.FAILED, Outcome.CRASHED):
+            return attempt.observed.outcome is not Outcome.PASSED
+    return None
 
 
 def _is_conclusive(verdict: Verdict, *, complete: bool, ended_early: bool) -> bool:
@@ -339,6 +349,7 @@ def settle(
         expected=sorted(expected),
         needs_pools=needs_pools,
         needs_earlier_tests=needs_earlier_tests and not disagreement,
+        fails_without_sanitizer=_fails_without_sanitizer(all_attempts),
     )
 
 

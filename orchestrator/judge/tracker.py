@@ -24,7 +24,13 @@ from .attribution import Search, SearchBudget, may_be_per_process
 from .facts import AttributedFinding, TestFacts, attempts_in
 from .order import InOrderRounds
 from .past_faults import set_aside_doubtful
-from .reruns import add_try, may_be_unprepared, next_try
+from .reruns import (
+    add_try,
+    is_without_sanitizer,
+    is_worth_a_try_without_sanitizer,
+    may_be_unprepared,
+    next_try,
+)
 from .steps import Resume, drive
 
 _log = logging.getLogger(__name__)
@@ -38,6 +44,9 @@ MAX_HANGS = 3
 #: After this many tests have used memory early only under our allocator, and none under its own,
 #: the rest of the suite is no longer checked for that. Each such test costs two more processes.
 MAX_CLEAN_CONTROLS = 3
+
+#: At most this many tests get a try without the sanitizer.
+MAX_COMPARISONS = 20
 
 #: If one test needs such a condition, the other tests of its suite are likely to need it too.
 _FOR_WHOLE_SUITE = (Condition.NO_GPU_WAIT, Condition.NO_FORK)
@@ -115,6 +124,7 @@ class Tracker:
         self._breakage_budget = PROCESSES_PER_BREAKAGE
         self._crashes = _CrashesOutsideTests()
         self._hung: set[str] = set()
+        self._comparisons = 0
         #: For each control run so far, whether it faulted.
         self._controls: list[bool] = []
 
@@ -148,7 +158,8 @@ class Tracker:
         if process.ending is not Ending.CHANGED:
             self.search.clear_of_late_records(result)
             self._record(result)
-            self._adjust_conditions(result)
+            if Condition.NO_SANITIZER not in result.request.conditions:
+                self._adjust_conditions(result)
         if result.request.on_result:
             result.request.on_result(result)
         elif process.ending is Ending.CHANGED:
@@ -167,7 +178,7 @@ class Tracker:
         doubtful = set_aside_doubtful(result.process, self.search.has_printed)
         for test, attempt in attempts_in(result, checks):
             facts = self._tests[test]
-            if test in doubtful:
+            if test in doubtful or is_without_sanitizer(attempt):
                 facts.attempts.append(replace(attempt, counts=False))
                 continue
             if add_try(facts, attempt):
@@ -274,7 +285,9 @@ class Tracker:
             again = next_try(
                 self._tests[test], retries_time_outs=retries_time_outs, can_unblock=can_unblock
             )
-            if not again:
+            if not again and self._can_compare(test):
+                self._try_without_sanitizer(test)
+            elif not again:
                 decided.append(test)
             elif again.lasting is Condition.IN_ORDER:
                 self._rounds.waiting.append(test)
@@ -301,6 +314,15 @@ class Tracker:
         self._decide(decided)
         if not retries_time_outs:
             self._stop_retrying_time_outs()
+
+    def _can_compare(self, test: str) -> bool:
+        is_affordable = self._comparisons < MAX_COMPARISONS
+        return is_affordable and is_worth_a_try_without_sanitizer(self._tests[test])
+
+    def _try_without_sanitizer(self, test: str) -> None:
+        self._comparisons += 1
+        request = RunRequest([test], Need.ALONE, frozenset({Condition.NO_SANITIZER}))
+        self._run(request, lambda _: self._decide([test]))
 
     def _stop_retrying_time_outs(self) -> None:
         timed_out = []

@@ -127,6 +127,7 @@ def _test(row: ResultRow, report: Report) -> Json:
         "tool": row.tool,
         "outcome": row.outcome,
         "reason": row.reason,
+        "fails_without_sanitizer": row.fails_without_sanitizer,
         "fingerprints": list(dict.fromkeys(finding.fingerprint for finding in findings)),
         "repeat": repeat_command(row, report.run.root),
         "log": row.log and report.log_location(row.log),

@@ -32,10 +32,20 @@ class ResultGroup:
     @property
     def reason(self) -> str | None:
         """The first result's reason. Those of other failed tests may differ in their numbers."""
-        first = self.rows[0].reason
-        if all(row.reason == first for row in self.rows):
-            return first
-        return f"{first} (or the same with other numbers)"
+        first = self.rows[0]
+        reason = first.reason
+        if any(row.reason != reason for row in self.rows):
+            reason = f"{reason} (or the same with other numbers)"
+        compared = {row.fails_without_sanitizer for row in self.rows} - {None}
+        if len(compared) > 1:
+            return f"{reason or self.outcome} (some of them pass without the sanitizer)"
+        if compared:
+            return f"{reason or self.outcome} ({without_sanitizer(bool(compared.pop()))})"
+        return reason
+
+
+def without_sanitizer(fails: bool) -> str:
+    return "also fails without the sanitizer" if fails else "passes without the sanitizer"
 
 
 def _shape_of_reason(row: ResultRow) -> str | None:

@@ -113,6 +113,7 @@ def result_row(tool: str, suite: str, test: str, result: Result) -> ResultRow:
         needs_pools=result.needs_pools,
         conclusive=result.conclusive,
         fails_run=result.fails_run,
+        fails_without_sanitizer=result.fails_without_sanitizer,
         own_failure=_is_own_failure(result),
         log=attempt.process.log,
     )

@@ -291,6 +291,8 @@ class ResultRow:
     known_failure: str | None = None
     #: Whether it failed, crashed or timed out, and nothing but that kept it from being checked.
     own_failure: bool | None = None
+    #: Whether it failed or crashed in a try without the sanitizer, if it had such a try.
+    fails_without_sanitizer: bool | None = None
 
     @property
     def id(self) -> TestId:

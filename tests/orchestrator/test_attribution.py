@@ -7,6 +7,7 @@ import pytest
 from cudasan_batch.orchestrator.judge import attribution as search
 from cudasan_batch.orchestrator.judge import tracker
 from standins.bench import CLEAN, OVERRUN, RACE
+from standins.commands import command
 from standins.in_process import NVML, sweep
 
 PASSED = ("passed", "clean")
@@ -293,3 +294,26 @@ def test_a_record_that_is_cut_off_is_no_defect_of_its_own(bench, ending):
     cases = {"A.T": [OVERRUN, "@cuda half memcheck.global_write", ending]}
     swept = sweep(bench, bench.gtest(cases), timeout=1.5 if ending == "hang" else 60)
     assert [row.function for row in swept.findings] == ["zoo::write_past_end"]
+
+
+def test_a_failure_or_a_hardware_exception_is_tried_without_the_sanitizer(bench):
+    only_sanitized = 'sh test -z "$STANDIN_FD"'
+    cases = {
+        "A.Always": [CLEAN, "fail"],
+        "A.OnlySanitized": [CLEAN, only_sanitized],
+        "A.Traps": ["@cuda now memcheck.trap", only_sanitized],
+        "A.Overruns": [OVERRUN, "fail"],
+        "A.Passes": CLEAN,
+    }
+    swept = sweep(bench, bench.gtest(cases))
+    assert {row.test: (row.outcome, row.fails_without_sanitizer) for row in swept.rows} == {
+        "A.Always": ("failed", True),
+        "A.OnlySanitized": ("failed", False),
+        "A.Traps": ("failed", False),
+        "A.Overruns": ("failed", None),
+        "A.Passes": ("passed", None),
+    }
+    assert not any(row.flaky for row in swept.rows)
+    summary, _ = command(bench.store, "summary")
+    assert summary.count("(also fails without the sanitizer)") == 1
+    assert summary.count("(passes without the sanitizer)") == 1

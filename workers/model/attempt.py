@@ -53,6 +53,8 @@ class Condition(StrEnum):
     NO_FORK = "no-fork"
     #: The sanitizer saves no host stacks, since taking Python's has deadlocked the test's threads.
     NO_HOST_STACKS = "no-host-stacks"
+    #: It runs with its pools and with no sanitizer, only to tell whether it fails then too.
+    NO_SANITIZER = "no-sanitizer"
 
 
 Conditions = frozenset[Condition]

@@ -434,6 +434,8 @@ class OutputMonitor:
 
     def _judge_exit(self, status: int) -> None:
         running = self.parser.place
+        if not self._checks.is_sanitized:
+            self._session.notices.add(Notice.SUMMARY)  # No last line is to be expected.
         killed_by = fatal_signal(self._session, status)
         # The kernel's answer to a host out of memory is SIGKILL.
         killed_for_memory = killed_by == signal.SIGKILL and self.result.crowded

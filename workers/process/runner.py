@@ -17,6 +17,7 @@ from cudasan_batch.workers.model.attempt import Condition
 from cudasan_batch.workers.model.gpu import DRIVER_LOG_VARIABLE
 from cudasan_batch.workers.model.test import Outcome, Program, Test
 from cudasan_batch.workers.python.hook.cudasan_driver import NO_WAIT_VARIABLE
+from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.flags import Sanitizer
 from cudasan_batch.workers.sanitizer.notices import CAP_VARIABLE, DEFAULT_CAP
 from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX
@@ -122,6 +123,15 @@ def _with_variables(
     return replace(program, env=env)
 
 
+def _sanitizer_command(
+    sanitizer: Sanitizer, checks: Checks, flags: Sequence[str]
+) -> tuple[str, ...]:
+    """Return the words that go before a program's own."""
+    if not checks.is_sanitized:
+        return ()
+    return (*sanitizer.command, *flags, *sanitizer.stream_flags(checks, PREFIX))
+
+
 def start_server_ahead(
     likely: Batch, sanitizer: Sanitizer, gpu: str, launcher: Launcher, forks: ForkServers
 ) -> None:
@@ -134,8 +144,7 @@ def start_server_ahead(
         program = framework(likely.program.kind).select(libraries.program, likely.tests, scratch)
         program = _with_variables(program, likely, [gpu], DEFAULT_CAP)
         flags = sanitizer.flags(checks, libraries.kernel_exclusions)
-        sanitized = (*sanitizer.command, *flags, *sanitizer.stream_flags(checks, PREFIX))
-        forks.start_ahead(likely, sanitized, program, scratch)
+        forks.start_ahead(likely, _sanitizer_command(sanitizer, checks, flags), program, scratch)
 
 
 def run_batch(
@@ -169,8 +178,7 @@ def run_batch(
             program = _with_variables(program, batch, gpus, hazard_cap)
 
             flags = sanitizer.flags(checks, libraries.kernel_exclusions)
-            stream_flags = sanitizer.stream_flags(checks, PREFIX)
-            sanitized = (*sanitizer.command, *flags, *stream_flags)
+            sanitized = _sanitizer_command(sanitizer, checks, flags)
             argv = (*sanitized, *program.argv)
             output.begin(argv)
 

@@ -163,9 +163,13 @@ class Checks:
         return _ABILITIES[self.tool].tracks_writes
 
     @property
+    def is_sanitized(self) -> bool:
+        return Condition.NO_SANITIZER not in self.conditions
+
+    @property
     def turns_pools_off(self) -> bool:
         kept = self.keep_pools or Condition.POOLS_KEPT in self.conditions
-        return _ABILITIES[self.tool].tracks_buffers and not kept
+        return _ABILITIES[self.tool].tracks_buffers and self.is_sanitized and not kept
 
     @property
     def padding(self) -> int:
@@ -210,7 +214,8 @@ class Checks:
     @property
     def can_drop_python_stacks(self) -> bool:
         """Whether `Condition.NO_HOST_STACKS` would keep the sanitizer from taking Python's lock."""
-        return self.python and not (self.defers_host_stacks or "show-backtrace" in self._values)
+        is_chosen = self.defers_host_stacks or "show-backtrace" in self._values
+        return self.python and self.is_sanitized and not is_chosen
 
     @property
     def checks_leaks(self) -> bool:
@@ -231,7 +236,8 @@ class Checks:
     def can_share_a_sanitizer(self) -> bool:
         """Whether processes that follow one another under one sanitizer are checked alike."""
         spans_processes = self._states("launch-count", "launch-skip", "save")
-        return not (spans_processes or self.reports_at_exit or Condition.NO_FORK in self.conditions)
+        is_wanted = self.is_sanitized and Condition.NO_FORK not in self.conditions
+        return is_wanted and not (spans_processes or self.reports_at_exit)
 
     @property
     def runs_past_faults(self) -> bool:
