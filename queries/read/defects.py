@@ -118,7 +118,7 @@ class Defect:
 
 def grouped_findings(store: Store, run_id: str, fingerprint: str | None = None) -> list[Row]:
     """Return the fields that a run's findings give each of its defects, or just one of them."""
-    _, rows = store.only([run_id], ["findings"]).table(
+    _, rows = store.findings([run_id]).table(
         f"""WITH chosen AS NOT MATERIALIZED (
                 FROM findings WHERE $fingerprint::TEXT IS NULL OR fingerprint = $fingerprint
             ), best AS (
@@ -226,7 +226,7 @@ def last_seen_defects(store: Store, rows: Iterable[DefectRow]) -> list[Defect]:
 def _ask_last_runs(store: Store, defects: Sequence[Defect]) -> tuple[Reader, str]:
     """Open the findings of the runs that last saw these defects, with the value for `$wanted`."""
     wanted = [{"run_id": each.last_run, "fingerprint": each.fingerprint} for each in defects]
-    return store.only({each.last_run for each in defects}, ["findings"]), json.dumps(wanted)
+    return store.findings(each.last_run for each in defects), json.dumps(wanted)
 
 
 def _rows_of(store: Store, defects: Sequence[Defect], sql: str) -> list[tuple[Any, ...]]:

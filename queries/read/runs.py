@@ -90,7 +90,7 @@ def unsuppressed_findings(store: Store, run_id: str, also: Collection[str]) -> l
 
     The host stacks are left out, since `raw` has them as text.
     """
-    return store.only([run_id], ["findings"]).records(
+    return store.findings([run_id]).records(
         FindingRow,
         """SELECT * REPLACE ([] AS host_stack)
            FROM findings
@@ -101,7 +101,7 @@ def unsuppressed_findings(store: Store, run_id: str, also: Collection[str]) -> l
 
 def known_false_reports(store: Store, run_id: str) -> dict[str, str]:
     """Return why NVIDIA's release notes call a defect's report false, by its fingerprint."""
-    rows = store.only([run_id], ["findings"]).rows(
+    rows = store.findings([run_id]).rows(
         """SELECT fingerprint, min(known_false_report) FROM findings
            WHERE known_false_report IS NOT NULL GROUP BY fingerprint"""
     )

@@ -65,6 +65,7 @@ class Store:
         if self.bucket and refresh:
             transfer.refresh(self.bucket, self.path)
         self.catalog = Catalog(self.path, self.bucket, warn)
+        self._last_findings: tuple[set[str], Reader] | None = None
 
     def check_exists(self) -> None:
         """Raise StoreError if the store is not there, as when its name is mistyped."""
@@ -89,6 +90,13 @@ class Store:
     def only(self, run_ids: Iterable[str], tables: Sequence[str] = FIRST_TABLES) -> Reader:
         """Open these tables of these runs. No other file is read or fetched."""
         return Reader(open_shared(self.catalog.load(run_ids, tables), tables))
+
+    def findings(self, run_ids: Iterable[str]) -> Reader:
+        """Open these runs' findings. The last reader is reused, since old runs are slow to open."""
+        wanted = set(run_ids)
+        if not self._last_findings or self._last_findings[0] != wanted:
+            self._last_findings = wanted, self.only(sorted(wanted), ["findings"])
+        return self._last_findings[1]
 
     def show(self, reader: Reader, run_ids: Iterable[str], tables: Sequence[str]) -> None:
         """Make a reader's views of these tables show other runs."""
