@@ -16,7 +16,7 @@ from common import measure, scratch_bench
 
 #: Runs, results in each, and defects in each.
 SHAPES = {"defects": (2, 20_000, 20_000), "results": (2, 50_000, 40), "runs": (3650, 40, 10)}
-REPORTS = ("html", "sarif", "junit", "markdown")
+REPORTS = ("html", "sarif", "junit", "markdown", "json")
 
 
 def generate(store, runs, results, defects):
