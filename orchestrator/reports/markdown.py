@@ -140,7 +140,7 @@ def _command(command: str | None) -> Iterator[str]:
 
 def _details(shown: Sequence[Defect], report: Report) -> Iterator[str]:
     if shown or report.sweep_command:
-        yield "\n### To repeat\n\nRun the commands from the root of a checkout."
+        yield "\n### In detail\n\nCommands run from the root of a checkout."
     for defect in shown[:_MAX_DETAILED]:
         lines = explanation_lines(defect.findings[0], report.run)
         yield f"\n{markdown(defect.fingerprint)}, {markdown(defect.kind)}:\n"

@@ -307,7 +307,7 @@ def _document(report: Report, results: Sequence[Json], left_out: int) -> str:
 def render(report: Report) -> str:
     defects = _open_defects(report)
     shown = report.with_findings(defects[:MAX_RESULTS])
-    results = [_result(defect, report) for defect in shown if defect.findings]
+    results = [_result(defect, report) for defect in shown]
     while True:
         text = _document(report, results, left_out=len(defects) - len(results))
         gzip_bytes = len(gzip.compress(text.encode(), compresslevel=6))

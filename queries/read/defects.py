@@ -11,7 +11,7 @@ from typing import Any
 from cudasan_batch.queries.history.changes import Change, DefectRow, Status
 from cudasan_batch.queries.store.layout import Row
 from cudasan_batch.queries.store.reader import Reader, Store
-from cudasan_batch.queries.store.records import FindingRow, RunRow
+from cudasan_batch.queries.store.records import Attribution, FindingRow, RunRow
 from cudasan_batch.workers.model.finding import Frame
 from cudasan_batch.workers.model.invocation import Invocation
 
@@ -245,6 +245,24 @@ def _findings_of(store: Store, defects: Sequence[Defect], sql: str) -> dict[str,
     return by_fingerprint
 
 
+def _without_its_record(defect: Defect) -> FindingRow:
+    """A checkpoint still knows a defect after the run that last saw it has been damaged."""
+    return FindingRow(
+        tool=defect.tool,
+        suite="",
+        test=None,
+        fingerprint=defect.fingerprint,
+        fingerprint_version=0,
+        kind=defect.kind,
+        severity=defect.severity,
+        message="its record cannot be read",
+        function=defect.function,
+        file=defect.file,
+        line=defect.line,
+        attribution=Attribution.BATCH,
+    )
+
+
 def with_findings(store: Store, defects: Sequence[Defect], *, whole: bool = True) -> list[Defect]:
     """Give each defect one finding for each of its source lines, a new line first.
 
@@ -266,7 +284,8 @@ def with_findings(store: Store, defects: Sequence[Defect], *, whole: bool = True
     )
 
     def new_lines_first(defect: Defect) -> list[FindingRow]:
-        return sorted(found[defect.fingerprint], key=lambda row: row.line not in defect.new_lines)
+        rows = found[defect.fingerprint] or [_without_its_record(defect)]
+        return sorted(rows, key=lambda row: row.line not in defect.new_lines)
 
     return [replace(defect, findings=new_lines_first(defect)) for defect in defects]
 

@@ -217,6 +217,18 @@ def test_a_sweep_can_print_nothing_but_the_json(bench):
     assert "--json FILE also has the tests" in command(bench.store, "summary", "--format=json")[1]
 
 
+def test_a_defect_is_still_reported_if_the_run_that_last_saw_it_is_damaged(tmp_path):
+    runs = [night(tmp_path, {"t": "a"}) for _ in range(4)]
+    night(tmp_path, {"t": "skipped"})
+    command(tmp_path, "diff")  # It saves a checkpoint, which stands for those runs.
+    (tmp_path / "runs" / runs[-1] / "findings.parquet").write_text("damaged")
+    html = tmp_path / "page.html"
+    output, errors = command(tmp_path, "report", "--json", "-", "--html", html)
+    (defect,) = json.loads(output)["unseen_defects"]
+    assert (defect["function"], defect["message"]) == ("kernel_a", "its record cannot be read")
+    assert runs[-1] in errors and "kernel_a" in html.read_text()
+
+
 def test_two_reports_cannot_share_a_file(tmp_path):
     errors = command(tmp_path, "report", "--json", "-", "--junit", "-", code=2)[1]
     assert "--junit and --json cannot both write -" in errors
