@@ -11,6 +11,7 @@ from .defect_text import explanation_lines
 from .explanation import explain
 from .formatting import printable
 from .report import Report, repeat_command
+from .result_groups import without_sanitizer
 
 #: The attributes that hold a count, and the element that each of them counts.
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -46,7 +47,10 @@ def _add_findings(case: Element, findings: Sequence[FindingRow], run: RunRow) ->
 
 
 def _add_result(case: Element, tag: str, category: str, row: ResultRow, root: str | None) -> None:
-    _add(case, tag, repeat_command(row, root), type=category, message=row.reason or category)
+    message = row.reason or category
+    if row.fails_without_sanitizer is not None:
+        message += f" ({without_sanitizer(row.fails_without_sanitizer)})"
+    _add(case, tag, repeat_command(row, root), type=category, message=message)
 
 
 def _fill_case(

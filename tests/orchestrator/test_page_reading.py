@@ -97,7 +97,7 @@ def test_the_filter_new_has_a_defect_that_came_back(page, show):
             "failed",
             3,
             [
-                "Failed: float16 is not float32",
+                "Failed: float16 is not float32 (passes without the sanitizer)",
                 f"Failed: {ASSERTION.format(0)} (or the same with other numbers)",
             ],
         ),

@@ -93,12 +93,13 @@ def test_junit_gives_the_headline_the_assertion_and_the_reason_for_a_skip(report
     messages = {case.name: case.result[0].message for case in suite if case.result}
     assert messages["Fill/1"] == HEADLINE
     assert (messages["Sum/1"], messages["Fp8/0"]) == (ASSERTION.format(1), "needs sm_90")
+    assert messages["Sum.Half"] == "float16 is not float32 (passes without the sanitizer)"
 
 
 def test_failures_and_skips_are_grouped_by_their_reason(reports):
     assert f"""
 Failed tests:
-  Sum.Half (unit) under memcheck: float16 is not float32
+  Sum.Half (unit) under memcheck: float16 is not float32 (passes without the sanitizer)
   Sum/0 (unit), Sum/1 (unit) under memcheck: {ASSERTION.format(0)} (or the same with other numbers)
 """ in reports["summary"]
     assert "  Fp8/0 (unit), Fp8/1 (unit) under memcheck: needs sm_90\n" in reports["summary"]
@@ -221,7 +222,8 @@ def test_a_defect_is_still_reported_if_the_run_that_last_saw_it_is_damaged(tmp_p
     runs = [night(tmp_path, {"t": "a"}) for _ in range(4)]
     night(tmp_path, {"t": "skipped"})
     command(tmp_path, "diff")  # It saves a checkpoint, which stands for those runs.
-    (tmp_path / "runs" / runs[-1] / "findings.parquet").write_text("damaged")
+    findings = tmp_path / "runs" / runs[-1] / "findings.parquet"
+    findings.write_bytes(bytes(findings.stat().st_size))
     html = tmp_path / "page.html"
     output, errors = command(tmp_path, "report", "--json", "-", "--html", html)
     (defect,) = json.loads(output)["unseen_defects"]

@@ -69,14 +69,14 @@ class BusyProject:
         ]
 
     def endings(self):
-        def failed(test, reason):
+        def failed(test, reason, **columns):
             command = repeated_by([f"{self.root}/unit", test], str(self.root))
-            return result(test, "failed", reason=reason, **command)
+            return result(test, "failed", reason=reason, **command, **columns)
 
         return [
             result("Scan.Gone"),
             *(failed(f"Sum/{n}", ASSERTION.format(n)) for n in range(2)),
-            failed("Sum.Half", "float16 is not float32"),
+            failed("Sum.Half", "float16 is not float32", fails_without_sanitizer=False),
             *(result(f"Slow/{n}", "timeout", reason="timed out") for n in range(11)),
             *(result(f"Fp8/{n}", "skipped", reason="needs sm_90") for n in range(2)),
             result("Streams.Overlap", "flaky"),
