@@ -307,7 +307,12 @@ def _pytorch_details(record: Record, root: str | None) -> Iterator[str]:
         yield f"{_operator(record)} was called {_where(caller, root)}."
 
 
-def _details(record: Record, root: str | None) -> Iterator[str]:
+def _details(finding: Finding, root: str | None) -> Iterator[str]:
+    record = finding.record
+    if finding.fails_without_sanitizer:
+        yield "The test also fails without the sanitizer."
+    elif finding.fails_without_sanitizer is not None:
+        yield "The test passes without the sanitizer, whose checks may be what raises this."
     if is_inside_pytorch(record):
         yield from _pytorch_details(record, root)
     if record.access.miss in _CAUSES:
@@ -323,5 +328,5 @@ def explain(finding: Finding, root: str | None = None) -> Explanation:
         headline=_headline(finding.record),
         place=", ".join(filter(None, _place_parts(finding, sites, root))),
         sites=tuple(site for site in sites if site.frame.file),
-        details=tuple(_details(finding.record, root)),
+        details=tuple(_details(finding, root)),
     )

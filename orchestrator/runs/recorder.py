@@ -20,6 +20,7 @@ from cudasan_batch.orchestrator.settings.rules import Suppressions
 from cudasan_batch.queries.store.records import Attribution, FindingRow, ResultRow, TestId
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.attempt import Attempt, Condition, Doubt, Observation, ProcessInfo
+from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.checks import Checks
@@ -282,6 +283,9 @@ class Recorder:
         has_findings = facts.findings or id in self._printed
         findings = list(self._findings_of(work, test, facts)) if has_findings else ()
         result = settle(test, attempts, findings, work.checks.expected, suspected=facts.suspected)
+        for found in result.findings:
+            if found.kind == Kind.HARDWARE_EXCEPTION:
+                found.fails_without_sanitizer = result.fails_without_sanitizer
         self._notes.add(work, test, result)
         row = result_row(work.tool, work.suite, test, result)
         row.tries = tries_of(attempts)

@@ -349,6 +349,8 @@ class FindingRow:
     allocation_line: int | None = None
     #: In an old run, the fingerprint that the second release gave it, if that was another.
     fingerprint_v2: str | None = None
+    #: For a hardware exception, whether its test failed in a try without the sanitizer.
+    fails_without_sanitizer: bool | None = None
 
     def set_access(self, access: Access) -> None:
         self.access = access.direction
@@ -395,6 +397,7 @@ class FindingRow:
             file=self.file,
             line=self.line,
             after_fault=self.after_fault,
+            fails_without_sanitizer=self.fails_without_sanitizer,
         )
 
     @property

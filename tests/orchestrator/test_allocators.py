@@ -86,9 +86,9 @@ def test_what_was_found_without_the_pool_is_kept(bench):
 @pytest.mark.parametrize(
     ("source", "processes", "code"),
     [
-        ("import torch; exit(1)", 3, 4),
-        ("exit(1)", 2, 4),
-        ("import torch\nif torch.seen: os.abort()", 2, 3),
+        ("import torch; exit(1)", 4, 4),
+        ("exit(1)", 3, 4),
+        ("import torch\nif torch.seen: os.abort()", 3, 3),
         (f"import torch\nif torch.seen: print('{OVERRUN}'); exit(1)", 1, 1),
     ],
     ids=["it fails either way", "it has no pool", "it crashes", "it faults"],

@@ -103,7 +103,7 @@ def test_a_fault_that_racecheck_does_not_report_hides_no_later_race(bench, endin
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in swept.results["G0.T"].reason
 
 
-@pytest.mark.parametrize(("cuda", "processes"), [(13000, 2), (12080, 3)])
+@pytest.mark.parametrize(("cuda", "processes"), [(13000, 3), (12080, 4)])
 def test_a_mere_failure_ends_no_process_if_the_driver_would_log_a_fault(
     bench, monkeypatch, cuda, processes
 ):
@@ -157,11 +157,11 @@ def test_a_flood_is_stopped(bench):
     assert [row.occurrences for row in swept.findings] == [2000]
 
 
-def test_a_failure_without_a_finding_gets_exactly_one_more_try(bench):
+def test_a_failure_without_a_finding_gets_one_more_try_and_one_without_the_sanitizer(bench):
     flaky, failing = "sh test -e once || ! touch once", "sh echo >>tries; false"
     swept = sweep(bench, bench.gtest(among_clean([CLEAN, flaky], [CLEAN, failing])))
     assert swept.not_clean == {"G1.T": ("failed", "clean")}
-    assert (bench.path / "tries").read_text() == "\n\n"
+    assert (bench.path / "tries").read_text() == "\n\n\n"
 
 
 def test_a_librarys_handle_belongs_to_no_test_and_a_real_leak_beside_it_does(bench):
@@ -317,3 +317,4 @@ def test_a_failure_or_a_hardware_exception_is_tried_without_the_sanitizer(bench)
     summary, _ = command(bench.store, "summary")
     assert summary.count("(also fails without the sanitizer)") == 1
     assert summary.count("(passes without the sanitizer)") == 1
+    assert summary.count("The test passes without the sanitizer") == 1

@@ -64,7 +64,10 @@ def test_scripts_share_one_import_and_each_has_its_own_result(bench):
     )
     swept = sweep(bench, settings=settings, tools=("synccheck",))
     assert swept.not_clean == {"d": ("failed", "clean")}
-    assert (imports(bench), sorted(runs(bench))) == (1, list("abcdd"))
+    assert (imports(bench), sorted(runs(bench))) == (
+        2,
+        list("abcddd"),
+    )
     assert not bench.test_processes()
 
 

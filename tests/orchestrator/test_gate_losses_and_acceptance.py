@@ -292,8 +292,8 @@ def test_failures_are_accepted_by_the_baseline_or_by_rules_in_the_settings_in_us
     submit(bench, suite, "--fail-on=new", code=3)
     summary = submit(bench, suite, "--fail-on=new")
     assert summary[0] == PASSED_OVER
-    (excused,) = [line for line in summary if line.startswith("  A.Fails (suite)")]
-    assert excused.endswith(": Failed (as in the baseline)")
+    (excused,) = (line for line in summary if line.startswith("  A.Fails (suite) under memcheck: "))
+    assert "(as in the baseline)" in excused
     assert junit_counts(bench) == (0, 0)
 
     accept(bench, "pyproject.toml")

@@ -95,7 +95,7 @@ def test_pairs_of_results_agree_with_the_gate(tmp_path):
     ],
 )
 def test_an_earlier_releases_run_follows_its_exit_code(tmp_path, code, findings, expected):
-    absent = dict.fromkeys(["checked", "faulted", "flaky", "ended_early"])
+    absent = dict.fromkeys(["checked", "faulted", "flaky", "ended_early", "fails_run"])
     writer = begin(tmp_path)
     row = result("t", "a", outcome="failed", **absent)
     row.fails_run = None

@@ -87,7 +87,7 @@ def test_a_fault_costs_one_test_although_its_test_never_waits_for_the_kernel(ben
 )
 def test_a_fault_that_kills_the_context_ends_its_process(bench, fault, settings):
     swept = sweep(bench, suite(bench, a=fault, b="pass", c="pass"), settings=settings)
-    assert (list(short(swept.not_clean)), processes(bench)) == (["a"], ["a", "bc"])
+    assert (list(short(swept.not_clean)), processes(bench)[0]) == (["a"], "a")
 
 
 def test_the_defects_behind_a_fault_come_in_the_same_try_and_a_known_one_needs_no_other(bench):

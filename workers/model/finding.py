@@ -79,6 +79,8 @@ class Finding:
     line: int | None
     #: The fingerprint of a fault that its process was let run past, and that may be its cause.
     after_fault: str | None = None
+    #: For a hardware exception, whether its test failed in a try without the sanitizer.
+    fails_without_sanitizer: bool | None = None
 
     @property
     def site(self) -> tuple[str, str | None, int | None]:
