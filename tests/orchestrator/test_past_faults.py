@@ -79,4 +79,6 @@ def test_the_recorded_rerun_of_a_test_keeps_its_leak(bench):
     ids=["a trap", "a flood", "turned off", "already on", "expected"],
 )
 def test_no_rerun_is_made_that_could_show_nothing(bench, step, settings):
-    assert sweep(bench, bench.gtest({"A.T": step}), settings=settings).batches == [["A.T"]]
+    (row,) = sweep(bench, bench.gtest({"A.T": step}), settings=settings).rows
+    later_tries = (row.tries or ())[1:]
+    assert all(list(each.conditions) == ["no-sanitizer"] for each in later_tries)

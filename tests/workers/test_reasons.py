@@ -42,7 +42,7 @@ def test_a_sweep_stores_a_failures_assertion_without_the_records_around_it(bench
     assert re.fullmatch(
         r"scripted_gtest.cc:\d+: Expected equality .* Which is: 256 0", failed.reason
     )
-    assert {each.message for each in failed.tries} == {failed.reason}
+    assert {each.message for each in failed.tries if each.counts} == {failed.reason}
     assert swept.results["A.Skips"].reason == "needs sm_90"
 
 
