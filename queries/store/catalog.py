@@ -73,7 +73,7 @@ class StoredRun:
 
 
 def _read_published(run: Path, columns: set[str]) -> StoredRun:
-    """Read a run's manifest, and add the columns that it names to `columns`."""
+    """Read a run's manifest, and add its columns to `columns` unless they are today's."""
     path = run / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -88,7 +88,8 @@ def _read_published(run: Path, columns: set[str]) -> StoredRun:
                 size, crc = manifest["files"][f"{table}.parquet"]
                 stored.files[table] = size, crc
         stored.has_todays_columns = manifest.get("columns") == COLUMNS
-        columns.update(manifest.get("columns", []))
+        if not stored.has_todays_columns:
+            columns.update(manifest.get("columns", []))
     except OSError as error:
         raise _DamagedRun(f"{path} cannot be read ({error.strerror})") from None
     except (ValueError, KeyError, TypeError):

@@ -89,7 +89,8 @@ def check_format(store: Path) -> None:
 
 def run_directories(store: Path) -> list[Path]:
     """Return the runs' directories, oldest first: an id starts with its time."""
-    return sorted(path for path in (store / "runs").glob("[0-9]*") if path.is_dir())
+    directories = (path for path in (store / "runs").glob("[0-9]*") if path.is_dir())
+    return sorted(directories, key=lambda path: path.name)  # Whole paths are slow to compare.
 
 
 def time_in(run_id: str) -> datetime:
