@@ -41,6 +41,8 @@ class StoredRun:
     intact: set[str] = field(default_factory=set)
     #: Whether its files must be read through `old_runs`.
     is_old: bool = False
+    #: The directory of the copy that `old_cache` has of its findings, once that has been verified.
+    converted: Path | None = None
     #: Whether its files have exactly the columns that this release writes.
     has_todays_columns: bool = False
 

@@ -6,12 +6,12 @@ import os
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 
 import duckdb
 
-from . import old_runs
+from . import old_cache, old_runs
 from .catalog import StoredRun
 from .conversion import columns_of
 from .layout import LAUNCH_TABLES, TABLES
@@ -72,7 +72,10 @@ def _sources(
 ) -> Iterator[str]:
     """Yield SQL for each part of a table: old runs, other published runs, and unpublished ones."""
     published = [run for run in runs if table in run.files]
-    if old := [run for run in published if run.is_old]:
+    old = [run for run in published if run.is_old]
+    if table == "findings":
+        yield from old_cache.findings_of(connection, old, partial(scan, table))
+    elif old:
         yield old_runs.todays_rows(connection, table, scan(table, old), [run.row for run in old])
     if others := [run for run in published if not run.is_old]:
         yield scan(table, others)

@@ -9,6 +9,7 @@ runs/ID/{launch_lists,kernels}.parquet   with coverage
 runs/ID/manifest.json        publishes them: their sizes, checksums and columns, and the run's row
 runs/ID/logs/*.log.gz
 cache/                       checkpoints of the histories, which can be made again
+cache/converted/ID/          the findings of an old run in today's shape, likewise
 """
 
 import contextlib
@@ -47,6 +48,7 @@ PLAN = "plan.json"
 MANIFEST = "manifest.json"
 LOGS = "logs"
 CACHE = "cache"
+CONVERTED = f"{CACHE}/converted"
 
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
 

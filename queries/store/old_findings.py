@@ -81,8 +81,6 @@ class _ParsedRecord:
     """The columns that today's parser gives the findings with one key."""
 
     key: int
-    #: The fingerprint as it is stored.
-    former: str
     fingerprint: str
     fingerprint_version: int
     function: str | None
@@ -114,7 +112,6 @@ def _parsed_records(rows: Sequence[Row]) -> Iterator[_ParsedRecord]:
     for row, finding in zip(rows, map(demangled, findings), strict=True):
         yield _ParsedRecord(
             key=row["key"],
-            former=row["fingerprint"],
             fingerprint=row["fingerprint"] if _is_masked(row) else finding.fingerprint,
             fingerprint_version=FINGERPRINT_VERSION,
             function=finding.function,
@@ -206,13 +203,17 @@ SELECT old.* REPLACE (
 FROM {{rows}} old
 LEFT JOIN old_runs.records new ON new.key = {_RECORD_KEY}
 LEFT JOIN old_runs.accesses facts ON facts.key = {{access_key}}
-LEFT JOIN (SELECT former, min(fingerprint) AS fingerprint FROM old_runs.records GROUP BY former)
-    fault ON fault.former = old.after_fault
+LEFT JOIN (
+    SELECT old.run_id, old.fingerprint AS former, min(new.fingerprint) AS fingerprint
+    FROM {{rows}} old JOIN old_runs.records new ON new.key = {_RECORD_KEY}
+    WHERE old.fingerprint IN (SELECT after_fault FROM {{rows}} WHERE after_fault IS NOT NULL)
+    GROUP BY old.run_id, old.fingerprint) fault
+    ON fault.run_id = old.run_id AND fault.former = old.after_fault
 LEFT JOIN old_runs.commands_of_findings parsed ON parsed.command = old.command"""
 
 
-def todays_findings(connection: "DuckDBPyConnection", rows: str) -> str:
-    """Return SQL for old findings in today's shape. Their commands must have been parsed."""
+def parse_findings(connection: "DuckDBPyConnection", rows: str) -> None:
+    """Parse each distinct record of some old findings, into tables that `todays_findings` reads."""
     found = connection.execute(_DISTINCT_RECORDS.format(rows=rows)).fetchall()
     records = list(_parsed_records([row for (row,) in found]))
     add_table(connection, "old_runs.records", _ParsedRecord, records)
@@ -220,4 +221,8 @@ def todays_findings(connection: "DuckDBPyConnection", rows: str) -> str:
     found = connection.execute(_DISTINCT_ACCESSES.format(rows=rows, key=_ACCESS_KEY)).fetchall()
     accesses = [_parsed_access(key, raw) for key, raw in found]
     add_table(connection, "old_runs.accesses", _ParsedAccess, accesses)
+
+
+def todays_findings(rows: str) -> str:
+    """Return SQL for old findings in today's shape. Their records and commands must be parsed."""
     return f"({_FINDINGS.format(rows=rows, access_key=_ACCESS_KEY)})"

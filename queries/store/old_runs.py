@@ -9,6 +9,7 @@ No stored file is changed, and only this module and `old_findings.py` know how t
 
 A year of results is too much for Python, so SQL converts the rows. What needs a parser is worked
 out once for each distinct command and record, and joined to them.
+`old_cache.py` keeps the converted findings.
 """
 
 import itertools
@@ -25,15 +26,15 @@ from cudasan_batch.workers.model.invocation import Invocation, Variable
 from cudasan_batch.workers.model.note import Note, NoteKind
 
 from .layout import Entry, Row
-from .old_findings import todays_findings
+from .old_findings import parse_findings, todays_findings
 from .records import AttemptRow
 from .sql_values import add_table, sql_literal
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-#: Raise this with any change to what an old run shows, so that its checkpoints are made anew.
-_RULES_VERSION = 2
+#: Raise this with any change to what an old run shows, so that `cache/` is made anew.
+_RULES_VERSION = 3
 
 #: For each table that has changed, a column that neither release had.
 _NEW_COLUMN = {"runs": "remarks", "results": "tries", "findings": "subtype"}
@@ -267,7 +268,7 @@ def lacks_some_records(run: Row) -> bool:
     return "failing" not in run
 
 
-def _parse_commands(connection: "DuckDBPyConnection", table: str, rows: str) -> None:
+def parse_commands(connection: "DuckDBPyConnection", table: str, rows: str) -> None:
     found = connection.execute(f"SELECT DISTINCT command FROM {rows} WHERE command IS NOT NULL")
     parsed = [_ParsedCommand(command, invocation_of(command)) for (command,) in found.fetchall()]
     # Lookups have a schema of their own, so that SHOW TABLES lists only the user's views.
@@ -280,12 +281,13 @@ def todays_rows(
 ) -> str:
     """Return SQL for a table's rows in today's shape. `rows` is SQL that reads them as stored."""
     if table == "results":
-        _parse_commands(connection, table, rows)
+        parse_commands(connection, table, rows)
         passed = ", ".join(sql_literal(run["run_id"]) for run in runs if run["exit_code"] == 0)
         return f"({_RESULTS.format(rows=rows, passed=passed)})"
     if table == "findings":
-        _parse_commands(connection, table, rows)
-        return todays_findings(connection, rows)
+        parse_commands(connection, table, rows)
+        parse_findings(connection, rows)
+        return todays_findings(rows)
     return rows
 
 

@@ -4,7 +4,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from .layout import CACHE, LOGS, MANIFEST, is_live
+from .files import Directory
+from .layout import CACHE, CONVERTED, LOGS, MANIFEST, is_live
 from .reader import Store
 
 
@@ -57,5 +58,9 @@ def remove(store: Store, targets: list[PruneTarget]) -> None:
         if store.bucket and target.is_whole_run:  # So that no reader finds half a run.
             store.files.remove(f"{target.name}/{MANIFEST}")
         store.files.remove(target.name)
+        if target.is_whole_run:
+            Directory(store.path).remove(f"{CONVERTED}/{target.run_id}")
     if any(target.is_whole_run for target in targets):
-        store.files.remove(CACHE)
+        # Another command may be reading the converted findings of the runs that stay.
+        for checkpoint in set(store.files.names(CACHE)) - {CONVERTED}:
+            store.files.remove(checkpoint)

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from .errors import WriteError
 from .files import Bucket, Directory
-from .layout import FORMAT, JOURNAL, LOGS, MANIFEST, check_format, run_directories
+from .layout import CONVERTED, FORMAT, JOURNAL, LOGS, MANIFEST, check_format, run_directories
 
 T = TypeVar("T")
 
@@ -88,6 +88,7 @@ def refresh(bucket: Bucket, store: Path) -> None:
     for name, stamp in stamps.items():
         if stamp and name not in listed:  # It has been pruned.
             local.remove(name)
+            local.remove(f"{CONVERTED}/{name.removeprefix('runs/')}")
     unfinished = {name for name, stamp in stamps.items() if stamp and not stamp.startswith(_FINAL)}
     wanted = (listed - stamps.keys()) | (listed & unfinished)
     _for_each(lambda name: _fetch_manifest(bucket, store, name), wanted)
