@@ -124,9 +124,6 @@ class Search:
         #: The findings of no single test, for the tracker to pass on.
         self.batch_findings: list[AttributedFinding] = []
 
-    def has_printed(self, fingerprint: str) -> bool:
-        return fingerprint in self._printed
-
     def examine(self, result: BatchResult) -> Steps[None]:
         """Give each finding of a process that has ended to a test, or to its batch."""
         yield from self._with_host_stacks(result)

@@ -23,7 +23,7 @@ from cudasan_batch.workers.sanitizer.follow_on import is_fault
 from .attribution import Search, SearchBudget, may_be_per_process
 from .facts import AttributedFinding, TestFacts, attempts_in
 from .order import InOrderRounds
-from .past_faults import set_aside_doubtful
+from .past_faults import PastFaults
 from .reruns import (
     add_try,
     is_without_sanitizer,
@@ -123,6 +123,7 @@ class Tracker:
         self._rounds = InOrderRounds(queue.order, len(self._work.tests))
         self._breakage_budget = PROCESSES_PER_BREAKAGE
         self._crashes = _CrashesOutsideTests()
+        self._past_faults = PastFaults()
         self._hung: set[str] = set()
         self._comparisons = 0
         #: For each control run so far, whether it faulted.
@@ -175,7 +176,7 @@ class Tracker:
 
     def _record(self, result: BatchResult) -> None:
         checks = self._work.checks.under(result.request.conditions)
-        doubtful = set_aside_doubtful(result.process, self.search.has_printed)
+        doubtful = self._past_faults.set_aside_doubtful(result.process)
         for test, attempt in attempts_in(result, checks):
             facts = self._tests[test]
             if test in doubtful or is_without_sanitizer(attempt):
@@ -198,6 +199,9 @@ class Tracker:
         """Tell whether the tests before this one ran in its process, or are not meant to."""
         if self._work.isolate or Condition.IN_ORDER in result.request.conditions:
             return True
+        observed = result.process.tests.get(test)
+        if observed and observed.follows_fault:
+            return False  # A killed kernel may be why it skipped.
         needed = self.queue.order.before(test)
         return all(each in result.process.tests or each in result.earlier_tests for each in needed)
 

@@ -1,11 +1,13 @@
 """Python processes that are forked from one which has imported the GPU libraries."""
 
 import json
+import re
 import sys
 
 import pytest
 
 from cudasan_batch.orchestrator import events
+from cudasan_batch.workers.process.fork_server import ForkedProcess
 from cudasan_batch.workers.python.forking import can_be_forked, packages_to_preload
 from standins.bench import compiled
 from standins.in_process import sweep
@@ -124,6 +126,76 @@ def test_a_script_that_prepares_its_import_gets_a_plain_start(bench, before_impo
     body = f"{before_import}\n{USES_TORCH}; assert torch.MODE == 'own'"
     swept = sweep(bench, settings=scripts(bench, a=body))
     assert (swept.code, swept.verdicts, swept.rows[0].flaky) == (0, {"a": PASSED}, False)
+
+
+def with_first_line(bench, line):
+    torch = bench.path / "site-packages/torch/__init__.py"
+    torch.write_text(f"{line}\n{torch.read_text()}")
+
+
+def passes_at_once(swept):
+    return set(swept.verdicts.values()) == {PASSED} and len(swept.batches) == len(swept.rows)
+
+
+def test_a_library_comes_whole_although_another_library_imported_it_or_its_modules_first(bench):
+    bench.write("site-packages/arrays.py", "")
+    bench.write("site-packages/triton/__init__.py", "import arrays\njit = True")
+    with_first_line(bench, "import arrays, triton")
+    body = f"import sys, triton\nassert triton.jit and 'arrays' in sys.modules\n{USES_TORCH}"
+    assert passes_at_once(sweep(bench, settings=scripts(bench, a=body)))
+
+
+def test_a_module_that_a_script_has_replaced_is_the_one_that_its_library_gets(bench):
+    bench.write("site-packages/arrays.py", "")
+    with_first_line(bench, "import arrays")
+    body = f"import sys; sys.modules['arrays'] = os\n{USES_TORCH}; assert torch.arrays is os"
+    swept = sweep(bench, settings=scripts(bench, a=body))
+    assert [each.outcome for each in swept.rows[0].tries] == ["passed"]
+
+
+def test_a_script_finds_a_directory_that_was_made_after_the_server_started(bench):
+    bench.env["PYTHONPATH"] += f":{bench.path / 'generated'}"
+    makes = f"{USES_TORCH}; os.mkdir('generated'); open('generated/kernels.py', 'w')"
+    settings = scripts(bench, a=makes, b=f"{USES_TORCH}; import kernels")
+    assert passes_at_once(sweep(bench, settings=settings))
+
+
+CHILD_SETS_A_VARIABLE = """
+import multiprocessing
+
+def child():
+    os.environ["RANK"] = "0"
+    import torch
+
+def test_a():
+    cuda()
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+"""
+
+
+def test_a_test_whose_child_needs_a_plain_start_is_not_flaky(bench, monkeypatch):
+    bench.write("test_it.py", CUDA_IN_PYTHON + CHILD_SETS_A_VARIABLE)
+    read = ForkedProcess.read
+
+    def read_on_a_busy_machine(process, wait):
+        """The test has failed by the time that the worker reads of its child's refusal."""
+        output = b""
+        while not process.is_over:
+            output += read(process, 0.1) or b""
+        return output
+
+    monkeypatch.setattr(ForkedProcess, "read", read_on_a_busy_machine)
+    (row,) = sweep(bench, "test_it.py").rows
+    assert (row.outcome, row.flaky) == ("passed", False)
+
+
+def test_a_traceback_starts_in_the_script(bench):
+    swept = sweep(bench, settings=scripts(bench, a=f"{USES_TORCH}; {OVERRUN}; 1 / 0"))
+    assert swept.rows[0].outcome == "failed"
+    assert re.findall(r'File ".*/(.*)", line', swept.log("a")) == ["a.py"]
 
 
 def test_a_variable_that_is_set_after_the_import_does_not_matter(bench):

@@ -103,8 +103,13 @@ def test_the_defects_behind_a_fault_come_in_the_same_try_and_a_known_one_needs_n
 
 @pytest.mark.parametrize(
     "consequence",
-    ['cuda("now memcheck.global_write:other")', "pytest.fail()", "os.kill(os.getpid(), 11)"],
-    ids=["a defect", "a failure", "a crash"],
+    [
+        'cuda("now memcheck.global_write:other")',
+        "pytest.fail()",
+        "os.kill(os.getpid(), 11)",
+        "pytest.skip()",
+    ],
+    ids=["a defect", "a failure", "a crash", "a skip"],
 )
 def test_what_a_killed_kernel_does_to_a_later_test_is_not_reported(bench, consequence):
     spoils = f"{OVERRUN}; os.environ['SPOILED'] = '1'"
@@ -113,6 +118,23 @@ def test_what_a_killed_kernel_does_to_a_later_test_is_not_reported(bench, conseq
     assert (list(short(swept.not_clean)), owners(swept)) == (["a"], [("a", "confirmed")])
     assert not any(row.flaky for row in swept.rows)
     assert [each.occurrence.test[-1] for each in swept.of(events.FindingSeen)] == ["a", "a"]
+
+
+GARBAGE = "now memcheck.global_write:garbage"
+
+
+def test_a_defect_that_has_only_come_behind_a_fault_is_not_blamed_on_a_later_test(bench):
+    spoils = f"{OVERRUN}; cuda({GARBAGE!r}); os.environ['SPOILED'] = '1'"
+    swept = sweep(bench, suite(bench, a=spoils, b=f"'SPOILED' in os.environ and cuda({GARBAGE!r})"))
+    assert list(short(swept.not_clean)) == ["a"]
+
+
+def test_a_defect_outside_the_tests_names_the_fault_that_its_process_went_past(bench):
+    spoils = f"{OVERRUN}; os.environ['SPOILED'] = '1'"
+    at_exit = f"'SPOILED' in os.environ and atexit.register(cuda, {GARBAGE!r})"
+    swept = sweep(bench, suite(bench, a=spoils, b=at_exit))
+    found = {row.function: row for row in swept.findings}
+    assert found["garbage"].after_fault == found["zoo::write_past_end"].fingerprint
 
 
 def test_a_defect_that_first_comes_after_another_tests_fault_is_confirmed_in_a_clean_process(bench):

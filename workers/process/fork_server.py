@@ -87,7 +87,8 @@ class ForkServer:
         self.first_output = b""
         #: Its own processes, with the sanitizer's.
         self._own: set[psutil.Process] = set()
-        self._last_kill: float | None = None
+        #: When one of its processes was last cut off. Such a one may have unprinted records.
+        self.last_cut_off: float | None = None
         with contextlib.ExitStack() as stack:
             directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="cudasan-"))
             pipe = Path(directory, "requests")
@@ -115,17 +116,15 @@ class ForkServer:
     def fork(self, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
         self._requests.write(json.dumps([arguments, variables]).encode() + b"\n")
 
-    def kill_forked(self, *, is_running: bool) -> None:
+    def kill_forked(self) -> None:
         """Kill the forked process, and all that it has started."""
         for process in _members_of(self.sanitizer.group) - self._own:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        if is_running:
-            self._last_kill = time.monotonic()
 
     def is_quiet(self) -> bool:
         """Tell whether it runs, and nothing has been printed since its last process ended."""
-        last_record = (self._last_kill or 0) + _LAST_RECORD_SECONDS
+        last_record = (self.last_cut_off or 0) + _LAST_RECORD_SECONDS
         wait = max(0, last_record - time.monotonic())
         return not self.sanitizer.has_output(wait) and self.sanitizer.exit_status() is None
 
@@ -136,7 +135,7 @@ class ForkServer:
         """Let its sanitizer end, and return what that says of defects that may have been missed."""
         last_words = _LastWords()
         with self._resources:
-            if self._last_kill is not None:  # A killed process may be counted and not printed.
+            if self.last_cut_off is not None:  # Its count would differ from ours.
                 return []
             self._requests.close()
             parser = TextParser(last_words, PREFIX)
@@ -173,7 +172,8 @@ class ForkedProcess:
         self._in_shell = in_shell
         self._status: int | None = None
         self._used_cuda = False
-        self._is_killed = False
+        #: Whether some of its output may be missing, because it was killed or refused.
+        self._is_cut_off = False
         self._unread = _SERVER_LINE.sub(b"", server.first_output)
         server.first_output = b""
         if in_shell:
@@ -197,41 +197,55 @@ class ForkedProcess:
 
     def end(self) -> int:
         sanitizer = self._server.sanitizer
-        self._is_killed = self._is_killed or not self.is_over
+        if not self.is_over:
+            self._is_cut_off = True
         deadline = time.monotonic() + _END_SECONDS
-        self._server.kill_forked(is_running=self._is_killed)
+        self._server.kill_forked()
         while not self.is_over and sanitizer.exit_status() is None and time.monotonic() < deadline:
             self._receive(_TICK)
-            self._server.kill_forked(is_running=True)  # It may only just have been forked.
-        return self._status if self.is_over and self._status is not None else sanitizer.end()
+            self._server.kill_forked()  # It may only just have been forked.
+        if self._is_cut_off:
+            self._server.last_cut_off = time.monotonic()
+        if self.is_over and self._status is not None:
+            return self._status
+        return sanitizer.end()
 
     def _receive(self, wait: float) -> None:
         if self.is_over:
             return
         data = self._server.sanitizer.read(wait) or b""
-        self._unread += _SERVER_LINE.sub(self._on_server_line, data)
+        position = 0
+        for line in _SERVER_LINE.finditer(data):
+            self._pass_on(data[position : line.start()])
+            self._on_server_line(word=line[1].decode(errors="replace"), detail=line[2])
+            position = line.end()
+        self._pass_on(data[position:])
 
-    def _on_server_line(self, line: re.Match[bytes]) -> bytes:
-        """Act on one of the server's lines, and return what takes its place in the output."""
-        match line[1].decode(errors="replace"):
+    def _pass_on(self, output: bytes) -> None:
+        """Output after a refusal is dropped, since a test fails if its child is refused."""
+        if self.ending is not ForkEnding.REFUSED:
+            self._unread += output
+        elif output:
+            self._is_cut_off = True
+
+    def _on_server_line(self, word: str, detail: bytes) -> None:
+        match word:
             case words.USED_CUDA:
                 self._used_cuda = True
             case words.REFUSED:
+                self._pass_on(b"\ncudasan-batch cannot fork this process, since " + detail + b"\n")
                 self.ending = ForkEnding.REFUSED
                 self._status = 1
-                return b"\ncudasan-batch cannot fork this process, since " + line[2] + b"\n"
             case words.ENDED:
-                return self._on_ended(int(line[2]))
-        return b""
+                self._on_ended(int(detail))
 
-    def _on_ended(self, status: int) -> bytes:
+    def _on_ended(self, status: int) -> None:
         self.is_over = True
         self._status = status
         sanitizer_has_died = self._server.sanitizer.exit_status() is not None
-        if self.ending or self._is_killed or sanitizer_has_died:
-            return b""
+        if self.ending or self._is_cut_off or sanitizer_has_died:
+            return
         self.ending = ForkEnding.USED_CUDA if self._used_cuda else ForkEnding.NO_SIGN_OF_CUDA
-        if not self._in_shell:
-            return b""
-        self._status = 0
-        return shell_output_after(status)
+        if self._in_shell:
+            self._pass_on(shell_output_after(status))
+            self._status = 0  # The shell itself would have ended well.

@@ -121,6 +121,8 @@ class OutputMonitor:
         self._may_have_faulted = False
         #: Whether a test has ended whose fault the context has survived.
         self._follows_fault = False
+        #: The fingerprint of the first such fault.
+        self._survived_fault: str | None = None
         self._begin_stretch()
 
     def _begin_stretch(self) -> None:
@@ -244,6 +246,9 @@ class OutputMonitor:
             if observed.fault:
                 self._ignoring = True
         self._follows_fault = self._follows_fault or bool(observed.fault)
+        # Only a test can run again alone, so a record between tests names the process's fault.
+        self._survived_fault = self._survived_fault or self._annotator.first_fault
+        self._annotator.first_fault = self._survived_fault
 
     def _goes_on_after_fault(self, observed: Observation) -> bool:
         """A process goes on to its exit in any case, but to more tests only with a live context."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import builtins
+import importlib
 import json
 import os
 import sys
@@ -15,7 +16,7 @@ import types
 import warnings
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
     from . import (
@@ -141,6 +142,15 @@ def _run(arguments: list[str]) -> None:
     exec(code, vars(main))
 
 
+def _exit_with_traceback(error: Exception) -> NoReturn:
+    """End as Python does after an uncaught exception, without the frames of this file."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
+    sys.exit(1)
+
+
 def _main(requests_path: str, *packages: str) -> None:
     output = Output()
     preloaded = _preload(packages, output)
@@ -151,8 +161,12 @@ def _main(requests_path: str, *packages: str) -> None:
     _tell_of_cuda_at_exit(output)
     cudasan_launches.announce_rounds_with(output.write_line)
     _set_arguments(arguments)
+    importlib.invalidate_caches()  # An earlier process may have made a directory of `sys.path`.
     preloaded.hide()
-    _run(arguments)
+    try:
+        _run(arguments)
+    except Exception as error:
+        _exit_with_traceback(error)
 
 
 if __name__ == "__main__":

@@ -62,9 +62,11 @@ class Preloaded:
         self._refuse = refuse
         #: The file of each top-level module that the imports added.
         self._origins: dict[str, str] = {}
-        #: For each package: the top-level modules that came with it, and what the hook noted.
-        self._came_with: dict[str, list[str]] = {}
+        #: For each package, itself and the top-level modules that its import may have used.
+        self._comes_with: dict[str, list[str]] = {}
+        #: What the start-up hook noted during each package's import.
         self._notes: dict[str, list[tuple[str, str]]] = {}
+        #: For each top-level module that no test has imported yet, its entries of `sys.modules`.
         self._hidden: dict[str, dict[str, Any]] = {}
         for package in packages:
             if importlib.util.find_spec(package):
@@ -74,16 +76,18 @@ class Preloaded:
 
     @property
     def is_empty(self) -> bool:
-        return not self._came_with
+        return not self._comes_with
 
     def _import(self, package: str) -> None:
         known = set(sys.modules)
         with cudasan_report.holding_notes() as notes:
             importlib.import_module(package)
         added = {name: _origin(name) for name in sys.modules.keys() - known if "." not in name}
-        origins = {name: origin for name, origin in added.items() if origin}
-        self._origins.update(origins)
-        self._came_with[package] = list(origins)
+        self._origins.update({name: origin for name, origin in added.items() if origin})
+        # Nothing shows which modules this package shares with the earlier ones, so it gets all
+        # of theirs. One of those may even be the package itself.
+        earlier_packages = self._comes_with.keys()
+        self._comes_with[package] = [name for name in self._origins if name not in earlier_packages]
         self._notes[package] = notes
 
     def hide(self) -> None:
@@ -108,13 +112,16 @@ class Preloaded:
                 self._refuse(f"{found} comes before the {name} that was imported")
 
     def _reveal(self, package: str) -> None:
+        """Put a hidden module back, in place of importing it."""
         changed = sorted({name for name, _ in self._variables ^ _variables()})
         if changed:
             self._refuse(f"{changed[0]} is changed before {package} is imported")
-        names = self._came_with.get(package, [package])
+        names = self._comes_with.get(package, [package])
         self._refuse_if_shadowed(names)
-        for name in names:
-            sys.modules.update(self._hidden.pop(name, {}))
+        for name in self._hidden.keys() & names:
+            if name != package and name in sys.modules:
+                self._refuse(f"{name} is replaced before {package} is imported")
+            sys.modules.update(self._hidden.pop(name))
             cudasan_imports.instead_of_import(name, None)
         for event, subject in self._notes.get(package, ()):
             cudasan_report.note(event, subject)
