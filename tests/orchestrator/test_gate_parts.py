@@ -272,6 +272,7 @@ def test_a_budget_does_not_pass_a_change_that_it_did_not_get_through(bench):
     bench.write("slow", "")
     with patch.object(Stop, "budget_left", lambda _: 0 if (bench.path / "began").exists() else 600):
         assert "of 2 tests that the change can affect" in project.submit(*flags, code=3)
+    (bench.path / "slow").unlink()  # Either test may be the first.
     with only_the_first_test_fits():
         assert "did not get through 1 of 2 tests" in project.submit(*flags, code=3)
 
