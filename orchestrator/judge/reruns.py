@@ -147,11 +147,29 @@ def _for_order(facts: TestFacts) -> NextTry | None:
     return NextTry(Need.RECHECK, lasting=Condition.IN_ORDER)
 
 
+def _may_have_failed_for_its_fork(facts: TestFacts) -> bool:
+    """Tell whether a test failed in each forked process, and passed without the sanitizer.
+
+    The try without the sanitizer had a plain start, so either difference may be the cause.
+    """
+    unsanitized = (each.observed for each in facts.attempts if is_without_sanitizer(each))
+    if not any(each.outcome is Outcome.PASSED for each in unsanitized):
+        return False
+    if any(Condition.NO_FORK in each.process.conditions for each in facts.attempts):
+        return False
+    attempts = facts.counted
+    return bool(attempts) and all(
+        each.process.forked and _failed_by_itself(each) for each in attempts
+    )
+
+
 def next_try(
     facts: TestFacts, *, retries_time_outs: bool = True, can_unblock: bool = False
 ) -> NextTry | None:
     """Return how a test must run next, or None if another try would tell nothing more."""
     wanted = _for_evidence(facts, retries_time_outs=retries_time_outs, can_unblock=can_unblock)
+    if not wanted and _may_have_failed_for_its_fork(facts):
+        wanted = NextTry(Need.ALONE, lasting=Condition.NO_FORK)
     if wanted and facts.times_out_of_memory > 1:
         return replace(wanted, need=Need.EXCLUSIVE)
     return wanted or _for_order(facts)
@@ -211,7 +229,10 @@ def add_try(facts: TestFacts, latest: Attempt) -> bool:
     earlier = facts.counted
     unprepared = _lacked_earlier_tests(earlier, latest)
     held_up = [each for each in earlier if _was_held_up(each, latest)]
-    for attempt in unprepared + held_up:
+    passed = latest.counts and latest.observed.outcome is Outcome.PASSED
+    needs_plain_start = passed and _may_have_failed_for_its_fork(facts)
+    forked = earlier if needs_plain_start else []
+    for attempt in unprepared + held_up + forked:
         attempt.counts = False
     facts.attempts.append(latest)
     return bool(unprepared)

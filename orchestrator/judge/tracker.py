@@ -326,7 +326,7 @@ class Tracker:
     def _try_without_sanitizer(self, test: str) -> None:
         self._comparisons += 1
         request = RunRequest([test], Need.ALONE, frozenset({Condition.NO_SANITIZER}))
-        self._run(request, lambda _: self._decide([test]))
+        self._run(request, lambda result: self._after([test], result))
 
     def _stop_retrying_time_outs(self) -> None:
         timed_out = []

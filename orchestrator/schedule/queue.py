@@ -97,6 +97,7 @@ class BatchResult:
             used_cuda=self.process.used_cuda,
             flooded=self.process.flooded,
             recorded_launches=self.process.recorded_launches,
+            forked=self.process.forked,
             host=self.worker.host,
             gpu_uuid=self.worker.gpu.uuid,
             worker=self.worker,

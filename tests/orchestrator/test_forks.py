@@ -160,6 +160,21 @@ def test_a_script_finds_a_directory_that_was_made_after_the_server_started(bench
     assert passes_at_once(sweep(bench, settings=settings))
 
 
+@pytest.mark.parametrize(
+    ("fails_if", "outcome"),
+    [("torch.IMPORTED_BY != os.getpid()", "passed"), ("is_sanitized", "failed")],
+    ids=["forked", "sanitized"],
+)
+def test_a_failure_that_may_be_the_forks_doing_gets_a_plain_start(bench, fails_if, outcome):
+    with_first_line(bench, "import os; IMPORTED_BY = os.getpid()")
+    body = f"""import torch
+is_sanitized = "STANDIN_FD" in os.environ
+is_sanitized and torch.start_cuda()
+assert not {fails_if}"""
+    (row,) = sweep(bench, settings=scripts(bench, a=body), tools=("synccheck",)).rows
+    assert (row.outcome, row.flaky, row.tries[-1].conditions) == (outcome, False, ["no-fork"])
+
+
 CHILD_SETS_A_VARIABLE = """
 import multiprocessing
 

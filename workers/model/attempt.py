@@ -171,6 +171,8 @@ class ProcessInfo:
     #: Whether it was stopped for printing too many records.
     flooded: bool = False
     recorded_launches: bool = False
+    #: Whether a fork server started it.
+    forked: bool = False
     host: str | None = None
     gpu_uuid: str | None = None
     worker: WorkerInfo | None = None

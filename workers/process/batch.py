@@ -120,6 +120,8 @@ class ProcessResult:
     needs: Condition | None = None
     #: Whether the filters for libraries' kernels may have left out a kernel of the project.
     skipped_own_kernels: bool = False
+    #: Whether a fork server started it.
+    forked: bool = False
     #: Whether it was forked, and nothing shows if it used CUDA. Only a plain start can tell.
     cuda_is_in_doubt: bool = False
     #: How often each record was printed, by its `likeness`. Those that a rule silences count too.

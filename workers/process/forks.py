@@ -156,6 +156,7 @@ class ForkServers:
     def _forked(
         self, server: ForkServer, request: _Request, monitor: OutputMonitor
     ) -> Iterator[Process]:
+        monitor.result.forked = True
         process = ForkedProcess(
             server, request.arguments, request.own_variables, in_shell=request.in_shell
         )
