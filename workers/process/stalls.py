@@ -14,8 +14,8 @@ import psutil
 #: A test is first looked at after this long, and then this often.
 _INTERVAL_SECONDS = 1.0
 _STALLED_INTERVALS = 3
-#: A thread that waits for Python's lock wakes every 5 ms. CUDA's own threads wake far less often.
-_WAKES_PER_SECOND = 50
+#: A thread that waits for Python's lock wakes every 5 ms. One that polls is seldom that quick.
+_WAKES_PER_SECOND = 110
 #: Those wakes take next to none of a core.
 _BUSY_SHARE = 0.1
 
