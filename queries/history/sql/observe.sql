@@ -42,10 +42,12 @@ WITH untested AS (
     SELECT *, 0 AS shown_bits FROM states ANTI JOIN sightings USING (fingerprint, test_key, gpu)
     UNION ALL BY NAME
     SELECT * EXCLUDE (bit)
-    FROM sightings JOIN in_tests USING (fingerprint, test_key, bit) JOIN places USING (fingerprint, bit)
-    JOIN (SELECT bit, build FROM positions) USING (bit)
+    -- The states are joined first, while the rows are still narrow.
+    FROM sightings
     LEFT JOIN (SELECT fingerprint, test_key, gpu, first, last, shown, missed, quiet, listed,
                       last_unfiltered, rejected, objection, way FROM states) USING (fingerprint, test_key, gpu)
+    JOIN in_tests USING (fingerprint, test_key, bit) JOIN places USING (fingerprint, bit)
+    JOIN (SELECT bit, build FROM positions) USING (bit)
 )
 SELECT together.*, coalesce(listed_bits, 0) AS listed_bits,
        -- If it is not known which GPU showed a defect, a check on any will do.
