@@ -1,6 +1,7 @@
 """Where a sweep runs, checked as far as it can be before anything starts."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import get_args
@@ -11,6 +12,7 @@ from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.workers.model.errors import GpuError, SanitizerError
 from cudasan_batch.workers.model.gpu import Gpu
 from cudasan_batch.workers.node.gpus import visible_gpus
+from cudasan_batch.workers.node.indices import GpuNames
 from cudasan_batch.workers.node.worker import Setup
 from cudasan_batch.workers.sanitizer.flags import Sanitizer, describe, locate
 from cudasan_batch.workers.suites.search import find
@@ -46,6 +48,16 @@ class Placement:
     in_process: bool = False
     #: Sends a cluster's nodes the suites that they lack.
     sender: SuiteSender | None = None
+    #: Whether `--gpus` may have left out some of this machine's GPUs.
+    is_limited: bool = False
+
+    def listing_environment(self) -> Mapping[str, str]:
+        """A suite may list a test for each GPU that it sees, so it must see only the sweep's."""
+        environment = self.setup.environment or {}
+        if not (self.is_limited and self.gpus):
+            return environment
+        names = GpuNames(environment).of(self.gpus)
+        return {**environment, "CUDA_VISIBLE_DEVICES": ",".join(names)}
 
 
 def choose_placement(
@@ -123,4 +135,5 @@ def _on_this_machine(setup: Setup, stated_sanitizer: str | None, limit: int | No
         gpus=tuple(gpu.uuid for gpu in gpus),
         obstacles=tuple(obstacles),
         sanitizer=sanitizer,
+        is_limited=bool(limit),
     )

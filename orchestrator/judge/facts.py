@@ -50,6 +50,7 @@ def _merged(first: AttributedFinding, later: AttributedFinding) -> AttributedFin
         with_stacks = [each.finding for each in (first, later) if each.finding.record.host_stack]
         finding = with_stacks[0] if with_stacks else finding
     finding = finding.or_better_explained(first.finding).or_better_explained(later.finding)
+    finding = finding.with_ranks_of(first.finding).with_ranks_of(later.finding)
     always_after_a_fault = first.finding.after_fault and later.finding.after_fault
     if finding.after_fault and not always_after_a_fault:
         finding = replace(finding, after_fault=None)
@@ -74,6 +75,9 @@ class TestFacts:
     ran_past_faults: bool = False
     #: It skipped or failed although the tests that come before it had run in its process.
     order_is_ruled_out: bool = False
+    #: These two become the columns of the same names in its result.
+    tried_gpus: int | None = None
+    fails_alone: bool | None = None
 
     @property
     def counted(self) -> list[Attempt]:

@@ -9,6 +9,7 @@ from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.test import Outcome
 
 from .facts import TestFacts
+from .whole_node import outdated_by
 
 #: Times that a test's process may be cut short by others before the test gets one to itself.
 _MAX_RECHECKS = 3
@@ -232,7 +233,7 @@ def add_try(facts: TestFacts, latest: Attempt) -> bool:
     passed = latest.counts and latest.observed.outcome is Outcome.PASSED
     needs_plain_start = passed and _may_have_failed_for_its_fork(facts)
     forked = earlier if needs_plain_start else []
-    for attempt in unprepared + held_up + forked:
+    for attempt in unprepared + held_up + forked + outdated_by(latest, earlier):
         attempt.counts = False
     facts.attempts.append(latest)
     return bool(unprepared)

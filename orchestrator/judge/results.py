@@ -13,7 +13,8 @@ It is *complete* if it is checked, and nothing suggests that a further defect is
    is an out-of-memory error.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from cudasan_batch.queries.store.records import FindingRow, ResultRow, Verdict
@@ -52,8 +53,11 @@ _DOUBTS = {
     Doubt.CONFIGS_LEFT_OUT: "some autotune configurations were not launched",
 }
 
-#: A finding, or a CUDA error code from the log of NVIDIA's driver.
-_Error = Finding | int
+#: GoogleTest's convention for the suites whose tests kill a child on purpose.
+_DEATH_TEST = re.compile(r"DeathTest\b")
+
+#: A finding, a CUDA error code from the log of NVIDIA's driver, or the signal that killed a child.
+_Error = Finding | int | str
 
 
 @dataclass(slots=True, kw_only=True)
@@ -75,6 +79,10 @@ class Result:
     needs_earlier_tests: bool
     #: Whether it failed or crashed in a try without the sanitizer. None if no such try ended.
     fails_without_sanitizer: bool | None
+    #: Whether it failed beside other tests, and passed with nothing else on its node.
+    needs_empty_node: bool
+    #: Whether a signal killed a child process of it, and nothing says that it was meant to.
+    lost_a_child: bool
 
     @property
     def ended_early(self) -> bool:
@@ -257,6 +265,23 @@ class _Expectations:
         return all(self.reasons_for(cause) for cause in causes)
 
 
+def _unexpected_signal(
+    attempt: Attempt, expectations: _Expectations, expected: Collection[str]
+) -> str | None:
+    """Return a signal that killed a child of the test, unless that was to be expected.
+
+    A child may well die of an error that a rule declares, such as a device assert.
+    """
+    observed = attempt.observed
+    if not (observed.child_signals and attempt.process.used_cuda):
+        return None
+    is_meant_to_die = observed.ended_early or _DEATH_TEST.search(expectations.test)
+    if is_meant_to_die or (observed.fault and expected):
+        return None
+    unexpected = (name for name in observed.child_signals if not expectations.reasons_for(name))
+    return next(unexpected, None)
+
+
 def _verdict(
     attempt: Attempt, findings: Sequence[FindingRow], *, checked: bool, suspected: bool
 ) -> Verdict:
@@ -313,6 +338,8 @@ def settle(
     for attempt in attempts:
         for code in attempt.observed.logged_errors:
             expected.update(expectations.reasons_for(code))
+        for signal_name in attempt.observed.child_signals:
+            expected.update(expectations.reasons_for(signal_name))
 
     unexpected_fault = None
     if observed.fault:
@@ -331,6 +358,11 @@ def settle(
     passed_in_order = passed and Condition.IN_ORDER in chosen.process.conditions
     needs_earlier_tests = passed_in_order and _failed_out_of_order(all_attempts)
     doubt = _doubt(chosen, needs_pools=needs_pools, suspected=suspected)
+    killed_by = _unexpected_signal(chosen, expectations, expected)
+    lost_a_child = bool(killed_by) and not (why_unchecked or unexpected_fault)
+    if lost_a_child:
+        death = f"a child process died of {killed_by}, and may have left kernels unchecked"
+        doubt = f"{observed.reason}; {death}" if observed.reason else death
     why_incomplete = why_unchecked or unexpected_fault or doubt
 
     reason = why_incomplete or observed.reason
@@ -350,6 +382,8 @@ def settle(
         needs_pools=needs_pools,
         needs_earlier_tests=needs_earlier_tests and not disagreement,
         fails_without_sanitizer=_fails_without_sanitizer(all_attempts),
+        needs_empty_node=passed and Condition.EMPTY_NODE in chosen.process.conditions,
+        lost_a_child=lost_a_child,
     )
 
 

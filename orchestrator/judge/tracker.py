@@ -32,6 +32,7 @@ from .reruns import (
     next_try,
 )
 from .steps import Resume, drive
+from .whole_node import WholeNodeTries
 
 _log = logging.getLogger(__name__)
 
@@ -121,6 +122,7 @@ class Tracker:
         self._held: list[str] = []
         self._compared = False
         self._rounds = InOrderRounds(queue.order, len(self._work.tests))
+        self._whole_node = WholeNodeTries(queue)
         self._breakage_budget = PROCESSES_PER_BREAKAGE
         self._crashes = _CrashesOutsideTests()
         self._past_faults = PastFaults()
@@ -154,11 +156,18 @@ class Tracker:
         for test in self.queue.drain(Need.BATCH):
             self._give_up(test, Outcome.NOT_RUN, reason)
 
+    def skip(self, reason: str) -> None:
+        """Skip all of the tests, none of which has run."""
+        for test in self.queue.drain(Need.BATCH):
+            self._tests[test].attempts.append(Attempt(Observation(Outcome.SKIPPED, reason=reason)))
+            self._finish(test)
+
     def on_result(self, result: BatchResult) -> None:
         process = result.process
         if process.ending is not Ending.CHANGED:
             self.search.clear_of_late_records(result)
             self._record(result)
+            self._whole_node.on_result(result)
             if Condition.NO_SANITIZER not in result.request.conditions:
                 self._adjust_conditions(result)
         if result.request.on_result:
@@ -318,6 +327,16 @@ class Tracker:
         self._decide(decided)
         if not retries_time_outs:
             self._stop_retrying_time_outs()
+        if self._whole_node.has_given_up and self._whole_node.awaiting_empty_node:
+            self._stop_trying_on_empty_node()
+
+    def _stop_trying_on_empty_node(self) -> None:
+        awaiting = self._whole_node.awaiting_empty_node
+        queued = self.queue.drain(Need.EXCLUSIVE)
+        self.queue.add([test for test in queued if test not in awaiting], Need.EXCLUSIVE)
+        standing = [test for test in queued if test in awaiting]
+        awaiting.clear()
+        self._decide(standing)
 
     def _can_compare(self, test: str) -> bool:
         is_affordable = self._comparisons < MAX_COMPARISONS
@@ -363,7 +382,10 @@ class Tracker:
 
     def _decide(self, tests: Iterable[str]) -> None:
         for test in tests:
-            if self._tests[test].findings and self._may_have_a_process_leak(test):
+            if condition := self._whole_node.condition_for(test, self._tests[test]):
+                self.queue.require(test, condition)
+                self.queue.add([test], Need.EXCLUSIVE)
+            elif self._tests[test].findings and self._may_have_a_process_leak(test):
                 self._held.append(test)
             else:
                 self._finish(test)
@@ -412,6 +434,7 @@ class Tracker:
         if self._tests[test].has_evidence:
             self._leave_out_if_unfit(test)
         facts = self._tests.pop(test)
+        self._whole_node.remember(test, facts)
         self._decided[test] = facts
         self._crashes.on_decided(test, facts)
         self.queue.undecided -= 1

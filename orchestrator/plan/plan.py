@@ -19,6 +19,8 @@ from .selection import Selection
 from .work import SuiteKey, Work, set_order
 
 _LEFT_OUT = "the args for this tool leave it out"
+_IS_A_CHILD = "check_children = false would leave nothing checked, since a shell or lit starts it"
+_WITHOUT_CHILDREN = ("target-processes", "application-only")
 
 
 @dataclass
@@ -44,6 +46,20 @@ def _by_suite(listings: Sequence[Listing]) -> Iterator[list[Listing]]:
 
 def _is_one_test(group: Group) -> bool:
     return Trait.IS_ONE_TEST in traits(group.program.kind)
+
+
+def _runs_tests_as_children(group: Group) -> bool:
+    kinds = {Trait.IS_ONE_TEST, Trait.ISOLATES, Trait.RUNS_TESTS_IN_PARALLEL}
+    return not kinds.isdisjoint(traits(group.program.kind))
+
+
+def _constrained(group: Group, treatment: Treatment) -> Group:
+    if treatment.alone is None and not treatment.locks:
+        return group
+    own = group.constraints
+    serial = own.serial if treatment.alone is None else treatment.alone
+    constraints = replace(own, serial=serial, locks=own.locks + treatment.locks)
+    return replace(group, constraints=constraints)
 
 
 def _results_of(work: Sequence[Work]) -> int:
@@ -242,6 +258,8 @@ class Plan:
             return Observation(Outcome.SKIPPED, reason=skip)
         if test.broken:
             return Observation(unchecked_reason=test.broken)
+        if not treatment.checks_children and _runs_tests_as_children(group):
+            return Observation(unchecked_reason=_IS_A_CHILD)
         variant = group.variants.get(tool)
         if not variant or test.own_name in variant.names:
             return None
@@ -271,8 +289,13 @@ class Plan:
         own_env = dict(treatment.env)
         checks = request.checks_of(suite, template.group, template.tool, treatment.sanitizer_args)
         stated = [*request.settings.env, *suite.env, *request.env(suite, template.tool), *own_env]
+        if not treatment.checks_children:
+            checks = replace(checks, options=(*checks.options, _WITHOUT_CHILDREN))
         return replace(
             template,
+            group=_constrained(template.group, treatment),
+            gpus=treatment.gpus or template.gpus,
+            gpus_are_stated=bool(treatment.gpus),
             program=replace(program, env={**program.env, **own_env}),
             checks=replace(
                 checks, timeout=treatment.timeout, timeout_is_firm=treatment.timeout_is_firm

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from cudasan_batch.queries.read.timings import recent_results, recent_tunings
+from cudasan_batch.queries.read.timings import LastResult, recent_results, recent_tunings
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import TuningRow
 
@@ -35,6 +35,12 @@ class SuiteHistory:
     ended_process: set[str] = field(default_factory=set)
     #: The tunings of all GPU models, newest first.
     tunings: list[TuningRow] = field(default_factory=list)
+    #: Tests that ran once they were given all of a node's GPUs.
+    needed_all_gpus: set[str] = field(default_factory=set)
+    #: For each test that skipped even then: how many GPUs it had, and its reason.
+    skipped_with_gpus: dict[str, tuple[int, str | None]] = field(default_factory=dict)
+    #: Tests that failed with nothing else on their node.
+    failed_alone: set[str] = field(default_factory=set)
 
     def add(
         self,
@@ -50,6 +56,14 @@ class SuiteHistory:
             self.had_findings.add(test)
         if ended_process:
             self.ended_process.add(test)
+
+    def add_tries_on_whole_node(self, last: LastResult) -> None:
+        if last.fails_alone:
+            self.failed_alone.add(last.test)
+        if last.tried_gpus and last.skipped:
+            self.skipped_with_gpus[last.test] = (last.tried_gpus, last.skip_reason)
+        elif last.tried_gpus:
+            self.needed_all_gpus.add(last.test)
 
 
 def load_tunings(store: Store) -> defaultdict[SuiteKey, list[TuningRow]]:
@@ -74,6 +88,8 @@ def load_history(store: Store, keys: Collection[SuiteKey]) -> dict[SuiteKey, Sui
                 had_findings=last.had_findings,
                 ended_process=last.ended_process,
             )
+            if last.tried_gpus or last.fails_alone:
+                histories[last.suite, tool].add_tries_on_whole_node(last)
     return histories
 
 
@@ -131,7 +147,7 @@ class SuiteEstimate:
 
     def test_cost(self, work: Work, seconds: float) -> float:
         # A test that has a process to itself was timed with its start, so that is not added.
-        if work.gpus > 1 or work.constraints.serial:
+        if work.gpus > 1 or work.ranks > 1 or work.constraints.serial:
             return max(seconds, self.startup) * work.gpus
         cost = seconds * self.gpu_share
         return max(cost, self.start_cost) if work.isolate else cost

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
+from cudasan_batch.workers.frameworks.launchers import stated_ranks
 from cudasan_batch.workers.model.test import Constraints, Group, Program, Test
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.suites.files import FileState
@@ -44,6 +46,17 @@ class Work:
     skip_accepted: bool = False
     #: Why its tests may fail, if an override says so.
     known_failure: str | None = None
+    #: Whether `gpus` comes from the settings, and so is all that its tests get.
+    gpus_are_stated: bool = False
+
+    @cached_property
+    def ranks(self) -> int:
+        return stated_ranks(self.program.launcher or self.program.argv)
+
+    @property
+    def usable_gpus(self) -> int:
+        """How many GPUs a process gets if its node has them, which is one for each rank."""
+        return self.gpus if self.gpus_are_stated else max(self.gpus, self.ranks)
 
     @property
     def suite(self) -> str:

@@ -99,10 +99,15 @@ def _known_false_report(defect: Defect) -> str | None:
     return next(filter(None, (row.known_false_report for row in defect.findings)), None)
 
 
+def _ranks(defect: Defect) -> list[int]:
+    return sorted({rank for row in defect.findings for rank in row.ranks or ()})
+
+
 def _facts(defect: Defect) -> dict[str, str]:
     facts = {
         "inside": defect.nvidia_library and f"NVIDIA's {defect.nvidia_library}",
         "seen after": defect.after_fault and f"the fault {defect.after_fault}: fix that first",
+        "ranks": ", ".join(map(str, _ranks(defect))),
         "may be false": _known_false_report(defect),
         "status": defect.state or "seen on no main branch",
         "closed because": defect.closed_reason,

@@ -83,7 +83,7 @@ def likely_batches(settings: ResolvedSettings, most: int) -> tuple[Batch, ...]:
         return ()
     for found in candidates:
         program = found.program
-        if Trait.TAKES_MORE_TESTS in traits(program.kind):
+        if Trait.TAKES_MORE_TESTS in traits(program.kind) and not program.launcher:
             targets = (target.partition("::")[0] for target in program.targets or (".",))
             paths = (Path(program.cwd, target) for target in targets)
             return batches_like(found, paths, settings, most)

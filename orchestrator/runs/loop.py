@@ -47,6 +47,9 @@ _RESIZE_SECONDS = 0.25
 #: How long a sweep that is stopping waits for the results and logs of its processes.
 _STOP_SECONDS = 10
 
+#: How long a process that could use more of a node's GPUs waits for their workers to join.
+_JOINING_SECONDS = 30
+
 
 @dataclass(frozen=True)
 class EarlyEnd:
@@ -115,9 +118,12 @@ class Loop:
         self._on_cluster = on_cluster
         self._elastic = executor if on_cluster and isinstance(executor, Elastic) else None
         self._gpu_names: dict[int, str] = {}
+        #: The most GPUs that the node of any worker has had.
+        self._largest_node = 0
         self._with_fork_servers: set[int] = set()
         self._recent_demand = RecentDemand()
         self._last_busy = time.monotonic()
+        self._all_had_joined = time.monotonic()
         self._last_progress = 0.0
         self._last_resize = 0.0
 
@@ -144,7 +150,7 @@ class Loop:
                 return None
             if waits_for_other_sweep or self._is_busy():
                 self._last_busy = time.monotonic()
-            elif not self._is_worth_waiting():
+            elif not (self._is_worth_waiting() or self._skip_work_for_larger_nodes()):
                 return EarlyEnd(self._why_stuck())
         self._end_processes()
         self._end_fork_servers()
@@ -162,6 +168,7 @@ class Loop:
         match event:
             case Joined(id, name, node, worker):
                 self._gpu_names[id] = name
+                self._largest_node = max(self._largest_node, worker.gpus_on_host)
                 self._scheduler.add_gpu(id, worker, node, time.monotonic())
             case SendingFiles():
                 self._emit(event)
@@ -247,6 +254,7 @@ class Loop:
 
     def _send_orders(self) -> None:
         now = time.monotonic()
+        self._scheduler.set_expects_gpus(expects=self._gpus_are_joining(now))
         for order in self._scheduler.assign(now):
             self._executor.send(order)
             if isinstance(order, Start):
@@ -254,6 +262,13 @@ class Loop:
         # Under `--budget`, tests are queued a few at a time, and spare room is a cue for more.
         if self._planner.chosen:
             self._planner.chosen.spare_room = self._scheduler.has_spare_room(now)
+
+    def _gpus_are_joining(self, now: float) -> bool:
+        """On a busy cluster, a GPU that has been asked for may never come."""
+        if self._largest_node < 2 or not self._executor.expecting:
+            self._all_had_joined = now
+            return False
+        return now - self._all_had_joined < min(_JOINING_SECONDS, self._gpu_wait / 2)
 
     def _announce_start(self, order: Start) -> None:
         self._timekeeper.on_process_started()
@@ -318,6 +333,16 @@ class Loop:
         if self._executor.expecting:  # A worker has been requested, and has not joined yet.
             return True
         return self._executor.can_grow and not self._incidents
+
+    def _skip_work_for_larger_nodes(self) -> bool:
+        """Skip the tests that need more GPUs than any node has, and tell whether there were any."""
+        if not self._scheduler.gpus or self._incidents:
+            return False
+        too_wide = [work for work in self._scheduler.queues if work.gpus > self._largest_node]
+        for work in too_wide:
+            reason = f"it needs {work.gpus} GPUs, and the sweep has {self._largest_node} on a node"
+            self._trackers.skip(work, reason)
+        return bool(too_wide)
 
     def _why_stuck(self) -> str:
         if self._scheduler.gpus and self._scheduler.queues:

@@ -50,6 +50,8 @@ _NOTES_ON_RESULTS = (
     NoteKind.FILTERS_DROPPED,
     *_NOTES_ON_SUITES.values(),
     NoteKind.NEEDED_EARLIER_TESTS,
+    NoteKind.NEEDED_EMPTY_NODE,
+    NoteKind.CHILD_KILLED,
 )
 
 
@@ -71,6 +73,10 @@ class _ResultNotes:
     def add(self, work: Work, test: str, result: Result) -> None:
         if result.needs_earlier_tests:
             self._add(NoteKind.NEEDED_EARLIER_TESTS, test)
+        if result.needs_empty_node:
+            self._add(NoteKind.NEEDED_EMPTY_NODE, test)
+        if result.lost_a_child:
+            self._add(NoteKind.CHILD_KILLED, test)
         if result.needs_pools:
             self._add(NoteKind.POOLS_NEEDED)
         for doubt in result.attempt.observed.doubts:
@@ -291,6 +297,8 @@ class Recorder:
         row.tries = tries_of(attempts)
         row.skip_accepted = work.skip_accepted
         row.known_failure = work.known_failure
+        row.tried_gpus = facts.tried_gpus
+        row.fails_alone = facts.fails_alone
         row.pools_kept = _pools_kept(work, result.attempt.process)
         if not row.complete or row.flaky or row.outcome == Outcome.FAILED:
             _add_invocation(row, work, result.attempt.process)

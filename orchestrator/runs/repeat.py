@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.workers.frameworks.ctest import ctest_repeat
+from cudasan_batch.workers.frameworks.launchers import for_any_program
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.attempt import ProcessInfo
 from cudasan_batch.workers.model.invocation import Invocation, Variable
@@ -60,6 +61,7 @@ def invocation_of(work: Work, test: str | None, process: ProcessInfo) -> Invocat
         # The name is masked first, since its framework may escape it beyond recognition.
         listed = secrets.masked(as_listed(work.tests[test]))
         arguments = framework(program.kind).repeat(program, listed)
+    arguments = [*for_any_program(program.launcher), *arguments]
     unset: tuple[str, ...] = ()
     left_to_ctest: list[str] = []
 

@@ -62,6 +62,7 @@ def finding_row(
         api_call=record.api,
         launch=record.launch,
         allocation_line=record.allocation_line,
+        ranks=finding.ranks or None,
     )
     row.set_access(record.access)
     if found.batch:

@@ -158,7 +158,7 @@ class Sweep:
         with ExitStack() as stack:
             lister = None
             if not placement.address:  # The listing goes on while the workers start.
-                environment = placement.setup.environment or {}
+                environment = placement.listing_environment()
                 lister = stack.enter_context(listing_here(sources, environment))
                 if placement.obstacles:
                     self._plan_only(lister)

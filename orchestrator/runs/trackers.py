@@ -62,6 +62,11 @@ class Trackers:
             self._announce_decided(work)
             self._recorder.store_troubled(work, tracker.troubled_in(process))
 
+    def skip(self, work: Work, reason: str) -> None:
+        if work in self._trackers:  # It may have been abandoned, if it needs one that was skipped.
+            self._trackers[work].skip(reason)
+            self._announce_decided(work)
+
     def _announce_decided(self, work: Work) -> None:
         tracker = self._trackers[work]
         tests, findings = tracker.take_decided()

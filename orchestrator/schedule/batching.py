@@ -5,8 +5,7 @@ import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from cudasan_batch.workers.frameworks.capabilities import Trait
-from cudasan_batch.workers.frameworks.registry import traits
+from cudasan_batch.workers.frameworks.registry import takes_tokens
 
 from .gpus import RunningBatch
 from .queue import Need, RunRequest, SuiteQueue
@@ -98,7 +97,7 @@ def next_batch(
 
 def can_release(batch: RunningBatch) -> bool:
     """Return whether a batch can give up tests and run on. Any other must be ended to do so."""
-    return Trait.TAKES_TOKENS in traits(batch.queue.work.program.kind)
+    return takes_tokens(batch.queue.work.program)
 
 
 def _seconds_left(batch: RunningBatch, elapsed: float) -> float:

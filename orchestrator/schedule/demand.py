@@ -4,7 +4,10 @@ import math
 from collections import Counter, deque
 from dataclasses import dataclass
 
+from cudasan_batch.workers.model.attempt import Condition
+
 from .batching import parts_worth_making
+from .queue import SuiteQueue
 from .scheduler import Scheduler
 
 #: Without `--gpus`, a cluster is asked to grow only while each GPU would have this much to do.
@@ -38,20 +41,29 @@ class Demand:
         return int(min(self.ceiling(limit), max(at_hand, with_growth)))
 
 
+def _gpus_per_process(scheduler: Scheduler, queue: SuiteQueue) -> int:
+    """Return how many GPUs the queue's next process could use."""
+    largest_node = max((gpu.worker.gpus_on_host for gpu in scheduler.gpus.values()), default=1)
+    if Condition.ALL_GPUS in queue.next_conditions:
+        return largest_node
+    return max(queue.work.gpus, min(queue.work.usable_gpus, largest_node))
+
+
 def _usable_gpus(scheduler: Scheduler, now: float) -> int:
     busy = sum(1 for gpu in scheduler.gpus.values() if gpu.batches)
     for_splitting = sum(
         max(0, parts_worth_making(batch, now) - 1) for batch in scheduler.running.values()
     )
     for_waiting = 0
-    for work, queue in scheduler.queues.items():
+    for queue in scheduler.queues.values():
         waiting_tests = sum(len(tests) for tests in queue.waiting.values())
-        for_waiting += work.gpus * (len(queue.requests) + waiting_tests)
+        for_waiting += _gpus_per_process(scheduler, queue) * (len(queue.requests) + waiting_tests)
     return busy + for_splitting + for_waiting
 
 
 def demand_of(scheduler: Scheduler, all_listed: bool, now: float) -> Demand:
-    most_gpus_per_test = max((work.gpus for work in scheduler.queues), default=1)
+    queues = scheduler.queues.values()
+    most_gpus_per_test = max((_gpus_per_process(scheduler, queue) for queue in queues), default=1)
     listed_seconds = scheduler.estimate().gpu_seconds if scheduler.gpus else 0
     total_seconds = listed_seconds / scheduler.share_listed
     return Demand(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from cudasan_batch.orchestrator.plan.timings import MIN_STARTUP, STARTS_AT_ONCE
-from cudasan_batch.workers.model.attempt import Observation
+from cudasan_batch.workers.model.attempt import Condition, Observation
 from cudasan_batch.workers.model.gpu import Memory, WorkerInfo
 from cudasan_batch.workers.process.batch import BatchProgress
 
@@ -57,6 +57,8 @@ class RunningBatch:
     first_held: Memory | None = None
     #: A file that has changed while its process ran, which spoils all of its later results too.
     changed_file: str | None = None
+    #: Whether other processes have run on its node while it did.
+    shared_node: bool = False
 
     def __post_init__(self) -> None:
         self.tests = list(self.request.tests)
@@ -76,6 +78,15 @@ class RunningBatch:
     @property
     def takes_more_tests(self) -> bool:
         return self.request.is_open_ended and not self.is_ending
+
+    @property
+    def visible_gpus(self) -> Sequence["GpuState"]:
+        """The GPUs that its process is given. It may hold others only to keep them empty."""
+        is_whole = not any(gpu.worker.gpu.is_slice for gpu in self.gpus)
+        if is_whole and Condition.ALL_GPUS in self.request.conditions:
+            return self.gpus
+        work = self.queue.work
+        return self.gpus[: work.usable_gpus if is_whole else work.gpus]
 
     def extend(self, tests: Sequence[str]) -> None:
         """Answer its process's wish for more tests. With none, that process ends."""

@@ -61,7 +61,7 @@ def batch_of(running: RunningBatch, names: Sequence[str]) -> Batch:
         program=work.program,
         tests=tests,
         checks=work.checks.under(request.conditions),
-        more_gpus=tuple(gpu.worker.gpu.uuid for gpu in running.gpus[1 : work.gpus]),
+        more_gpus=tuple(gpu.worker.gpu.uuid for gpu in running.visible_gpus[1:]),
         files={path: work.files[path] for path in paths},
         preceding=frozenset(
             position for position, test in enumerate(tests) if test.name in request.preceding

@@ -36,6 +36,10 @@ _FEWEST_AHEAD = 16
 #: So that a test which took no measurable time still weighs something.
 _LIGHTEST = 1e-5
 
+#: A process under one of these conditions has its node to itself.
+ON_WHOLE_NODE: Conditions = frozenset({Condition.ALL_GPUS, Condition.EMPTY_NODE})
+_NOT_SHARED = ON_WHOLE_NODE | {Condition.IN_ORDER}
+
 
 class Need(Enum):
     """What kind of process a test is waiting for, in the order in which they are served."""
@@ -81,6 +85,10 @@ class BatchResult:
     earlier_tests: Container[str] = ()
     #: If it was preempted to share out its tests, into how many batches.
     split_into: int = 0
+    #: Whether other processes ran on its node at any time.
+    shared_node: bool = False
+    #: How many GPUs its process saw.
+    gpus: int = 1
 
     @property
     def is_alone(self) -> bool:
@@ -94,6 +102,8 @@ class BatchResult:
             conditions=self.request.conditions,
             alone=self.is_alone,
             crowded=self.process.crowded,
+            shared_node=self.shared_node,
+            gpus=self.gpus,
             used_cuda=self.process.used_cuda,
             flooded=self.process.flooded,
             recorded_launches=self.process.recorded_launches,
@@ -124,15 +134,15 @@ class SuiteQueue:
         self.history = history
         self.order = SuiteOrder(work)
         #: Whether one process can run batch after batch.
-        self.reuses_processes = (
-            Trait.TAKES_MORE_TESTS in traits(work.program.kind) and not work.isolate
-        )
+        takes_more = Trait.TAKES_MORE_TESTS in traits(work.program.kind)
+        self.reuses_processes = takes_more and not (work.isolate or work.program.launcher)
         usual = statistics.fmean(history.seconds.values() or [1])
         self._weights = {t: max(history.seconds.get(t, usual), _LIGHTEST) for t in work.tests}
         #: Batches that are already made up. They go first.
         self.requests: deque[RunRequest] = deque()
         self.waiting: dict[Need, deque[str]] = {need: deque() for need in Need}
-        self.waiting[Need.BATCH].extend(self._in_order(work.tests))
+        self._own_conditions: dict[str, Conditions] = {}
+        self._queue_first_tries()
         #: The weight of all that is waiting.
         self.weight = self.weigh(work.tests)
         #: Suites with findings go first, and then those with the longest tests.
@@ -142,11 +152,19 @@ class SuiteQueue:
         self.passed = True
         #: The conditions that every further process gets.
         self.conditions = work.checks.conditions
-        self._own_conditions: dict[str, Conditions] = {}
         mean_name = statistics.fmean(len(test) + 1 for test in work.tests)
         self._most_named = min(_MAX_BATCH, int(math.sqrt(_FILTER_COPIES / mean_name)))
         self._tests_run = 0
         self._processes_cut_short = 0
+
+    def _queue_first_tries(self) -> None:
+        needed_all_gpus = () if self.work.gpus_are_stated else self.history.needed_all_gpus
+        for test in self._in_order(self.work.tests):
+            if test in needed_all_gpus:
+                self.require(test, Condition.ALL_GPUS)
+                self.waiting[Need.EXCLUSIVE].append(test)
+            else:
+                self.waiting[Need.BATCH].append(test)
 
     def _in_order(self, tests: Iterable[str]) -> list[str]:
         """Put first the tests that ended their process, then those with findings or long ones."""
@@ -193,6 +211,15 @@ class SuiteQueue:
             return Need.RECHECK
         return next((need for need, tests in self.waiting.items() if tests), None)
 
+    @property
+    def next_conditions(self) -> Conditions:
+        """The conditions that the tests of the next process have of their own."""
+        need = self.next_need
+        if not (need and self._own_conditions):
+            return USUAL
+        tests = self.requests[0].tests if self.requests else [self.waiting[need][0]]
+        return USUAL.union(*(self._own_conditions.get(test, USUAL) for test in tests))
+
     def take(self, weight: float, most: int = _MAX_BATCH) -> RunRequest:
         """Return the next request, or else from one to `most` tests of about this weight."""
         need = self.next_need
@@ -208,7 +235,7 @@ class SuiteQueue:
         if not (self.reuses_processes and waiting) or waiting[0] in self.history.ended_process:
             return None
         conditions = self._conditions_of(waiting[0])
-        return None if Condition.IN_ORDER in conditions else conditions
+        return None if conditions & _NOT_SHARED else conditions
 
     def _conditions_of(self, test: str) -> Conditions:
         return self.conditions | self._own_conditions.get(test, USUAL)

@@ -16,7 +16,14 @@ from cudasan_batch.workers.node.worker import WorkerUpdate
 from cudasan_batch.workers.process.batch import Ending, ProcessResult
 
 from .batching import WorkLeft, can_release, estimate, more_tests, next_batch, parts_worth_making
-from .fitting import empty_gpus_for, fits, is_locked_out, needs_whole_gpus
+from .fitting import (
+    could_use_more_gpus,
+    empty_gpus_for,
+    fits,
+    is_locked_out,
+    needs_whole_gpus,
+    needs_whole_node,
+)
 from .gpus import GpuState, RunningBatch
 from .order import hindering, without_preceding
 from .orders import Extend, Order, Preempt, Release, Start, batch_of
@@ -46,6 +53,7 @@ class Scheduler:
         #: There is one for each suite, tool, GPU model and fixed number of processes.
         self._tuners: dict[tuple[SuiteKey, str, int | None], Tuner] = {}
         self._share_listed = 1.0
+        self._expects_gpus = False
         self._batch_ids = itertools.count(1)
 
     # What it can be asked.
@@ -99,6 +107,10 @@ class Scheduler:
 
     def set_share_listed(self, share: float) -> None:
         self._share_listed = share
+
+    def set_expects_gpus(self, *, expects: bool) -> None:
+        """While workers are still joining, work that could use their GPUs waits for them."""
+        self._expects_gpus = expects
 
     def add_gpu(self, id: int, worker: WorkerInfo, node: str, now: float) -> None:
         gpu = GpuState(id, worker, node, now, worker.free)
@@ -210,6 +222,8 @@ class Scheduler:
             log=log,
             slowdown=batch.tuner.slowdown(result.crowded),
             earlier_tests=batch.earlier_tests,
+            shared_node=batch.shared_node,
+            gpus=len(batch.visible_gpus),
             split_into=0 if result.continues else batch.split_into or 0,
         )
 
@@ -334,8 +348,10 @@ class Scheduler:
         for gpu in sorted(open_gpus, key=lambda gpu: len(gpu.batches)):
             tuner = self._tuner(queue, gpu)
             on_node = self._gpus_by_node[gpu.node]
-            if needs_whole_gpus(work) or need is Need.EXCLUSIVE:
-                empty = empty_gpus_for(work, on_node)
+            if self._expects_gpus and could_use_more_gpus(queue, on_node):
+                continue
+            if needs_whole_gpus(work) or needs_whole_node(queue) or need is Need.EXCLUSIVE:
+                empty = empty_gpus_for(queue, on_node)
                 if empty:
                     return empty
             elif fits(gpu, tuner, on_node):
@@ -348,7 +364,7 @@ class Scheduler:
         """Take the queue's next tests, and count them as running on these GPUs."""
         work = queue.work
         tuner = self._tuner(queue, gpus[0])
-        takes_whole_gpus = needs_whole_gpus(work)
+        takes_whole_gpus = needs_whole_gpus(work) or needs_whole_node(queue)
         probe_seconds = 0 if takes_whole_gpus else self._probe_seconds(queue, gpus[0])
         if probe_seconds:
             tuner.probed = True
@@ -368,6 +384,10 @@ class Scheduler:
             probe_until=now + probe_seconds if probe_seconds else None,
         )
         self._running[batch.id] = batch
+        for gpu in self._gpus_by_node[gpus[0].node]:
+            for other in gpu.batches.values():
+                other.shared_node = True
+                batch.shared_node = True
         for gpu in gpus:
             gpu.batches[batch.id] = batch
         if work.affinity:

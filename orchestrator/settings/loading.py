@@ -128,7 +128,7 @@ def _read_table(kind: Any, table: dict[str, Any], where: str) -> Any:
     try:
         return kind(**values)
     except ValueError as error:
-        raise _Mistake(f"{where} {error}") from None
+        raise _Mistake(f"{where or 'the file'} {error}") from None
 
 
 def _unknown_key(key: str, known: Iterable[str], where: str) -> _Mistake:

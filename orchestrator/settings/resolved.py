@@ -46,6 +46,13 @@ class Treatment:
     #: The arguments that overrides add.
     sanitizer_args: tuple[str, ...] = ()
     known_failure: str | None = None
+    #: None leaves the number to CTest's properties, to a launcher and to the sweep.
+    gpus: int | None = None
+    #: Whether nothing else may run on its node. None leaves that to its marks and properties.
+    alone: bool | None = None
+    #: It does not run beside another test that has one of these.
+    locks: tuple[str, ...] = ()
+    checks_children: bool = True
 
 
 def _first_set(*values: Any) -> Any:
@@ -253,6 +260,7 @@ class ResolvedSettings:
             name=suite.name,
             kind=self.flags.kind or suite.kind,
             args=(*suite.args, *self.flags.args),
+            launcher=suite.launcher,
             cwd=suite.cwd,
             env={**self.settings.env, **suite.env},
             python=self._python(suite),
@@ -367,7 +375,11 @@ class ResolvedSettings:
         usual = self._treatment(suite, group, tool, overrides=[])
         for test in group.tests:
             matching = [each for each in overrides if matches(test.name, each.test)]
-            yield self._treatment(suite, group, tool, matching) if matching else usual
+            treatment = self._treatment(suite, group, tool, matching) if matching else usual
+            if test.has_serial_mark or test.locks:
+                alone = _first_set(treatment.alone, test.has_serial_mark or None)
+                treatment = replace(treatment, alone=alone, locks=tuple(test.locks))
+            yield treatment
 
     def _treatment(
         self, suite: Suite, group: Group, tool: str, overrides: Sequence[Override]
@@ -398,4 +410,7 @@ class ResolvedSettings:
             env=tuple(env.items()),
             sanitizer_args=tuple(sanitizer_args),
             known_failure=_first_set(*(each.known_failure for each in overrides)),
+            gpus=_first_set(*(each.gpus for each in overrides), suite.gpus),
+            alone=_first_set(*(each.alone for each in overrides)),
+            checks_children=_first_set(*(each.check_children for each in overrides), True),
         )

@@ -31,6 +31,14 @@ def _stated_keys(table: object, *, ignoring: tuple[str, ...]) -> dict[str, Any]:
     }
 
 
+def _refuse_choice_of_gpus(env: dict[str, str]) -> None:
+    if "CUDA_VISIBLE_DEVICES" in env:
+        raise ValueError(
+            "has CUDA_VISIBLE_DEVICES under env, but the sweep sets that for each test: choose the"
+            " sweep's GPUs by setting it for cudasan-batch itself, and a test's number with gpus"
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tunables:
     """These keys can be set for everything, for a tool, for a suite, or for a tool in a suite."""
@@ -44,6 +52,9 @@ class Tunables:
     max_records: Count | None = None
     isolate: bool | None = None
     env: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _refuse_choice_of_gpus(self.env)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +93,7 @@ class Suite(Scope):
     name: str | None = None
     kind: str | None = None
     args: tuple[str, ...] = ()
+    launcher: tuple[str, ...] = ()
     cwd: str | None = None
     labels: tuple[str, ...] = ()
     exclude_labels: tuple[str, ...] = ()
@@ -93,6 +105,7 @@ class Suite(Scope):
     ran_pattern: str | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if bool(self.path) == bool(self.command):
             raise ValueError("needs either path or command")
         for key in ("list_pattern", "list_ignore", "ran_pattern"):
@@ -145,8 +158,12 @@ class Override:
     timeout: Seconds | None = None
     env: dict[str, str] = field(default_factory=dict)
     sanitizer_args: tuple[str, ...] = ()
+    gpus: Count | None = None
+    alone: bool | None = None
+    check_children: bool | None = None
 
     def __post_init__(self) -> None:
+        _refuse_choice_of_gpus(self.env)
         if self.skip == "":
             raise ValueError("needs a reason as the value of skip")
         if self.known_failure is not None and not self.known_failure.strip():

@@ -29,7 +29,11 @@ SELECT tool, suite, test, any_value(test_key) AS test_key, max(position) AS posi
        arg_max(checked, position) AS checked,
        arg_max(verdict IN ('clean', 'findings'), position) AS used_cuda,
        arg_max(verdict = 'findings', position) AS had_findings,
-       arg_max(outcome IN ('crashed', 'timeout') OR faulted, position) AS ended_process
+       arg_max(outcome IN ('crashed', 'timeout') OR faulted, position) AS ended_process,
+       arg_max_null(tried_gpus, position) AS tried_gpus,
+       arg_max(outcome = 'skipped', position) AS skipped,
+       arg_max_null(CASE WHEN tried_gpus IS NOT NULL THEN reason END, position) AS skip_reason,
+       arg_max_null(fails_alone, position) AS fails_alone
 FROM results JOIN positions USING (run_id)
 WHERE outcome <> 'not-run'
 GROUP BY tool, suite, test"""
@@ -57,6 +61,10 @@ class LastResult(NamedTuple):
     had_findings: bool
     #: Whether it faulted, crashed or hung.
     ended_process: bool | None
+    tried_gpus: int | None
+    skipped: bool
+    skip_reason: str | None
+    fails_alone: bool | None
 
 
 def _recent_sweeps(store: Store, tool: str) -> list[str]:
@@ -74,7 +82,9 @@ def recent_results(store: Store, suites: Collection[str], tool: str) -> Iterator
     if not run_ids:
         return iter(())
     rows = open_last_results(store, run_ids).rows(
-        """SELECT suite, test, seconds, had_findings, ended_process FROM last_results
+        """SELECT suite, test, seconds, had_findings, ended_process,
+                  tried_gpus, skipped, skip_reason, fails_alone
+           FROM last_results
            WHERE tool = $tool AND suite IN (SELECT unnest($suites::VARCHAR[]))""",
         tool=tool,
         suites=sorted(suites),

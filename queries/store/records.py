@@ -293,6 +293,10 @@ class ResultRow:
     own_failure: bool | None = None
     #: Whether it failed or crashed in a try without the sanitizer, if it had such a try.
     fails_without_sanitizer: bool | None = None
+    #: If it skipped or was not found with fewer: the GPUs of the node that it was given whole.
+    tried_gpus: int | None = None
+    #: If it failed beside other tests: whether it failed with nothing else on its node too.
+    fails_alone: bool | None = None
 
     @property
     def id(self) -> TestId:
@@ -351,6 +355,8 @@ class FindingRow:
     fingerprint_v2: str | None = None
     #: For a hardware exception, whether its test failed in a try without the sanitizer.
     fails_without_sanitizer: bool | None = None
+    #: The ranks that printed it, if a launcher started them and told their numbers.
+    ranks: Sequence[int] | None = None
 
     def set_access(self, access: Access) -> None:
         self.access = access.direction
@@ -398,6 +404,7 @@ class FindingRow:
             line=self.line,
             after_fault=self.after_fault,
             fails_without_sanitizer=self.fails_without_sanitizer,
+            ranks=tuple(self.ranks or ()),
         )
 
     @property

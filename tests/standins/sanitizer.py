@@ -70,9 +70,14 @@ def counted(number, noun):
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def first_gpu():
+    name = os.environ["CUDA_VISIBLE_DEVICES"].partition(",")[0]
+    return f"GPU-{name}{name}-standin" if name.isdecimal() else name
+
+
 def take_gpu():
     """Lock an exclusive GPU until this process ends, and tell whether that was possible."""
-    path = os.path.join(os.environ["STANDIN_STATE"], os.environ["CUDA_VISIBLE_DEVICES"])
+    path = os.path.join(os.environ["STANDIN_STATE"], first_gpu())
     if os.path.exists(f"{path}.exclusive"):
         try:
             os.lockf(os.open(f"{path}.exclusive", os.O_RDWR), os.F_TLOCK, 0)
@@ -104,7 +109,7 @@ class Session:
         self.late = []
         self.leaks = []
         self.hazards_left = int(os.environ.get(HAZARD_CAP, 10**7))
-        gpu = os.environ["CUDA_VISIBLE_DEVICES"]
+        gpu = first_gpu()
         self.blind = os.path.exists(os.path.join(os.environ["STANDIN_STATE"], f"{gpu}.blind"))
 
     def write(self, text):

@@ -4,6 +4,9 @@
 // "atexit segv", or a cue for the stand-in sanitizer. A case named Suite.SetUp is not registered:
 // its steps run when that suite is set up. "skip REASON" gives a reason. skip-unprepared and
 // fail-unprepared end the case unless the step prepare has run in its process.
+// If $STANDIN_MPI is the path of MPICH's library, it is an MPI program. "rank 1 STEP" is then a step
+// for that rank alone, "barrier" waits for all ranks, and "abort" is MPI_Abort.
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 #include <unistd.h>
 
@@ -16,9 +19,24 @@ using Steps = std::vector<std::string>;
 static std::map<std::string, Steps> set_ups;
 static bool prepared;
 
+static void* mpi;
+static int rank;
+static const int WORLD = 0x44000000;
+
+template <class... Arguments>
+static void call_mpi(const char* name, Arguments... arguments) {
+  if (mpi) reinterpret_cast<int (*)(Arguments...)>(dlsym(mpi, name))(arguments...);
+}
+
 static void follow(const Steps& steps) {
-  for (const std::string& step : steps) {
+  for (std::string step : steps) {
+    if (step.rfind("rank ", 0) == 0) {
+      if (step[5] - '0' != rank) continue;
+      step = step.substr(7);
+    }
     if (step == "fail") ADD_FAILURE();
+    else if (step == "barrier") call_mpi("MPI_Barrier", WORLD);
+    else if (step == "abort") call_mpi("MPI_Abort", WORLD, 5);
     else if (step == "skip") GTEST_SKIP();
     else if (step.rfind("skip ", 0) == 0) GTEST_SKIP() << step.substr(5);
     else if (step == "prepare") prepared = true;
@@ -59,5 +77,10 @@ int main(int argc, char** argv) {
                                [steps]() -> Scripted* { return new Scripted(steps); });
   }
   testing::InitGoogleTest(&argc, argv);
-  return RUN_ALL_TESTS();
+  if (getenv("STANDIN_MPI")) mpi = dlopen(getenv("STANDIN_MPI"), RTLD_NOW | RTLD_GLOBAL);
+  call_mpi("MPI_Init", &argc, &argv);
+  call_mpi("MPI_Comm_rank", WORLD, &rank);
+  const int status = RUN_ALL_TESTS();
+  call_mpi("MPI_Finalize");
+  return status;
 }

@@ -30,7 +30,7 @@ class Cases(Framework):
         runner = program.runner
         if not runner:
             raise Unlistable(f"a suite of kind {CASES} needs list_command in the settings")
-        status, output, errors = capture(replace(program, argv=runner.list_command))
+        status, output, errors = capture(replace(program, argv=runner.list_command, launcher=()))
         if status:
             raise listing_failed(status, output + errors)
         lines = [line for line in output.split("\n") if not _is_ignored(line, runner)]

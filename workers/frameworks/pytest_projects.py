@@ -60,7 +60,8 @@ def bundles(programs: Sequence[Program]) -> list[list[int]]:
             alone.append([index])
             continue
         variables = sorted(program.env.items())
-        alike = by_setup[repr((projects, program.without_targets(), program.cwd, variables))]
+        command = (*program.launcher, *program.without_targets())
+        alike = by_setup[repr((projects, command, program.cwd, variables))]
         bundle = next((each for each in alike if each.admits(paths, modules)), None)
         if bundle is None:
             bundle = _Bundle()

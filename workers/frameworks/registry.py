@@ -112,6 +112,11 @@ def traits(kind: str) -> frozenset[Trait]:
     return traits_of(framework(kind))
 
 
+def takes_tokens(program: Program) -> bool:
+    """Ranks must all run the same tests, so none can be given to them or taken back later."""
+    return Trait.TAKES_TOKENS in traits(program.kind) and not program.launcher
+
+
 @cache
 def _detector(kind: str) -> DetectsPrograms | None:
     """Check the protocol once, since that is slow and a build may have thousands of entries."""

@@ -55,6 +55,10 @@ class Condition(StrEnum):
     NO_HOST_STACKS = "no-host-stacks"
     #: It runs with its pools and with no sanitizer, only to tell whether it fails then too.
     NO_SANITIZER = "no-sanitizer"
+    #: It sees all of its node's GPUs, and nothing else runs there.
+    ALL_GPUS = "all-gpus"
+    #: Nothing else runs on its node.
+    EMPTY_NODE = "empty-node"
 
 
 Conditions = frozenset[Condition]
@@ -98,6 +102,8 @@ class Observation:
     waited_for_gpu: bool = False
     #: An earlier test of its process had a kernel killed, whose results it may have needed.
     follows_fault: bool = False
+    #: The signals that killed child processes of it, by names such as SIGSEGV.
+    child_signals: tuple[str, ...] = ()
 
     def __reduce__(self) -> tuple[object, ...]:
         """A batch sends thousands, and a dataclass with slots is slow to pickle by default."""
@@ -115,6 +121,7 @@ class Observation:
             self.failed_at_first,
             self.waited_for_gpu,
             self.follows_fault,
+            self.child_signals,
         )
 
     @property
@@ -167,6 +174,10 @@ class ProcessInfo:
     alone: bool = False
     #: Whether other processes shared its GPU at any time.
     crowded: bool = False
+    #: Whether other processes ran on any GPU of its node at any time.
+    shared_node: bool = False
+    #: How many GPUs it saw.
+    gpus: int = 1
     used_cuda: bool = True
     #: Whether it was stopped for printing too many records.
     flooded: bool = False

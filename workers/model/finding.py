@@ -81,10 +81,15 @@ class Finding:
     after_fault: str | None = None
     #: For a hardware exception, whether its test failed in a try without the sanitizer.
     fails_without_sanitizer: bool | None = None
+    #: The ranks that printed it, if a launcher started them and told their numbers.
+    ranks: tuple[int, ...] = ()
 
     @property
     def site(self) -> tuple[str, str | None, int | None]:
         return self.fingerprint, self.file, self.line
+
+    def with_ranks_of(self, other: "Finding") -> "Finding":
+        return replace(self, ranks=tuple(sorted({*self.ranks, *other.ranks})))
 
     def or_nearer(self, repeat: "Finding") -> "Finding":
         """Take the record of a repeat at this site, if its access is nearer to a buffer.

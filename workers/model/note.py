@@ -76,6 +76,8 @@ class NoteKind(StrEnum):
 
     # How the run went.
     NEEDED_EARLIER_TESTS = "needed-earlier-tests"
+    NEEDED_EMPTY_NODE = "needed-empty-node"
+    CHILD_KILLED = "child-killed"
     GPU_INCIDENT = "gpu-incident"
     MERGED = "merged"
     EARLIER_TRIES = "earlier-tries"
@@ -223,6 +225,14 @@ _REMARKS: dict[str, str] = {
     NoteKind.NEEDED_EARLIER_TESTS: (
         "Some tests failed or crashed by themselves, and passed after the tests before them. They"
         " depend on those, or are flaky: {names}."
+    ),
+    NoteKind.NEEDED_EMPTY_NODE: (
+        "Some tests failed beside others, and passed with nothing else on their node (an"
+        " [[override]] with alone = true runs them so at once): {names}."
+    ),
+    NoteKind.CHILD_KILLED: (
+        "A signal killed a child process of some tests, which are therefore incomplete (an"
+        " [[expect]] rule with that signal as its error accepts that): {names}."
     ),
     NoteKind.GPU_INCIDENT: "{detail}",
     NoteKind.MERGED: "Merged from {names}.",

@@ -44,6 +44,10 @@ class Test:
     is_disabled: bool = False
     #: Whether it is marked as depending on other tests, or as one that others may depend on.
     has_dependency_mark: bool = False
+    #: Whether it is marked to run with nothing beside it.
+    has_serial_mark: bool = False
+    #: It must not run beside another test that has one of these names.
+    locks: Sequence[str] = field(default=(), hash=False)
 
     @property
     def own_name(self) -> str:
@@ -62,6 +66,8 @@ class Test:
             self.has_skip_mark,
             self.is_disabled,
             self.has_dependency_mark,
+            self.has_serial_mark,
+            self.locks,
         )
         return Test, fields
 
@@ -124,6 +130,8 @@ class Program:
     runner: Runner | None = None
     #: The index of the source that it came from, which is set when it is listed.
     source: int | None = field(default=None, compare=False, repr=False)
+    #: The words that start `argv` once for each rank, such as `mpiexec -n 2`.
+    launcher: tuple[str, ...] = ()
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """Return the inherited variables, with this program's changes to them."""

@@ -141,6 +141,13 @@ def visible_gpus(selection: str | None) -> list[Gpu]:
     return list(dict.fromkeys(gpus))
 
 
+def uuids_by_index() -> list[str | None]:
+    """Return the UUID of each physical GPU, or None for one that does not answer."""
+    uuids = {device.index: device.uuid for device in _devices()}
+    with _nvml(_LOST):
+        return [uuids.get(index) for index in range(pynvml.nvmlDeviceGetCount())]
+
+
 def check_health(gpu: Gpu) -> None:
     with _nvml(_LOST):
         handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)

@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 
 def secrets_of(programs: Sequence[Program], inherited: Mapping[str, str]) -> Secrets:
-    words = {word for program in programs for word in program.argv}
+    words = {word for program in programs for word in (*program.launcher, *program.argv)}
     return Secrets(inherited, *(program.env for program in programs), texts=words)
 
 

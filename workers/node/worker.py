@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from cudasan_batch.workers.cgroups import usable_cores
 from cudasan_batch.workers.frameworks.base import WantsTests
+from cudasan_batch.workers.frameworks.launchers import is_srun
 from cudasan_batch.workers.model.errors import GpuError, NotFound
 from cudasan_batch.workers.model.gpu import Gpu, Memory, WorkerInfo
 from cudasan_batch.workers.node.shipping.model import ShippingError
@@ -27,6 +28,7 @@ from cudasan_batch.workers.suites.model import Source
 
 from .canary import CanaryCheck
 from .gpus import ExclusiveGpu, check_health, visible_gpus
+from .indices import GpuNames
 from .limits import Meter
 from .masking import BatchMask, masked_listing
 
@@ -95,6 +97,8 @@ class Worker:
             raise GpuError(unsupported)
         self._check_health()
 
+        self._gpu_names = GpuNames(environment)
+        (own_name,) = self._names_of([self._gpu.uuid])
         self._meter = Meter(None if self._replaying else self._gpu)
         self._free = self._meter.read([]).free
         self._metered = 0.0
@@ -108,15 +112,16 @@ class Worker:
         self._unfit: str | None = None
 
         for likely in setup.likely_batches if checks_forks(self._sanitizer.version) else ():
-            start_server_ahead(
-                likely, self._sanitizer, self._gpu.uuid, self._processes, self._forks
-            )
+            start_server_ahead(likely, self._sanitizer, own_name, self._processes, self._forks)
 
         self._early_canaries = setup.early_canaries and not self._gpu.exclusive
         self._canaries = self._canary_checks(setup)
         if self._early_canaries:
             for canary in self._canaries.values():
                 self._in_background(canary.require_pass)
+
+    def _names_of(self, uuids: list[str]) -> list[str]:
+        return uuids if self._replaying else self._gpu_names.of(uuids)
 
     def _canary_checks(self, setup: Setup) -> dict[str, CanaryCheck]:
         uuid = self._gpu.uuid
@@ -246,6 +251,8 @@ class Worker:
 
         def run(here: Batch, restore: Restore) -> Iterator[ProcessResult]:
             gpus = [self._gpu.uuid, *batch.more_gpus]
+            if not is_srun(batch.program.launcher):  # Each of Slurm's steps may count differently.
+                gpus = self._names_of(gpus)
             forks = self._forks if checks_forks(self._sanitizer.version) else None
             return run_batch(here, monitor, self._sanitizer, gpus, self._processes, restore, forks)
 

@@ -19,6 +19,18 @@ OUT_OF_MEMORY_WORDS = re.compile(
 _TOO_LITTLE_MEMORY = re.compile(
     r"out.?of.?memory|\bOOM\b|(?:not enough|insufficient) (?:(?!shared)\w+ ){0,2}memory", re.I
 )
+#: What a shell prints when a signal has killed one of its commands.
+_SHELL_WORDS = {
+    "Segmentation fault": "SIGSEGV",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating point exception": "SIGFPE",
+    "Aborted": "SIGABRT",
+    "Killed": "SIGKILL",
+}
+_SHELL_REPORT = re.compile(
+    rf"(?:[^:]*: line \d+: +\d+ )?({'|'.join(_SHELL_WORDS)})(?: +\(core dumped\).*|  .*)?"
+)
 _DIED_OF_A_SIGNAL = "the process died of a signal"
 
 
@@ -51,6 +63,12 @@ def interruption_for_memory(
     if in_sanitizer and Condition.SYNCHRONIZED not in checks.conditions:
         return Interruption(Ending.WRONG_CONDITIONS, Condition.SYNCHRONIZED)
     return None
+
+
+def signal_reported_in(line: str) -> str | None:
+    """Return the name of the signal that killed a command, if this line is a shell's word of it."""
+    report = _SHELL_REPORT.fullmatch(line)
+    return _SHELL_WORDS[report[1]] if report else None
 
 
 def fatal_signal(session: Session, status: int) -> int | None:

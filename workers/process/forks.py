@@ -55,6 +55,8 @@ def _request_for(
     argv = with_interpreter(argv)
     if not (batch.checks.can_share_a_sanitizer and can_be_forked(argv, program.cwd)):
         return None
+    if program.launcher:
+        return None
     packages = packages_to_preload(batch.files)
     if not packages:
         return None

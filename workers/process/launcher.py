@@ -27,6 +27,8 @@ from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python.hook import PLUGIN_DIRECTORY
 from cudasan_batch.workers.python.switches import switches_for
 
+from .rank_commands import launched
+
 LISTING_TIMEOUT = 600
 
 _OWNER_VARIABLE = "CUDASAN_OWNER"
@@ -181,6 +183,8 @@ class Processes:
         # A library that is imported while tests are listed must not take most of a GPU.
         switches = switches_for(program, self.environment, Pools.KEPT, autotune=None)
         program = replace(program, env={**program.env, **switches.variables})
+        if program.launcher:
+            program = launched(program)
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
             try:
                 with self._guarded(program, output, errors) as child:

@@ -114,6 +114,11 @@ class ProcessLibraries:
             affected = result.tests.keys() if None in tests else result.tests.keys() & tests
             for test in affected:
                 result.tests[test].doubts += (doubt,)
+        for parent, signal_name in sorted(report.killed_children, key=str):
+            # Only pytest tells the start-up hook which test is running.
+            test = parent or (next(iter(result.tests)) if len(result.tests) == 1 else "")
+            if test in result.tests:
+                result.tests[test].child_signals += (signal_name,)
 
     def _overheads(self, result: ProcessResult) -> list[Overhead]:
         spans = self._reader.take_spans()

@@ -52,6 +52,7 @@ from .endings import (
     interruption_for_memory,
     judge_exit,
     may_have_lacked_memory,
+    signal_reported_in,
 )
 from .findings import Annotator, FloodLimit, can_be_announced, without_consequences
 from .follower import Follower, Session, mark_unchecked
@@ -86,6 +87,8 @@ class OutputMonitor:
         #: Whether the process is to be killed. It may run on a little, and what it then prints is
         #: still evidence against its tests, though not for them.
         self.stopped = False
+        #: How many tests had started by the time that it was stopped.
+        self.tests_before_stop = 0
         #: The worker sets this to have the process ended.
         self.preempted = False
         #: The runner sets these two: the id of the process group, and a function that tells
@@ -146,6 +149,20 @@ class OutputMonitor:
                 case (str(test), observed) if test not in self._preceding:
                     progress.finished[test] = observed
         return progress
+
+    def for_a_rank(self) -> "OutputMonitor":
+        """Return a monitor for one of the ranks that this batch's launcher starts."""
+        monitor = OutputMonitor(self._batch, self.secrets, driver_has_log=self._hears_of_faults)
+        monitor.group = self.group
+        monitor.uses_our_stream_order = self.uses_our_stream_order
+        monitor.parser.hazard_cap = self.parser.hazard_cap
+        monitor.clock.compiling_since = self.clock.compiling_since
+        return monitor
+
+    def relay(self, progress: BatchProgress) -> None:
+        """Take the progress of a launcher's ranks for this batch's own."""
+        self._has_begun = self._has_begun or progress.began
+        self._news.extend([*progress.occurrences, *progress.finished.items()])
 
     def extend(self, tests: Sequence[Test]) -> None:
         """Give a waiting process more tests. With none, it ends."""
@@ -259,6 +276,9 @@ class OutputMonitor:
         self._last_lines.append(line)
         if OUT_OF_MEMORY_WORDS.search(line):
             self._spoke_of_memory = True
+        if killed_by := signal_reported_in(line):
+            observed = self._follower.observation_at(self.parser.place)
+            observed.child_signals = tuple(sorted({*observed.child_signals, killed_by}))
         logged = _DRIVER_LOG.search(line)
         if logged and logged["code"]:
             self._read_driver_error(int(logged["code"]), logged["name"])
@@ -331,6 +351,7 @@ class OutputMonitor:
         if self.stopped:
             return
         self.stopped = True
+        self.tests_before_stop = len(self.result.tests)
         self.result.ending = ending
         last_test = next(reversed(self.result.tests.values()), self.result.outside)
         self._ignoring = bool(last_test.fault or self.result.outside.fault)
@@ -419,7 +440,8 @@ class OutputMonitor:
         has_other_sign = waited or self._session.occurrences or self.result.is_later_part
         self.result.cuda_is_in_doubt = ending is ForkEnding.NO_SIGN_OF_CUDA and not has_other_sign
 
-    def finish(self, status: int) -> ProcessResult:
+    def finish(self, status: int, *, status_is_explained: bool = False) -> ProcessResult:
+        """`status_is_explained` says that a test has failed on another rank."""
         if self.stopped or status < 0:
             self.parser.cut_off()
         else:
@@ -427,7 +449,8 @@ class OutputMonitor:
         if self.stopped:  # The record that the parser has just ended may have stopped it, too.
             self._judge_kill()
         else:
-            self._judge_exit(status)
+            is_plain_exit = fatal_signal(self._session, status) is None and not self.parser.place
+            self._judge_exit(0 if status_is_explained and is_plain_exit else status)
 
         result = self.result
         if result.outside.troubled and result.ending not in CAUSED_BY_THE_SWEEP:

@@ -11,8 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from cudasan_batch.workers.frameworks.base import OPEN_ENDED, TOKENS
-from cudasan_batch.workers.frameworks.capabilities import Trait
-from cudasan_batch.workers.frameworks.registry import framework, traits
+from cudasan_batch.workers.frameworks.registry import framework, takes_tokens
 from cudasan_batch.workers.model.attempt import Condition
 from cudasan_batch.workers.model.gpu import DRIVER_LOG_VARIABLE
 from cudasan_batch.workers.model.test import Outcome, Program, Test
@@ -29,6 +28,9 @@ from .launcher import Launcher, Process
 from .libraries import ProcessLibraries
 from .logs import CappedLog
 from .monitor import PREFIX, OutputMonitor
+from .rank import GPUS_VARIABLE
+from .rank_commands import launched
+from .ranks import Job
 
 #: Replaces the paths of a suite's copy, in its output, with the submitter's paths.
 Restore = Callable[[bytes], bytes]
@@ -41,6 +43,10 @@ _COMMAND_CHARS = 4_000
 
 _HAZARD_CAP_FACTOR = 10
 _HIGHEST_HAZARD_CAP = 2**31 - 1
+
+
+def _as_logged(output: bytes) -> bytes:
+    return output.replace(PREFIX.encode(), DEFAULT_PREFIX.encode())
 
 
 class _Output:
@@ -62,18 +68,23 @@ class _Output:
         self._heading = self._restore(f"$ {command}\n".encode(errors="replace"))
         self._log.write(self._heading)
 
+    def record(self, data: bytes) -> bytes:
+        """Put output in the log, and return it as it is to be parsed."""
+        output = self._restore(data)
+        self._log.write(_as_logged(output))
+        return output
+
     def pass_on(self, data: bytes | None) -> Iterator[ProcessResult]:
         """Read more output, and yield the part of the result that it completes, if any."""
-        output = None if data is None else self._restore(data)
+        output = None if data is None else self.record(data)
         if not output:
             return
-        logged = output.replace(PREFIX.encode(), DEFAULT_PREFIX.encode())
-        self._log.write(logged)
         self._monitor.parser.feed(self._decoder.decode(output))
         while self._monitor.parts.ready:
             yield self.completed(self._monitor.parts.ready.popleft())
             self._log = self._new_log()
-            self._log.write(self._heading + logged)  # The next part began within this output.
+            # The next part began within this output.
+            self._log.write(self._heading + _as_logged(output))
 
     def completed(self, result: ProcessResult) -> ProcessResult:
         now = time.monotonic()
@@ -113,6 +124,8 @@ def _with_variables(
     program: Program, batch: Batch, gpus: Sequence[str], hazard_cap: int
 ) -> Program:
     env = {**program.env, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    if program.launcher:
+        env[GPUS_VARIABLE] = ",".join(gpus)
     if not batch.checks.reports_faults:
         # Such a tool says nothing of a device fault, but the driver's own log does.
         env.setdefault(DRIVER_LOG_VARIABLE, "stderr")
@@ -130,6 +143,22 @@ def _sanitizer_command(
     if not checks.is_sanitized:
         return ()
     return (*sanitizer.command, *flags, *sanitizer.stream_flags(checks, PREFIX))
+
+
+def _run_job(
+    batch: Batch,
+    program: Program,
+    monitor: OutputMonitor,
+    output: _Output,
+    launcher: Launcher,
+    scratch: Path,
+) -> ProcessResult:
+    """Have a program's launcher start its ranks. Its `argv` begins with the sanitizer."""
+    pipes = scratch / "ranks"
+    pipes.mkdir()
+    with launcher.start(launched(program, str(pipes))) as process:
+        monitor.group = process.group
+        return Job(batch, monitor, pipes, output.record).run(process)
 
 
 def start_server_ahead(
@@ -169,7 +198,7 @@ def run_batch(
             def select(tests: Sequence[Test]) -> Program:
                 return adapter.select(libraries.program, tests, scratch)
 
-            if Trait.TAKES_TOKENS in traits(batch.program.kind):
+            if takes_tokens(batch.program):
                 stack.enter_context(monitor.tokens.offered_at(scratch / TOKENS, select))
             if batch.is_open_ended:
                 (scratch / OPEN_ENDED).touch()
@@ -180,7 +209,7 @@ def run_batch(
             flags = sanitizer.flags(checks, libraries.kernel_exclusions)
             sanitized = _sanitizer_command(sanitizer, checks, flags)
             argv = (*sanitized, *program.argv)
-            output.begin(argv)
+            output.begin((*program.launcher, *argv))
 
             monitor.result.flags = tuple(flags)
             monitor.result.recorded_launches = checks.records_launches and sanitizer.dumps_launches
@@ -189,6 +218,13 @@ def run_batch(
             monitor.clock.compiling_since = libraries.compiling_since
             monitor.uses_our_stream_order = libraries.uses_our_stream_order
             fork = forks and forks.start(batch, sanitized, program, scratch, monitor)
+            if program.launcher:
+                ranks = replace(program, argv=argv)
+                result = _run_job(batch, ranks, monitor, output, launcher, scratch)
+                libraries.add_to(result)
+                stack.close()
+                yield output.completed(result)
+                return
             with fork or launcher.start(replace(program, argv=argv)) as process:
                 monitor.group = process.group
                 for part in _follow(process, monitor, output):

@@ -17,14 +17,20 @@ _PYTEST = "pytest"
 _FILES_READ = 32
 
 
+def interpreter_of(script: str) -> str | None:
+    """Return the interpreter that a script's first line names, if that line has nothing else."""
+    with contextlib.suppress(OSError), open(script, "rb") as file:
+        if interpreter := re.fullmatch(rb"#!(/\S+)\n", file.readline(256)):
+            return os.fsdecode(interpreter[1])
+    return None
+
+
 def with_interpreter(argv: tuple[str, ...]) -> tuple[str, ...]:
     """Put before the script `pytest` the interpreter that its first line names."""
     if os.path.basename(argv[0]) != _PYTEST:
         return argv
-    with contextlib.suppress(OSError), open(argv[0], "rb") as script:
-        if interpreter := re.fullmatch(rb"#!(/\S+)\n", script.readline(256)):
-            return (os.fsdecode(interpreter[1]), *argv)
-    return argv
+    interpreter = interpreter_of(argv[0])
+    return (interpreter, *argv) if interpreter else argv
 
 
 def can_be_forked(argv: Sequence[str], cwd: str) -> bool:

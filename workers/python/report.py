@@ -28,6 +28,8 @@ class HookReport:
     pool_picked: frozenset[str | None] = frozenset()
     #: The tests in which an autotuner launched only some of a kernel's configurations.
     configs_left_out: frozenset[str | None] = frozenset()
+    #: Each test of which a child process was killed, with the name of the signal.
+    killed_children: frozenset[tuple[str | None, str]] = frozenset()
     #: The libraries that one of our patches did not fit.
     unrecognised: frozenset[str] = frozenset()
     #: The paths of the native libraries that Python code loaded.
@@ -61,6 +63,7 @@ class ReportReader:
         self._tests: dict[str, set[str | None]] = defaultdict(set)
         self._code_files: dict[str, tuple[int, ...]] = {}
         self._spans: list[Span] = []
+        self._killed_children: set[tuple[str | None, str]] = set()
 
     def _new_lines(self) -> list[bytes]:
         try:
@@ -86,6 +89,8 @@ class ReportReader:
         if event in events.SPANS:
             began, ended = subject
             self._spans.append(Span(event, began, ended, in_test=test is not None))
+        elif event == events.CHILD_KILLED:
+            self._killed_children.add((test, subject))
         elif event == events.READ:
             path, signature = json.loads(subject)
             self._code_files.setdefault(path, tuple(signature))
@@ -118,6 +123,7 @@ class ReportReader:
             libraries=frozenset(libraries),
             pool_picked=frozenset(self._tests[events.POOL_PICKED]),
             configs_left_out=frozenset(self._tests[events.CONFIGS_LEFT_OUT]),
+            killed_children=frozenset(self._killed_children),
             unrecognised=frozenset(self._subjects[events.UNRECOGNISED]),
             native_files=frozenset(self._subjects[events.LOADED]),
             code_files=dict(self._code_files),

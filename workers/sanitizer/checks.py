@@ -235,7 +235,7 @@ class Checks:
     @property
     def can_share_a_sanitizer(self) -> bool:
         """Whether processes that follow one another under one sanitizer are checked alike."""
-        spans_processes = self._states("launch-count", "launch-skip", "save")
+        spans_processes = self._states("launch-count", "launch-skip", "save", "target-processes")
         is_wanted = self.is_sanitized and Condition.NO_FORK not in self.conditions
         return is_wanted and not (spans_processes or self.reports_at_exit)
 

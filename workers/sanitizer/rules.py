@@ -93,11 +93,12 @@ class ExpectedError:
     name: str
     pattern: Pattern
 
-    def covers(self, test: str | None, evidence: Finding | int) -> bool:
-        """A number is an error in the driver's log, which tells nothing more about it."""
+    def covers(self, test: str | None, evidence: Finding | int | str) -> bool:
+        """A number is an error in the driver's log, and a text is a signal that killed a child."""
         if isinstance(evidence, Finding):
             return self.pattern.matches(evidence, test=test)
-        return self.pattern.holds_in(None, test) and self.pattern.error in _spellings(evidence)
+        names = (evidence,) if isinstance(evidence, str) else _spellings(evidence)
+        return self.pattern.holds_in(None, test) and self.pattern.error in names
 
 
 def _probes(libraries: list[str], calls: list[str], errors: list[str]) -> tuple[Pattern, ...]:

@@ -163,7 +163,7 @@ class _Lister:
         outputs: dict[str, tuple[int, str, str]] = {}
 
         def capture(program: Program) -> tuple[int, str, str]:
-            key = repr((program.argv, program.cwd, program.env))
+            key = repr((program.launcher, program.argv, program.cwd, program.env))
             if key not in outputs:
                 outputs[key] = self.capture(self.prepare(replace(program, source=found.source)))
             return outputs[key]

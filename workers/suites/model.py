@@ -32,6 +32,7 @@ class Source:
     name: str | None = None
     kind: str | None = None
     args: tuple[str, ...] = ()
+    launcher: tuple[str, ...] = ()
     cwd: str | None = None
     env: Changes = field(default_factory=dict)
     python: str = "python3"

@@ -28,7 +28,7 @@ def _includes(tools: _Tools, others: _Tools) -> bool:
 
 def _command_of(program: Program) -> tuple[object, ...]:
     """Return a value that is equal for two commands which differ only in their targets."""
-    return program.kind, program.without_targets(), program.runner
+    return program.kind, program.without_targets(), program.runner, program.launcher
 
 
 def _setup_of(program: Program) -> tuple[object, ...]:

@@ -19,6 +19,7 @@ from cudasan_batch.workers.frameworks.capabilities import (
 )
 from cudasan_batch.workers.frameworks.cases import with_runner
 from cudasan_batch.workers.frameworks.command import empty_program
+from cudasan_batch.workers.frameworks.launchers import with_launcher_apart
 from cudasan_batch.workers.frameworks.registry import (
     detect,
     framework,
@@ -81,6 +82,14 @@ def _is_program(path: Path) -> bool:
     return path.is_file() and os.access(path, os.X_OK) and ".so" not in path.suffixes
 
 
+def _without_second_links(programs: Sequence[Path]) -> list[Path]:
+    """Keep the shortest path to each program. Bazel links to one from its runfiles too."""
+    shortest: dict[Path, Path] = {}
+    for path in sorted(programs, key=lambda path: (len(path.parts), path.is_symlink())):
+        shortest.setdefault(path.resolve(), path)
+    return sorted(shortest.values())
+
+
 def _is_suite_of_scripts(directory: Path, programs: Sequence[Path]) -> bool:
     """Beside other programs, a Python script is more likely their helper than a test."""
     if not may_be_a_suite(directory) or any(program.suffix != ".py" for program in programs):
@@ -122,10 +131,19 @@ class _Finder:
             found = [self._from_command(source.command)]
         else:
             found = self._from_text(source.path or "") or [self._empty_suite()]
+        if source.launcher:
+            found = [self._with_stated_launcher(each) for each in found]
         if len(found) == 1:
             return [replace(found[0], name=source.name or found[0].name)]
         prefix = f"{source.name}/" if source.name else ""
         return [replace(each, name=prefix + each.name, siblings=len(found) - 1) for each in found]
+
+    def _with_stated_launcher(self, found: Candidate) -> Candidate:
+        if found.program.launcher:
+            raise NotFound(f"{found.name}: its command has a launcher, so it cannot state another")
+        name, *options = self._source.launcher
+        launcher = (self._which(name), *options)
+        return replace(found, program=replace(found.program, launcher=launcher))
 
     def _check_settings(self) -> None:
         source = self._source
@@ -181,11 +199,12 @@ class _Finder:
         programs = [file for file in sorted(directory.rglob("*")) if _is_program(file)]
         at_top = [file for file in programs if file.parent == directory]
         # Deeper down, only recognised binaries count: a stray script there is not a test.
-        found = [
-            self._from_program(str(file))
+        wanted = [
+            file
             for file in programs
             if is_recognised([str(file)]) or (stated and file.parent == directory)
         ]
+        found = [self._from_program(str(file)) for file in _without_second_links(wanted)]
         if not stated:
             found += self._opened(directory, _claiming(directory, sharing))
         if not (found or stated) and _is_suite_of_scripts(directory, at_top):
@@ -213,6 +232,9 @@ class _Finder:
         found = self._from_program(self._which(words[0]), *arguments)
         program = found.program
         runner = self._source.runner
+        if rank := with_launcher_apart(program, self._search_path):
+            program = replace(rank, kind=detect(rank.argv, self._source.kind))
+            words = program.argv[: len(program.argv) - len(self._source.args)]
         if runner:
             list_command = (self._which(runner.list_command[0]), *runner.list_command[1:])
             program = with_runner(program, replace(runner, list_command=list_command))
@@ -220,7 +242,7 @@ class _Finder:
         if isinstance(adapter, FindsTargets):
             program = replace(program, targets=adapter.targets_in(words, self._cwd))
         name = found.name
-        if Trait.IS_ONE_TEST in traits(program.kind):
+        if Trait.IS_ONE_TEST in traits(program.kind) or (program.launcher and not runner):
             name = _name_with_arguments(name, arguments)
         return replace(found, name=name, program=program, found_by=FoundBy.COMMAND)
 

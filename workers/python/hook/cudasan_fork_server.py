@@ -11,6 +11,7 @@ import builtins
 import importlib
 import json
 import os
+import posix
 import sys
 import types
 import warnings
@@ -89,7 +90,7 @@ def _serve(requests_path: str, output: Output) -> list[str]:
                 cudasan_report.start_over()
                 cudasan_timing.time_running()
                 return list(arguments)
-            _, status = os.waitpid(child, 0)
+            _, status = posix.waitpid(child, 0)  # That of `os` would note a test's killed child.
             killed = os.WIFSIGNALED(status)
             output.say(ENDED, -os.WTERMSIG(status) if killed else os.WEXITSTATUS(status))
     os._exit(0)

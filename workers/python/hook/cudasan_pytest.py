@@ -28,7 +28,7 @@ if TYPE_CHECKING:
         cudasan_saved_reports,
     )
     from .cudasan_events import end_of, event_line, start_of
-    from .cudasan_selection import Collector, Selection, has_skip_mark
+    from .cudasan_selection import Collector, Selection, has_skip_mark, locks_of
 else:
     import cudasan_driver
     import cudasan_imports
@@ -38,7 +38,7 @@ else:
     import cudasan_report
     import cudasan_saved_reports
     from cudasan_events import end_of, event_line, start_of
-    from cudasan_selection import Collector, Selection, has_skip_mark
+    from cudasan_selection import Collector, Selection, has_skip_mark, locks_of
 
 # pytest has put its own import hook first. With `python_files = *.py` it loads every module.
 cudasan_imports.go_first()
@@ -71,6 +71,7 @@ _NEUTRAL = {
     "report_log": None,
     "json_report": False,
 }
+_SEVERAL_PROCESSES = "several processes run these tests: give the suite their launcher as launcher"
 _INHERITS_OPTIONS = "--cudasan-inherits-options"
 _TRACEBACK_CHARS = 4_000
 
@@ -106,6 +107,15 @@ def _skip_reason(report: Any) -> str:
     return re.sub(r"^Skipped(: |$)", "", str(message))
 
 
+def _claim(tokens: str) -> None:
+    """Ranks that a script has started would share the tokens, and each test would run on one."""
+    try:
+        os.mkdir(f"{tokens}.claimed")
+    except FileExistsError:
+        _announce("trouble", _SEVERAL_PROCESSES)
+        pytest.exit(_SEVERAL_PROCESSES)
+
+
 class ListingPlugin(Collector):
     def __init__(self, directory: str) -> None:
         super().__init__()
@@ -114,6 +124,8 @@ class ListingPlugin(Collector):
         self._complete = False
 
     def _save(self, name: str, content: bytes) -> None:
+        if "CUDASAN_SILENT_RANK" in os.environ:
+            return
         with open(os.path.join(self._directory, name), "wb") as file:
             file.write(content)
 
@@ -153,6 +165,8 @@ class ListingPlugin(Collector):
             test = {"name": item.nodeid, "file": identity.file, "occurrence": identity.occurrence}
             test["has_skip_mark"] = has_skip_mark(item)
             test["has_dependency_mark"] = item.get_closest_marker("dependency") is not None
+            test["has_serial_mark"] = item.get_closest_marker("serial") is not None
+            test["locks"] = locks_of(item)
             tests.append((identity.file, test))
         config = session.config
         listing = {"tests": tests, "root": str(config.rootpath), "targets": config.args}
@@ -288,6 +302,8 @@ class RunningPlugin:
         collection_failed = session.testsfailed and not options.continue_on_collection_errors
         if options.collectonly or collection_failed:
             return None  # pytest's own loop says why nothing runs.
+        if options.cudasan_tokens:
+            _claim(options.cudasan_tokens)
         self._run_selection(session)
         # The worker learns of a test that was not collected only when this process ends.
         if self._is_open_ended and self._selection.is_as_listed():

@@ -18,6 +18,7 @@ READ = "read"  # The subject is a JSON list of a file of code and its signature 
 POOL_PICKED = "pool-picked"
 CONFIGS_LEFT_OUT = "configs-left-out"
 UNRECOGNISED = "unrecognised"
+CHILD_KILLED = "child-killed"  # The subject is the name of a signal.
 # The subject of these is a span of time: its beginning and its end, on the monotonic clock.
 IMPORTING = "importing"
 COMPILING = "compiling"

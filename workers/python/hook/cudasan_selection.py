@@ -24,6 +24,13 @@ def has_skip_mark(item: Any) -> bool:
     return skipped_by_unittest or item.get_closest_marker("skip") is not None
 
 
+def locks_of(item: Any) -> list[str]:
+    """Name a test's xdist groups, whose tests must not run beside one another."""
+    marks = item.iter_markers("xdist_group")
+    names = (mark.args[0] if mark.args else mark.kwargs.get("name", "default") for mark in marks)
+    return sorted({f"xdist_group {name}" for name in names})
+
+
 class Identity(NamedTuple):
     """Names an item in a way that does not depend on which other files are collected."""
 

@@ -8,6 +8,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import (
+        cudasan_children,
         cudasan_imports,
         cudasan_libraries,
         cudasan_pools,
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
         cudasan_usage,
     )
 else:
+    import cudasan_children
     import cudasan_imports
     import cudasan_libraries
     import cudasan_pools
@@ -39,6 +41,7 @@ def _run_the_sitecustomize_that_this_hides() -> None:
 cudasan_imports.go_first()
 cudasan_pools.install()
 if cudasan_report.PATH:
+    cudasan_children.install()
     cudasan_timing.install()
     cudasan_usage.install()
     _apply_patches_of("cudasan_launches")

@@ -1,0 +1,34 @@
+"""MPICH for the tests of launchers. Its ranks talk through pipes and shared memory alone."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+#: Unlike MPICH's default launcher, this one listens on no port.
+_LAUNCHER = "mpiexec.gforker"
+
+MPI_IN_PYTHON = """
+import atexit, ctypes, os
+_mpi = ctypes.CDLL(os.environ["STANDIN_MPI"], ctypes.RTLD_GLOBAL)
+_mpi.MPI_Init(None, None)
+atexit.register(_mpi.MPI_Finalize)
+"""
+
+
+def with_mpi(bench):
+    """Put `mpiexec` on the bench's PATH, and make its GoogleTest programs MPI programs."""
+    launcher = shutil.which(_LAUNCHER)
+    if not launcher:
+        problem = f"needs MPICH's {_LAUNCHER}"
+        if os.environ.get("CI"):
+            pytest.fail(problem)
+        pytest.skip(problem)
+    (bench.state / "bin/mpiexec").symlink_to(launcher)
+    bench.env["STANDIN_MPI"] = str(Path(launcher).parents[1] / "lib/libmpi.so")
+    bench.env["MPIR_CVAR_CH4_NETMOD"] = "ucx"
+    bench.env["UCX_TLS"] = "self,posix"
+    bench.env["HWLOC_SYNTHETIC"] = "pu:2"  # Finding the real processors is most of a rank's start.
+    bench.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    return bench
