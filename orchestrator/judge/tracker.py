@@ -153,14 +153,17 @@ class Tracker:
 
     def abandon(self, reason: str) -> None:
         """Give up all of the tests, none of which may run."""
-        for test in self.queue.drain(Need.BATCH):
+        for test in self._drain_first_tries():
             self._give_up(test, Outcome.NOT_RUN, reason)
 
     def skip(self, reason: str) -> None:
         """Skip all of the tests, none of which has run."""
-        for test in self.queue.drain(Need.BATCH):
+        for test in self._drain_first_tries():
             self._tests[test].attempts.append(Attempt(Observation(Outcome.SKIPPED, reason=reason)))
             self._finish(test)
+
+    def _drain_first_tries(self) -> list[str]:
+        return self.queue.drain(Need.BATCH) + self.queue.drain(Need.EXCLUSIVE)
 
     def on_result(self, result: BatchResult) -> None:
         process = result.process

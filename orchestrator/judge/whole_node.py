@@ -100,7 +100,7 @@ class WholeNodeTries:
         return gpus if is_same else 0
 
     def remember(self, test: str, facts: TestFacts) -> None:
-        """Have a test's result store what this sweep or an earlier one has learnt in these tries."""
+        """Have a test's result store what these tries have shown, now or in an earlier sweep."""
         attempts = facts.counted
         if not attempts:
             return

@@ -18,7 +18,7 @@ from cudasan_batch.workers.model.test import Test, numbered
 from cudasan_batch.workers.python.hook.cudasan_libraries import LIBRARIES
 from cudasan_batch.workers.python.hook.cudasan_options import Selecting, without_selection
 from cudasan_batch.workers.python.hook.cudasan_saved_reports import DIRECTORY_VARIABLE
-from cudasan_batch.workers.python.hook.cudasan_selection import Collector, has_skip_mark
+from cudasan_batch.workers.python.hook.cudasan_selection import Collector, has_skip_mark, locks_of
 from cudasan_batch.workers.suites.model import Collection
 
 from . import OPTION
@@ -184,6 +184,8 @@ class SanitizedSession(Collector):
                     identities[id(item)].file,
                     occurrence=identities[id(item)].occurrence,
                     has_skip_mark=has_skip_mark(item),
+                    has_serial_mark=item.get_closest_marker("serial") is not None,
+                    locks=locks_of(item),
                 )
                 for item in items
             ]

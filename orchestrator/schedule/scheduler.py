@@ -372,6 +372,10 @@ class Scheduler:
         else:
             horizon = work_left.gpu_seconds / self._share_listed / len(self._gpus)
             processes = tuner.concurrency * len(self._gpus)
+            if takes_whole_gpus:  # Few such processes run at a time, so each gets more to do.
+                side_by_side = len(self._gpus) // len(gpus)
+                horizon *= processes / side_by_side
+                processes = side_by_side
             request = next_batch(queue, tuner, horizon, work_left.usual_test_seconds, processes)
         batch = RunningBatch(
             id=next(self._batch_ids),

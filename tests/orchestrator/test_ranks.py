@@ -1,5 +1,6 @@
 """Tests that a launcher starts as several ranks, under a real MPI."""
 
+import re
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ from cudasan_batch.orchestrator import events
 from cudasan_batch.workers.process import ranks
 from standins import projects
 from standins.bench import CLEAN, OVERRUN
-from standins.commands import invoke
+from standins.commands import command
 from standins.in_process import sweep
 from standins.mpi import MPI_IN_PYTHON, with_mpi
 from standins.suites import CUDA_IN_PYTHON, catch2_suite
@@ -36,21 +37,22 @@ def ranks_of_findings(swept):
 def test_every_rank_of_pytest_runs_every_test(mpi, monkeypatch):
     monkeypatch.setattr(ranks, "GRACE_SECONDS", 60)
     mpi.write("test_a.py", CUDA_IN_PYTHON + MPI_IN_PYTHON + RANKED_TESTS)
-    command = ["mpiexec", "-n", "2", sys.executable, "-m", "pytest", "test_a.py"]
-    swept = sweep(mpi, settings=f'[[suite]]\ncommand = {command}\nkind = "pytest"')
+    words = ["mpiexec", "-n", "2", sys.executable, "-m", "pytest", "test_a.py"]
+    swept = sweep(mpi, settings=f'[[suite]]\ncommand = {words}\nkind = "pytest"')
     assert swept.not_clean == {"test_a.py::test_overruns": ("passed", "findings")}
     assert ranks_of_findings(swept) == [("test_a.py::test_overruns", [1])]
     assert swept.batches[0] == ["test_a.py::test_first", "test_a.py::test_overruns"]
     ran = {line.split(" ", 1)[1] for line in (mpi.path / "ran").read_text().splitlines()}
     assert ran == {"first 0", "first 1", "overruns 0", "overruns 1"}
     assert swept.code == 1
-    assert "mpiexec -n 2" in swept.findings[0].command
-    assert "ranks: 1" in " ".join(invoke(mpi, "show", swept.findings[0].fingerprint).split())
+    assert f"mpiexec' -n 2 {sys.executable} -m pytest" in swept.findings[0].command
+    shown, _ = command(mpi.store, "show", swept.findings[0].fingerprint)
+    assert re.search(r"ranks:? +1\n", shown)
 
 
 def test_ranks_of_pytest_that_a_script_hides_do_not_pass(mpi):
     mpi.write("test_a.py", CUDA_IN_PYTHON + "def test_it(): cuda()")
-    mpi.script("run", f'exec mpiexec -n 2 {sys.executable} -m pytest test_a.py "$@"')
+    mpi.script("run", f'exec mpiexec -n 2 {sys.executable} -m pytest -q test_a.py "$@"')
     swept = sweep(mpi, settings='[[suite]]\ncommand = ["./run"]\nkind = "pytest"')
     assert swept.code == 3
     assert "give the suite their launcher" in swept.log("test_a.py::test_it")
@@ -69,7 +71,7 @@ def test_one_defect_on_all_ranks_is_one_finding_and_records_do_not_mix(mpi, monk
         ("A.Own", "kernel2", (2,)),
     }
     assert swept.batches[0] == ["A.Fine", "A.All", "A.Own"]
-    assert {row.suite for row in swept.rows} == {"mpiexec -n 3 suite"}
+    assert {row.suite for row in swept.rows} == {"mpiexec -n 3 ./suite"}
 
 
 def test_a_test_that_fails_on_one_rank_has_failed_and_is_not_flaky(mpi, monkeypatch):
@@ -78,7 +80,7 @@ def test_a_test_that_fails_on_one_rank_has_failed_and_is_not_flaky(mpi, monkeypa
     swept = sweep(mpi, "mpiexec -n 2 ./suite", kind="gtest")
     assert swept.not_clean == {"A.Fails": ("failed", "clean")}
     failed = swept.results["A.Fails"]
-    assert (failed.flaky, failed.reason[:7], swept.code) == (False, "rank 1:", 3)
+    assert (failed.flaky, failed.reason[:7], swept.code) == (False, "rank 1:", 4)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def test_a_rank_that_never_starts_leaves_the_test_unchecked(bench):
 def test_catch2_is_batched_on_every_rank(mpi, monkeypatch):
     monkeypatch.setattr(ranks, "GRACE_SECONDS", 60)
     catch2_suite(mpi, 3)
-    swept = sweep(mpi, "mpiexec -n 2 ./catch3", filters=("plain", "#starts*"))
+    swept = sweep(mpi, "mpiexec -n 2 ./catch3", filter=("plain", "#starts*"))
     assert swept.batches == [["plain", "#starts with a hash"]]
     assert swept.code == 0
     assert swept.log("plain").count("ERROR SUMMARY: 0 errors") == 2

@@ -29,6 +29,7 @@ def with_mpi(bench):
     bench.env["STANDIN_MPI"] = str(Path(launcher).parents[1] / "lib/libmpi.so")
     bench.env["MPIR_CVAR_CH4_NETMOD"] = "ucx"
     bench.env["UCX_TLS"] = "self,posix"
-    bench.env["HWLOC_SYNTHETIC"] = "pu:2"  # Finding the real processors is most of a rank's start.
+    # Without these, a rank takes a second to start.
+    bench.env |= {"UCX_MODULES": "none", "UCX_MEM_EVENTS": "n", "HWLOC_SYNTHETIC": "pu:2"}
     bench.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     return bench

@@ -36,7 +36,7 @@ def test_tests_get_the_sanitizers_variables_their_gpu_and_the_suites_env(bench):
     bench.env |= {"NV_SANITIZER_INJECTION_PORT_BASE": "49152", "INHERITED": "1"}
     projects.lit_suite(bench, {"env": "RUN: %kernel\nRUN: sh -c env"})
     log = sweep(bench, settings='[[suite]]\npath = "checks"\nenv = {OURS = "1"}').first_log
-    assert all(each in log for each in ("PORT_BASE=49152", "CUDA_VISIBLE_DEVICES=GPU-", "OURS=1"))
+    assert all(each in log for each in ("PORT_BASE=49152", "CUDA_VISIBLE_DEVICES=0", "OURS=1"))
     assert "INHERITED" not in log
 
 

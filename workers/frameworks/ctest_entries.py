@@ -13,7 +13,6 @@ from cudasan_batch.workers.model.test import Constraints, Expectation, Program, 
 from .base import LISTING_THREADS, ListRequest, listing_failed
 from .command import COMMAND
 from .ctest_wrappers import Detect, Unwrapper, without_sanitizer
-from .launchers import with_launcher_apart
 
 #: RAPIDS has a fixture that describes one node's GPUs, for CTest to share them out.
 _RESOURCE_SPEC_FIXTURE = "resource_spec"
@@ -75,8 +74,7 @@ def must_run_whole(expected: Expectation, constraints: Constraints) -> bool:
 
 
 def _ask_ctest(request: ListRequest) -> list[_Json]:
-    ctest = replace(request.program, launcher=())
-    status, output, errors = request.capture(ctest.with_arguments("--show-only=json-v1"))
+    status, output, errors = request.capture(request.program.with_arguments("--show-only=json-v1"))
     if status == 0:
         with contextlib.suppress(ValueError, KeyError):
             document = output[output.index("{\n") :]  # CTest may print other lines first.
@@ -97,7 +95,6 @@ def _entry_from(test: _Json, request: ListRequest, detect: Detect) -> Entry:
         cwd=properties.get("WORKING_DIRECTORY", suite.cwd),
         env={**suite.env, **_variables(properties, request.environment)},
         expectation=expectation,
-        launcher=suite.launcher,
     )
     return Entry(
         name=test["name"],
@@ -201,10 +198,10 @@ def _without_resource_spec(entries: list[Entry]) -> list[Entry]:
 def _unwrapped(entry: Entry, unwrapper: Unwrapper) -> Entry:
     program = without_sanitizer(entry.program)
     if program.argv and not must_run_whole(program.expectation, entry.constraints):
-        search_path = program.environment(unwrapper.environment).get("PATH")
-        if rank := with_launcher_apart(program, search_path):
-            program = replace(rank, kind=unwrapper.detect(rank.argv))
-        inner = unwrapper.unwrapped(program) if program.kind == COMMAND else None
+        inner = unwrapper.unwrapped(program)
+        # A plain command's properties are for the status and the output of all ranks together.
+        if not inner and program.expectation == Expectation():
+            inner = unwrapper.behind_launcher(program)
         if inner:
             return replace(entry, program=inner)
     return replace(entry, program=program)

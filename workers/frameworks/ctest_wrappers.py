@@ -11,6 +11,7 @@ from cudasan_batch.workers.model.test import Program
 from .base import Capture
 from .command import COMMAND
 from .ctest_scripts import ScriptCall, started_by
+from .launchers import with_launcher_apart
 
 #: Returns the kind of the program that a command runs.
 Detect = Callable[[Sequence[str]], str]
@@ -47,7 +48,9 @@ class Unwrapper:
 
     def unwrapped(self, program: Program) -> Program | None:
         """Return the test binary behind known wrappers, with all that they would give it."""
-        inner = _behind_env(program) or self._behind_script(program)
+        inner = (
+            _behind_env(program) or self._behind_script(program) or self.behind_launcher(program)
+        )
         if not inner:
             return None
         executable = self._which(inner.argv[0], inner)
@@ -56,6 +59,9 @@ class Unwrapper:
         argv = (executable, *inner.argv[1:])
         inner = replace(inner, kind=self.detect(argv), argv=argv)
         return self.unwrapped(inner) if inner.kind == COMMAND else inner
+
+    def behind_launcher(self, program: Program) -> Program | None:
+        return with_launcher_apart(program, program.environment(self.environment).get("PATH"))
 
     def _which(self, name: str, program: Program) -> str | None:
         if "/" in name:

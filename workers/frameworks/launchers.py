@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cudasan_batch.workers.model.test import Expectation, Program
+from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python.forking import interpreter_of
 from cudasan_batch.workers.python.programs import is_python
 
@@ -111,9 +111,10 @@ def _start_of_command(program: Program, search_path: str | None) -> int | None:
             position += 2
         elif re.fullmatch(launcher.valued, word) or re.fullmatch(launcher.ranks, word):
             position += 1
-        elif not word.startswith("-"):
-            if launcher is _TORCH or _executable(word, program.cwd, search_path):
-                return position
+        elif not word.startswith("-") and (
+            launcher is _TORCH or _executable(word, program.cwd, search_path)
+        ):
+            return position
         position += 1
     return None
 
@@ -127,12 +128,9 @@ def _python_of_torchrun(words: Sequence[str]) -> str:
 
 
 def with_launcher_apart(program: Program, search_path: str | None) -> Program | None:
-    """Move a known launcher's words from `argv` to `launcher`. Returns None if there is none.
-
-    The patterns and statuses of a CTest entry are for all ranks together, so it stays as it is.
-    """
+    """Move a known launcher's words from `argv` to `launcher`. Returns None if there is none."""
     start = _start_of_command(program, search_path)
-    if start is None or program.launcher or program.expectation != Expectation():
+    if start is None or program.launcher:
         return None
     launcher = program.argv[:start]
     command = program.argv[start:]

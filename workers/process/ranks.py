@@ -131,7 +131,7 @@ class Job:
         return self._missing <= 0 and all(rank.status is not None for rank in self._ranks.values())
 
     def _follow(self, process: Process) -> bool:
-        """Read until the launcher exits or the job is to be killed, and tell if it is the second."""
+        """Read until the launcher exits by itself, or else return True to have it killed."""
         while process.exit_status() is None:
             if not self._read(process):
                 self._wait()

@@ -141,6 +141,9 @@ class _Finder:
     def _with_stated_launcher(self, found: Candidate) -> Candidate:
         if found.program.launcher:
             raise NotFound(f"{found.name}: its command has a launcher, so it cannot state another")
+        if traits(found.program.kind) & {Trait.NAMES_SUITES, Trait.RUNS_TESTS_IN_PARALLEL}:
+            kind = found.program.kind
+            raise NotFound(f"{found.name}: {kind} starts its own tests, so it takes no launcher")
         name, *options = self._source.launcher
         launcher = (self._which(name), *options)
         return replace(found, program=replace(found.program, launcher=launcher))

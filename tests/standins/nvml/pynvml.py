@@ -56,6 +56,8 @@ def nvmlDeviceGetCount():
 
 
 def nvmlDeviceGetHandleByIndex(index):
+    if "STANDIN_ORDERS" in os.environ:  # libcuda.cc can give only UUIDs of the real form.
+        return "-".join(["GPU", *(str(index) * digits for digits in (8, 4, 4, 4, 12))])
     return nvmlDeviceGetHandleByUUID(f"GPU-{index}{index}-standin")
 
 
