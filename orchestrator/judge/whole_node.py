@@ -35,7 +35,7 @@ def outdated_by(latest: Attempt, earlier: Sequence[Attempt]) -> list[Attempt]:
     outcome = latest.observed.outcome
     if not latest.counts or outcome is Outcome.NOT_RUN:
         return []
-    outdated = []
+    outdated: list[Attempt] = []
     if Condition.ALL_GPUS in conditions:
         with_fewer = (each for each in earlier if Condition.ALL_GPUS not in each.process.conditions)
         outdated += filter(_may_lack_gpus, with_fewer)
@@ -88,7 +88,8 @@ class WholeNodeTries:
         return None
 
     def _could_get_more_gpus(self, test: str, last: Attempt) -> bool:
-        if self._work.gpus_are_stated or Condition.ALL_GPUS in last.process.conditions:
+        is_meant_to_skip = self._work.gpus_are_stated and last.observed.outcome is Outcome.SKIPPED
+        if is_meant_to_skip or Condition.ALL_GPUS in last.process.conditions:
             return False
         had = max(last.process.gpus, self._gpus_of_same_skip(test, last))
         return _gpus_to_be_had(last) > had

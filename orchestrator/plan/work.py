@@ -46,7 +46,7 @@ class Work:
     skip_accepted: bool = False
     #: Why its tests may fail, if an override says so.
     known_failure: str | None = None
-    #: Whether `gpus` comes from the settings, and so is all that its tests get.
+    #: Whether `gpus` comes from the settings. A test that skips then gets no more.
     gpus_are_stated: bool = False
 
     @cached_property

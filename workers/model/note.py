@@ -187,8 +187,8 @@ _REMARKS: dict[str, str] = {
     ),
     NoteKind.UNKNOWN_WRAPPER: (
         "{subject} runs a test binary through an unknown wrapper, and so is one test. To batch"
-        " its cases, give a [[suite]] path = {detail}, with the args and env that the wrapper"
-        " would add."
+        " its cases, give a [[suite]] path = {detail}, with the args, env and launcher that the"
+        " wrapper would add."
     ),
     NoteKind.WRAPPER_MAY_PASS_ARGUMENTS: (
         "If the wrapper of {subject} passes arguments on, give it as command with"

@@ -4,10 +4,13 @@ Run by path as `rank.py DIRECTORY COMMAND...`. The output goes to a pipe that it
 directory, under the name `RANK_RANKS_PID`. With `-` for the directory, only rank 0 has any output.
 """
 
+import contextlib
 import os
 import select
+import signal
 import subprocess
 import sys
+import threading
 
 #: The variables in which each launcher gives a rank its number, and the number of ranks.
 RANK_VARIABLES = (
@@ -42,23 +45,34 @@ def _list(command: list[str]) -> None:
     os.execvp(command[0], command)
 
 
+def _end_with_pipe(pipe: int, has_exited: threading.Event) -> None:
+    """Wait until the worker closes the pipe. It cannot itself kill a rank that Slurm started."""
+    closing = select.poll()
+    closing.register(pipe, select.POLLERR)
+    closing.poll()
+    if not has_exited.is_set():
+        os.killpg(0, signal.SIGKILL)
+
+
 def _run(directory: str, command: list[str]) -> None:
     path = os.path.join(directory, "_".join([*_rank_and_size(), str(os.getpid())]))
     os.mkfifo(path)
     pipe = os.open(path, os.O_WRONLY)
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ[GPUS_VARIABLE]
+    has_exited = threading.Event()
+    # This process stays until that thread ends, since a launcher kills all ranks when one leaves
+    # early. The worker decides when they have had their time.
+    threading.Thread(target=_end_with_pipe, args=(pipe, has_exited)).start()
     try:
         # The rank reaches its launcher through a descriptor that it inherits.
         status = subprocess.call(command, stdout=pipe, stderr=pipe, close_fds=False)
     except OSError as error:
         os.write(pipe, f"{error}\n".encode())
         status = _NOT_STARTED
+    has_exited.set()
     os.symlink(str(status), path + STATUS_SUFFIX)  # A link appears with all of its text at once.
-    os.write(pipe, b"\n")
-    # A launcher kills the other ranks when one fails. The worker decides that, and closes the pipe.
-    closing = select.poll()
-    closing.register(pipe, select.POLLERR)
-    closing.poll()
+    with contextlib.suppress(BrokenPipeError):
+        os.write(pipe, b"\n")  # This wakes the worker, unless it has seen the link already.
 
 
 if __name__ == "__main__":

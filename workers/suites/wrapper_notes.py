@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from cudasan_batch.workers.frameworks.capabilities import Trait
 from cudasan_batch.workers.frameworks.ctest_entries import must_run_whole
+from cudasan_batch.workers.frameworks.launchers import stated_ranks
 from cudasan_batch.workers.frameworks.registry import detect, is_recognised, traits
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group
@@ -39,6 +40,8 @@ def _binary_behind(group: Group) -> str | None:
     program = group.program
     if Trait.IS_ONE_TEST not in traits(program.kind):
         return None
+    if program.launcher or stated_ranks(program.argv) > 1:
+        return None  # To name the binary would leave the ranks out.
     if must_run_whole(program.expectation, group.constraints):
         return None
     if all(test.skip or test.broken for test in group.tests):
