@@ -102,6 +102,15 @@ def test_trouble_on_one_rank_leaves_no_other_waiting(mpi, steps, verdict):
     assert not mpi.test_processes()
 
 
+def test_a_test_is_not_blamed_for_an_abort_in_a_later_one(mpi):
+    waits_once = "rank 0 sh [ -e began ] || { touch began; sleep 60; }"
+    aborts = ["rank 1 sh until [ -e began ]; do sleep 0.01; done", "rank 1 abort"]
+    mpi.gtest({"A.Slow": [CLEAN, waits_once], "A.Aborts": [CLEAN, *aborts, "barrier"]})
+    swept = sweep(mpi, settings=TWO_RANKS)
+    assert swept.not_clean == {"A.Aborts": ("crashed", "unchecked")}
+    assert not swept.results["A.Slow"].flaky
+
+
 def test_a_rank_that_never_starts_leaves_the_test_unchecked(bench):
     bench.gtest({"A.T": CLEAN})
     bench.script("one_of_two", 'PMI_RANK=0 PMI_SIZE=2 timeout 0.5 "$@"; exit 0')

@@ -15,8 +15,8 @@ from .follower import mark_unchecked
 _OUTCOMES = [
     Outcome.SKIPPED,
     Outcome.PASSED,
-    Outcome.UNKNOWN,
     Outcome.NOT_RUN,
+    Outcome.UNKNOWN,
     Outcome.FAILED,
     Outcome.TIMEOUT,
     Outcome.CRASHED,

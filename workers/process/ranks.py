@@ -117,7 +117,9 @@ class Job:
             self._read(process)
         finally:
             self._release_ranks()
-        return self._result(status, was_killed=was_killed)
+        if not was_killed:
+            self._on_ended_by_launcher(status)
+        return self._result(status)
 
     @property
     def _missing(self) -> int:
@@ -233,12 +235,24 @@ class Job:
         all_are_past = self._missing <= 0 and all(rank.is_past(kept) for rank in ranks)
         return all_are_past or time.monotonic() > self._deadline
 
-    def _finish(self, rank: _Rank, status: int, *, was_killed: bool) -> RankResult:
+    def _on_ended_by_launcher(self, status: int) -> None:
+        """Judge the ranks that were killed with no warning, as after MPI_Abort."""
+        killed = [rank for rank in self._ranks.values() if rank.status is None]
+        if not killed or self._tests_kept is not None:
+            return
+        progress = {len(rank.tests) for rank in killed}
+        # If they were in different tests, only a try by itself shows whether the first is to blame.
+        is_in_doubt = len(progress) > 1 and not self._batch.has_one_test
+        outcome = Outcome.UNKNOWN if is_in_doubt else Outcome.CRASHED
+        self._tests_kept = min(progress) if is_in_doubt else max(progress)
+        for rank in killed:
+            if len(rank.tests) <= self._tests_kept:
+                rank.monitor.abort(outcome, f"its launcher ended it: {self._last_words(status)}")
+
+    def _finish(self, rank: _Rank) -> RankResult:
         monitor = rank.monitor
-        if rank.status is None and (was_killed or self._tests_kept is not None):
+        if rank.status is None:
             monitor.stop(Ending.PREEMPTED)
-        elif rank.status is None:
-            monitor.abort(Outcome.CRASHED, f"its launcher ended it: {self._last_words(status)}")
         failed_somewhere = any(
             observed.outcome is Outcome.FAILED
             for each in self._ranks.values()
@@ -252,11 +266,11 @@ class Job:
         said = self._monitor.secrets.mask(self._launcher_said.decode(errors="replace"))
         return " ".join(said.split())[-_QUOTED_CHARS:] or f"exit status {status}"
 
-    def _result(self, status: int, *, was_killed: bool) -> ProcessResult:
+    def _result(self, status: int) -> ProcessResult:
         monitor = self._monitor
         result = monitor.result
         ranks = sorted(self._ranks.values(), key=lambda rank: rank.number or 0)
-        finished = [self._finish(rank, status, was_killed=was_killed) for rank in ranks]
+        finished = [self._finish(rank) for rank in ranks]
         launcher_hung = result.outside if monitor.stopped else None
         if finished:
             merge_into(result, finished, self._tests_kept)
