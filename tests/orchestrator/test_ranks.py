@@ -9,7 +9,7 @@ from cudasan_batch.orchestrator import events
 from cudasan_batch.workers.process import ranks
 from standins import projects
 from standins.bench import CLEAN, OVERRUN
-from standins.commands import command
+from standins.commands import command, command_on
 from standins.in_process import sweep
 from standins.mpi import MPI_IN_PYTHON, with_mpi
 from standins.suites import CUDA_IN_PYTHON, catch2_suite
@@ -144,6 +144,13 @@ def test_the_ranks_of_a_ctest_entry_get_a_gpu_each(mpi):
     assert [sorted(each.split(",")) for each in seen] == [["GPU-00-standin", "GPU-11-standin"]] * 2
     assert swept.code == 0
     assert not any("wrapper" in note for note in swept.run.notes or ())
+
+
+def test_verify_starts_the_ranks_again(mpi, monkeypatch):
+    monkeypatch.setattr(ranks, "GRACE_SECONDS", 60)
+    mpi.gtest({"A.T": [CLEAN, f"rank 1 {OVERRUN}"]})
+    (finding,) = sweep(mpi, "mpiexec -n 2 ./suite").findings
+    command_on(mpi, "verify", finding.fingerprint, code=1)
 
 
 def test_a_plain_command_has_a_sanitizer_for_each_rank(mpi, monkeypatch):

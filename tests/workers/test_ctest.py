@@ -99,7 +99,8 @@ def test_fixtures_locks_and_serial_tests_keep_their_order(bench):
         "broken": ("failed", "clean"),
         "use_broken": ("not-run", "unchecked"),
     }
-    assert len(swept.batches) == 8, "a clash would have been tried again"
+    others = [batch for batch in swept.batches if batch != ["broken"]]
+    assert len(others) == len(fine), "a clash would have been tried again"
 
 
 def test_a_pattern_sees_all_of_a_long_output(bench):
