@@ -17,6 +17,14 @@ from standins.suites import CUDA_IN_PYTHON, catch2_suite
 TWO_RANKS = '[[suite]]\npath = "suite"\nlauncher = ["mpiexec", "-n", "2"]\nleak_check = false'
 IN_STEP = [CLEAN, "barrier"]
 
+#: A launcher that exits once its only rank has. Its fifth word is the directory of the pipes.
+ONE_OF_TWO = """
+export PMI_RANK=0 PMI_SIZE=2
+[ "$5" = - ] && exec "$@"
+"$@" &
+until ls "$5" | grep -q status; do sleep 0.02; done
+"""
+
 RANKED_TESTS = """
 RANK = int(os.environ["PMI_RANK"])
 def test_first(): cuda(); ran(f"first {RANK}")
@@ -113,7 +121,7 @@ def test_a_test_is_not_blamed_for_an_abort_in_a_later_one(mpi):
 
 def test_a_rank_that_never_starts_leaves_the_test_unchecked(bench):
     bench.gtest({"A.T": CLEAN})
-    bench.script("one_of_two", 'PMI_RANK=0 PMI_SIZE=2 timeout 0.5 "$@"; exit 0')
+    bench.script("one_of_two", ONE_OF_TWO)
     swept = sweep(bench, settings='[[suite]]\npath = "suite"\nlauncher = ["./one_of_two"]')
     assert (swept.verdicts, swept.code) == ({"A.T": ("not-run", "unchecked")}, 3)
     assert swept.results["A.T"].reason.startswith("1 of 2 ranks started")

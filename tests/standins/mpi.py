@@ -8,6 +8,13 @@ import pytest
 
 #: Unlike MPICH's default launcher, this one listens on no port.
 _LAUNCHER = "mpiexec.gforker"
+#: It takes `-n COUNT COMMAND...`. gforker spins for a second if a rank's pipes close before that
+#: rank's exit is known, so a `sleep` holds them open a little longer.
+_MPIEXEC = f"""
+count=$2
+shift 2
+exec {_LAUNCHER} -n "$count" sh -c '"$@"; status=$?; sleep 0.03 & exit $status' sh "$@"
+"""
 
 MPI_IN_PYTHON = """
 import atexit, ctypes, os
@@ -25,11 +32,14 @@ def with_mpi(bench):
         if os.environ.get("CI"):
             pytest.fail(problem)
         pytest.skip(problem)
-    (bench.state / "bin/mpiexec").symlink_to(launcher)
+    bench.script(".state/bin/mpiexec", _MPIEXEC)
     bench.env["STANDIN_MPI"] = str(Path(launcher).parents[1] / "lib/libmpi.so")
     bench.env["MPIR_CVAR_CH4_NETMOD"] = "ucx"
     bench.env["UCX_TLS"] = "self,posix"
     # Without these, a rank takes a second to start.
     bench.env |= {"UCX_MODULES": "none", "UCX_MEM_EVENTS": "n", "HWLOC_SYNTHETIC": "pu:2"}
+    # A rank that waits would otherwise keep a core busy.
+    bench.env["MPIR_CVAR_CH4_PROGRESS_THROTTLE"] = "1"
+    bench.env["MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT"] = "1"
     bench.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     return bench
