@@ -14,6 +14,7 @@ from itertools import takewhile
 from pathlib import PurePosixPath
 
 from cudasan_batch.queries.store.records import RunRow
+from cudasan_batch.workers.frameworks.launchers import start_of_command
 from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.invocation import Invocation
 from cudasan_batch.workers.model.secrets import REFERENCE
@@ -200,8 +201,9 @@ def relative_command(
 
     _, command = split_env(invocation.arguments)
     program_index = len(invocation.arguments) - len(command)
+    rank_index = start_of_command(invocation.arguments, os.path.isabs)
     for index, word in enumerate(invocation.arguments):
-        is_program = index == program_index
+        is_program = index in (program_index, rank_index)
         words.append(shell.program(word, here=here) if is_program else shell.argument(word))
     return shell.line(words) + _comment(invocation)
 

@@ -154,10 +154,12 @@ def test_the_ranks_of_a_ctest_entry_get_a_gpu_each(mpi):
     assert not any("wrapper" in note for note in swept.run.notes or ())
 
 
-def test_verify_starts_the_ranks_again(mpi, monkeypatch):
+def test_the_repeat_command_and_verify_start_the_ranks_again(mpi, monkeypatch):
     monkeypatch.setattr(ranks, "GRACE_SECONDS", 60)
     mpi.gtest({"A.T": [CLEAN, f"rank 1 {OVERRUN}"]})
     (finding,) = sweep(mpi, "mpiexec -n 2 ./suite").findings
+    shown, _ = command(mpi.store, "show", finding.fingerprint)
+    assert "mpiexec -n 2 ./suite --gtest_filter=A.T" in shown
     command_on(mpi, "verify", finding.fingerprint, code=1)
 
 

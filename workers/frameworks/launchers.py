@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from cudasan_batch.workers.model.test import Program
@@ -98,9 +98,8 @@ def _executable(word: str, cwd: str, search_path: str | None) -> str | None:
     return found and os.path.abspath(found)
 
 
-def _start_of_command(program: Program, search_path: str | None) -> int | None:
-    """Return the position of the first word that is not the launcher's."""
-    argv = program.argv
+def start_of_command(argv: Sequence[str], is_program: Callable[[str], object]) -> int | None:
+    """Return the position of the first word after a known launcher's own, if there is one."""
     found = _launcher_of(argv)
     if not found or ":" in argv:  # After a colon, other ranks get another program.
         return None
@@ -111,9 +110,7 @@ def _start_of_command(program: Program, search_path: str | None) -> int | None:
             position += 2
         elif re.fullmatch(launcher.valued, word) or re.fullmatch(launcher.ranks, word):
             position += 1
-        elif not word.startswith("-") and (
-            launcher is _TORCH or _executable(word, program.cwd, search_path)
-        ):
+        elif not word.startswith("-") and (launcher is _TORCH or is_program(word)):
             return position
         position += 1
     return None
@@ -129,7 +126,7 @@ def _python_of_torchrun(words: Sequence[str]) -> str:
 
 def with_launcher_apart(program: Program, search_path: str | None) -> Program | None:
     """Move a known launcher's words from `argv` to `launcher`. Returns None if there is none."""
-    start = _start_of_command(program, search_path)
+    start = start_of_command(program.argv, lambda word: _executable(word, program.cwd, search_path))
     if start is None or program.launcher:
         return None
     launcher = program.argv[:start]
