@@ -163,6 +163,7 @@ def _narrowed_to_files(request: DefectSettings, found: Candidate) -> DefectSetti
     command = (*options, *dict.fromkeys(files))
     root, table = request.suites[found.source]
     table = replace(table, path=None, command=command, args=(), name=found.name, kind=program.kind)
+    table = replace(table, launcher=program.launcher)
     narrowed = request.with_tables([(root, table)], only=found.name)
     narrowed.flags = replace(request.flags, args=())  # The command has them already.
     narrowed.fallback = request

@@ -218,7 +218,8 @@ class SuiteQueue:
         if not (need and self._own_conditions):
             return USUAL
         tests = self.requests[0].tests if self.requests else [self.waiting[need][0]]
-        return USUAL.union(*(self._own_conditions.get(test, USUAL) for test in tests))
+        with_own = self._own_conditions.keys() & tests
+        return USUAL.union(*(self._own_conditions[test] for test in with_own))
 
     def take(self, weight: float, most: int = _MAX_BATCH) -> RunRequest:
         """Return the next request, or else from one to `most` tests of about this weight."""

@@ -56,6 +56,7 @@ def test_every_rank_of_pytest_runs_every_test(mpi, monkeypatch):
     assert f"mpiexec' -n 2 {sys.executable} -m pytest" in swept.findings[0].command
     shown, _ = command(mpi.store, "show", swept.findings[0].fingerprint)
     assert re.search(r"ranks:? +1\n", shown)
+    command_on(mpi, "verify", swept.findings[0].fingerprint, code=1)
 
 
 def test_ranks_of_pytest_that_a_script_hides_do_not_pass(mpi):

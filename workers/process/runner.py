@@ -218,23 +218,20 @@ def run_batch(
             monitor.clock.compiling_since = libraries.compiling_since
             monitor.uses_our_stream_order = libraries.uses_our_stream_order
             fork = forks and forks.start(batch, sanitized, program, scratch, monitor)
+            program = replace(program, argv=argv)
             if program.launcher:
-                ranks = replace(program, argv=argv)
-                result = _run_job(batch, ranks, monitor, output, launcher, scratch)
-                libraries.add_to(result)
-                stack.close()
-                yield output.completed(result)
-                return
-            with fork or launcher.start(replace(program, argv=argv)) as process:
-                monitor.group = process.group
-                for part in _follow(process, monitor, output):
-                    libraries.add_to(part)
-                    yield part
-                status = process.end()
+                result = _run_job(batch, program, monitor, output, launcher, scratch)
+            else:
+                with fork or launcher.start(program) as process:
+                    monitor.group = process.group
+                    for part in _follow(process, monitor, output):
+                        libraries.add_to(part)
+                        yield part
+                    status = process.end()
+                result = monitor.finish(status)
         except OSError as error:
             monitor.abort(Outcome.NOT_RUN, f"the process could not be started: {error}")
             result = monitor.finish(0)
         else:
-            result = monitor.finish(status)
             libraries.add_to(result)
     yield output.completed(result)
