@@ -1,6 +1,7 @@
 """Runs a sweep from Python, as `submit` and `resume` do. docs/reference/python.md describes it."""
 
 import os
+import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -14,7 +15,7 @@ from cudasan_batch.orchestrator.runs.provenance import against, with_provenance
 from cudasan_batch.orchestrator.runs.stopping import Stop
 from cudasan_batch.orchestrator.runs.sweep import Sweep, begin_run, first_row
 from cudasan_batch.orchestrator.settings.loading import find_settings
-from cudasan_batch.orchestrator.settings.request import Resources, SweepRequest
+from cudasan_batch.orchestrator.settings.request import LARGEST_SEED, Resources, SweepRequest
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.files import store_directory
 from cudasan_batch.queries.store.reader import Store
@@ -22,6 +23,7 @@ from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.transfer import upload_was_begun
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.errors import NotFound, OptionError
+from cudasan_batch.workers.model.variation import Mode
 
 from .errors import Exit, UsageError
 from .events import Event, Incident, Listener
@@ -85,6 +87,8 @@ def resolve(request: SweepRequest, on_event: Listener = _ignore) -> ResolvedSett
     request.check()
     cwd = Path(os.path.abspath(request.cwd))
     request = replace(request, cwd=str(cwd))
+    if request.vary == Mode.SHAPES and not request.seed:
+        request = replace(request, seed=random.randint(1, LARGEST_SEED))
     if request.baseline:  # A prefix or "latest" may mean another run by the time of a resume.
         store = _open(store_directory(request.store, cwd), on_event)
         request = replace(request, baseline=store.run(request.baseline).run_id)

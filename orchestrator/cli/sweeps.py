@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn
 
 import typer
 
@@ -212,6 +212,14 @@ def submit(
             help="Run the tests that the changes since this branch or commit can touch."
             " By default, since the run's base.",
         ),
+    ] = None,
+    vary: Annotated[
+        Literal["streams", "shapes"] | None,
+        typer.Option(help="Run pytest's tests on another stream, or with other sizes too."),
+    ] = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Chooses the sizes of --vary shapes. [default: a new one]"),
     ] = None,
     address: Address = None,
     engine: EngineFlag = "auto",

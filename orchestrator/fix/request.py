@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Self
 
 from cudasan_batch.orchestrator.plan.work import Work
+from cudasan_batch.orchestrator.runs.varied import repeats_of
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
 from cudasan_batch.orchestrator.settings.request import SweepRequest
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
@@ -145,8 +146,12 @@ def checks_for_defect(today: Checks, defect: DefectInSuite) -> Checks:
     conditions = today.conditions
     if kernel_of(defect.first):
         conditions |= {Condition.LAUNCHES}
+    vary = today.vary
+    if vary:
+        vary = replace(vary, repeats=repeats_of(defect.findings), only_repeats=True)
     return replace(
         today,
+        vary=vary,
         conditions=conditions,
         options=tuple(_options(today, defect.first)),
         keep_pools=today.keep_pools and not had_pools_off,

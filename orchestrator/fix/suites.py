@@ -94,6 +94,7 @@ def _flags(
         timeout=stated.timeout or submitted.timeout,
         sanitizer=program_from(stated.cwd, stated.sanitizer) or sanitizer,
         fail_on="never",
+        vary=defect.run.vary,
     )
     if _needs_whole_suite(defect):
         # Side by side, the tests that a defect depends on might run in different processes.

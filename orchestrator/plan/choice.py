@@ -7,15 +7,18 @@ from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.history.branches import Commit, base_runs, is_main, is_whole
+from cudasan_batch.queries.read.variations import fewest_shapes
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import KernelRow, RunRow
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group
+from cudasan_batch.workers.model.variation import Mode
 
 from .candidates import Candidates, Reason, Why
 from .changed import ChangedTests
 from .file_changes import WorkingTree
 from .priorities import by_priority
+from .varied import by_fewest_shapes, ordinary_runs, runs_so_far
 from .work import Work
 
 
@@ -53,7 +56,10 @@ def choose(
 
 
 def _choose_for_budget(listed: Listed, store: Store, run: RunRow, gpu_seconds: float) -> Choice:
-    tests = Candidates(listed.work, store, _budget_history(store, run))
+    if run.vary == Mode.SHAPES:
+        return _choose_for_shapes(listed, store, run)
+    # With the branch's own runs, successive budgets get round the suite.
+    tests = Candidates(listed.work, store, runs_so_far(store, run))
     chosen: dict[int, Why] = {}
     essential = 0
     for reason, numbers in by_priority(tests, range(len(tests)), gpu_seconds):
@@ -64,20 +70,11 @@ def _choose_for_budget(listed: Listed, store: Store, run: RunRow, gpu_seconds: f
     return Choice(tests, chosen, essential, notes)
 
 
-def _budget_history(store: Store, run: RunRow) -> list[RunRow]:
-    """Add the branch's own runs to its base, so that successive budgets get round the suite."""
-    base = base_runs(store, run, retries=True)
-    base_ids = {each.run_id for each in base}
-    own = [
-        each
-        for each in store.runs
-        if each.label == run.label
-        and each.git_branch == run.git_branch
-        and each.run_id < run.run_id
-        and each.run_id not in base_ids
-        and not each.on_main
-    ]
-    return base + own
+def _choose_for_shapes(listed: Listed, store: Store, run: RunRow) -> Choice:
+    earlier = runs_so_far(store, run)
+    tests = Candidates(listed.work, store, earlier)
+    shapes = fewest_shapes(store, ordinary_runs(store, run), earlier)
+    return Choice(tests, by_fewest_shapes(tests, shapes, run.seed or 0), essential=0)
 
 
 def _choose_changed(request: ResolvedSettings, listed: Listed, store: Store, run: RunRow) -> Choice:

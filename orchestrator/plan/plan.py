@@ -14,6 +14,7 @@ from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group, Outcome, Test
 from cudasan_batch.workers.suites.listing import UNLISTED, Listing
+from cudasan_batch.workers.vary.modes import plugin_arguments
 
 from .selection import Selection
 from .work import SuiteKey, Work, set_order
@@ -273,6 +274,8 @@ class Plan:
         variant = group.variants.get(tool)
         if variant:
             program = replace(program, argv=(*program.argv, *variant.args), listed=0)
+        if self._request.flags.vary:
+            program = program.with_arguments(*plugin_arguments(self._request.flags.vary))
         return Work(
             group=group,
             program=replace(program, env={**program.env, **self._request.env(suite, tool)}),

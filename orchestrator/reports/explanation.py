@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from cudasan_batch.workers.model.access import Access, Direction, Miss
 from cudasan_batch.workers.model.finding import Finding, Frame, Kind, Record
 from cudasan_batch.workers.model.kernel_launch import Constant, KernelLaunch, Tensor
+from cudasan_batch.workers.model.variation import Variation
 from cudasan_batch.workers.model.wording import count, within
 from cudasan_batch.workers.sanitizer.ownership import device_site, is_inside_pytorch, name_of
 from cudasan_batch.workers.sanitizer.pytorch import operators, python_caller, uninitialized_use
@@ -307,8 +308,20 @@ def _pytorch_details(record: Record, root: str | None) -> Iterator[str]:
         yield f"{_operator(record)} was called {_where(caller, root)}."
 
 
+def _size_details(variation: Variation) -> Iterator[str]:
+    yield f"It came when {variation.size} was changed from {variation.old} to {variation.new}."
+    if variation.values:
+        yield f'To keep this case, add to parametrize("{variation.parameters}"): {variation.values}'
+    if variation.fixed_data:
+        yield f"The test may be at fault: {variation.fixed_data} seems made for the old size."
+
+
 def _details(finding: Finding, root: str | None) -> Iterator[str]:
     record = finding.record
+    if record.variation and record.variation.size:
+        yield from _size_details(record.variation)
+    if record.kind is Kind.DEFAULT_STREAM:
+        yield "It races with the work of any other stream. Give the launch the current stream."
     if finding.fails_without_sanitizer:
         yield "The test also fails without the sanitizer."
     elif finding.fails_without_sanitizer is not None:

@@ -22,6 +22,7 @@ _MOST_SEVERE_FIRST = (
     Kind.MALLOC_FREE,
     Kind.STREAM_ORDER,
     Kind.RACE,
+    Kind.DEFAULT_STREAM,
     Kind.BARRIER,
     Kind.UNINITIALIZED_READ,
     Kind.API_ERROR,

@@ -45,6 +45,7 @@ _MEANINGS: dict[str, str] = {
     Kind.MALLOC_FREE: "Device code freed memory twice, or freed what it had not allocated.",
     Kind.LEAK: "Device memory was still allocated when its CUDA context ended.",
     Kind.STREAM_ORDER: "Stream-ordered memory was used before it was allocated, or after its free.",
+    Kind.DEFAULT_STREAM: "A kernel was launched on the default stream, and not on the current one.",
     Kind.API_ERROR: "A call to the CUDA API returned an error.",
     Kind.RACE: "Threads accessed the same shared memory, one writing, with no barrier between.",
     Kind.BARRIER: "Threads used a barrier or a warp synchronization in a way that is undefined.",

@@ -14,6 +14,7 @@ from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import GateRules, RunRow
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.note import Note, NoteKind
+from cudasan_batch.workers.model.variation import varied_label
 
 from .ci_run import current_ci_run
 from .comparison import History
@@ -85,7 +86,7 @@ def _first_row(request: MergeRequest, runs: Sequence[RunRow], store: Store) -> R
         run = replace(run, gate=replace(run.gate or GateRules(), fail_on=fail_on))
     merged_from = Note(NoteKind.MERGED, names=[part.run_id for part in runs])
     run = run.with_remarks([*(run.remarks or ()), merged_from])
-    return replace(run, label=request.label or run.label)
+    return replace(run, label=varied_label(request.label or run.label, run.vary))
 
 
 def _replaced_runs(runs: Sequence[RunRow], store: Store) -> tuple[list[str], RunRow | None]:

@@ -240,6 +240,8 @@ def _check_together(parts: Sequence[JobRun], *, label_stated: bool) -> None:
         if first.run.git_commit != other.run.git_commit:
             commits = f"{first.run.git_commit or 'none'} and {other.run.git_commit or 'none'}"
             raise UsageError(f"{_runs_in(first, other)} are of different commits: {commits}")
+        if first.run.vary != other.run.vary:
+            raise UsageError(f"{_runs_in(first, other)} differ in --vary, and cannot be one run")
         if first.run.label != other.run.label and not label_stated:
             labels = f"{first.run.label!r} and {other.run.label!r}"
             raise UsageError(

@@ -30,6 +30,7 @@ from .open_defects import find_open_defects, record_launches
 
 if TYPE_CHECKING:
     from .chosen import ChosenTests
+    from .varied import VariedRun
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ class Planner:
         resumed: StoredPlan | None,
         gpus: int | None,
         budget_left: Callable[[], float],
+        varied: "VariedRun | None" = None,
     ) -> None:
+        self._varied = varied
         self._request = request
         self._writer = writer
         self._store = store
@@ -91,6 +94,8 @@ class Planner:
         queues = self._take(lister, wait)
         if queues:
             record_launches(queues, self._open_defects.result())
+        if self._varied:
+            self._varied.add_repeats(queues)
         return queues
 
     def _take(self, lister: Lister, wait: float) -> list[SuiteQueue]:

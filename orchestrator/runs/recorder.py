@@ -1,7 +1,7 @@
 """Stores what a sweep finds and decides, as it happens."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from cudasan_batch.orchestrator.events import (
@@ -20,7 +20,7 @@ from cudasan_batch.orchestrator.settings.rules import Suppressions
 from cudasan_batch.queries.store.records import Attribution, FindingRow, ResultRow, TestId
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.attempt import Attempt, Condition, Doubt, Observation, ProcessInfo
-from cudasan_batch.workers.model.finding import Kind
+from cudasan_batch.workers.model.finding import Finding, Kind
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.checks import Checks
@@ -115,7 +115,15 @@ def _earlier_attempts(provisional: Sequence[ResultRow]) -> dict[TestId, list[Att
 class Recorder:
     """Each finding is stored provisionally when it is printed, so nothing later can lose it."""
 
-    def __init__(self, writer: RunWriter, suppressions: Suppressions, announce: Listener) -> None:
+    def __init__(
+        self,
+        writer: RunWriter,
+        suppressions: Suppressions,
+        announce: Listener,
+        why_set_aside: Callable[[Finding], str | None] | None = None,
+    ) -> None:
+        """Under `--vary`, `why_set_aside` suppresses findings as a rule would."""
+        self._why_set_aside = why_set_aside
         self._writer = writer
         self._announce = announce
         self._suppressions = suppressions
@@ -272,6 +280,8 @@ class Recorder:
 
     def _finding_row(self, work: Work, test: str | None, found: AttributedFinding) -> FindingRow:
         row = finding_row(work.tool, work.suite, test, found, self._suppressions)
+        if self._why_set_aside:
+            row.suppressed_by = row.suppressed_by or self._why_set_aside(found.finding)
         if found.batch:
             _add_invocation(row, work, found.batch.info)
         return row
@@ -318,5 +328,6 @@ def _unfinished(facts: TestFacts, why: str) -> TestFacts:
 
 
 def _add_invocation(row: FindingRow | ResultRow, work: Work, process: ProcessInfo) -> None:
-    row.invocation = invocation_of(work, row.test, process)
+    variation = row.variation if isinstance(row, FindingRow) else None
+    row.invocation = invocation_of(work, row.test, process, variation)
     row.command = absolute_command(row.invocation) if row.invocation else None

@@ -13,8 +13,10 @@ from cudasan_batch.workers.model.invocation import Invocation, Variable
 from cudasan_batch.workers.model.library_filters import EXCLUSIONS
 from cudasan_batch.workers.model.secrets import Secrets, is_secret, reference_to
 from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.model.variation import Variation
 from cudasan_batch.workers.node.masking import secrets_of
 from cudasan_batch.workers.suites.masking import as_listed
+from cudasan_batch.workers.vary.modes import repeat_arguments
 
 #: CTest goes back through CUB's wrapper, which this variable would have start a second sanitizer.
 _ONE_SANITIZER = ("CCCL_TEST_MODE",)
@@ -43,7 +45,9 @@ def _ctest_command(work: Work, test: str | None) -> list[str]:
     return ctest_repeat(_secrets_of(work).masked(chosen))
 
 
-def invocation_of(work: Work, test: str | None, process: ProcessInfo) -> Invocation | None:
+def invocation_of(
+    work: Work, test: str | None, process: ProcessInfo, variation: Variation | None = None
+) -> Invocation | None:
     """Return what repeats one test, or its whole suite, as that process ran it."""
     if not (process.worker and process.flags):
         return None
@@ -51,7 +55,7 @@ def invocation_of(work: Work, test: str | None, process: ProcessInfo) -> Invocat
     switches = process.libraries
     program = replace(
         work.program,
-        argv=(*work.program.argv, *switches.arguments),
+        argv=(*work.program.argv, *switches.arguments, *repeat_arguments(variation)),
         env={**work.program.env, **switches.variables},
     )
     directory = program.cwd
@@ -88,7 +92,7 @@ def invocation_of(work: Work, test: str | None, process: ProcessInfo) -> Invocat
             )
             for name, value in variables.items()
         ],
-        needs_hook=switches.needs_hook,
+        needs_hook=switches.needs_hook or work.checks.vary is not None,
         sanitizer=process.worker.sanitizer,
         flags=[flag for flag in process.flags if flag not in _LIBRARY_FILTERS],
         arguments=arguments,

@@ -63,6 +63,7 @@ def finding_row(
         launch=record.launch,
         allocation_line=record.allocation_line,
         ranks=finding.ranks or None,
+        variation=record.variation,
     )
     row.set_access(record.access)
     if found.batch:

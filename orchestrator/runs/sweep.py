@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cudasan_batch.orchestrator.errors import Exit
 from cudasan_batch.orchestrator.events import Event, Incident, Listener, RunStarted, TestsDecided
@@ -38,6 +39,9 @@ from .stopping import Stop
 from .submitted import submitted
 from .trackers import Trackers
 
+if TYPE_CHECKING:
+    from .varied import VariedRun
+
 _MAX_INCIDENTS = 20
 
 
@@ -65,6 +69,8 @@ def first_row(request: ResolvedSettings) -> RunRow:
         coverage=request.coverage,
         environment=_recorded_environment(request.settings.record_env),
         silenced=stated_silences(request.settings),
+        vary=request.flags.vary,
+        seed=request.flags.seed,
     )
 
 
@@ -95,7 +101,9 @@ class Sweep:
         self._history = History(
             earlier_runs=cache(self._open_store), with_this_run=self._open_store
         )
-        self._recorder = Recorder(writer, request.suppressions, listener)
+        self._varied = self._varied_run()
+        why_set_aside = self._varied.why_set_aside if self._varied else None
+        self._recorder = Recorder(writer, request.suppressions, listener, why_set_aside)
         self._planner = Planner(
             request,
             writer,
@@ -105,6 +113,7 @@ class Sweep:
             resumed=resumed,
             gpus=len(placement.gpus) or placement.limit,
             budget_left=stop.budget_left,
+            varied=self._varied,
         )
         scheduler = Scheduler(request.procs_per_gpu)
         timekeeper = Timekeeper()
@@ -117,6 +126,13 @@ class Sweep:
             stop=stop,
             emit=self._emit,
         )
+
+    def _varied_run(self) -> "VariedRun | None":
+        if not self._request.vary:
+            return None
+        from .varied import VariedRun  # It loads Arrow, for which an ordinary sweep does not wait.
+
+        return VariedRun(self._writer.run, self._history.earlier_runs)
 
     def _emit(self, event: Event) -> None:
         self._recorder(event)
@@ -252,6 +268,13 @@ class Sweep:
             notes += [*self._recorder.notes, *plan.notes]
         else:  # A resumed run that stopped before it planned anything keeps its earlier notes.
             notes += [note for note in self._writer.run.remarks or () if not note.is_problem]
+        if finished and self._varied:
+            findings = [row for _, rows in self._writer.rows() for row in rows]
+            verdicts = self._recorder.tally.verdicts
+            # Other shards, or other changes, may have tests to vary.
+            may_have_none = bool(self._request.shard or self._request.flags.changed)
+            any_ran = verdicts.total() > verdicts[Verdict.SKIPPED]
+            notes += self._varied.notes(findings, any_test_ran=any_ran or may_have_none)
         if finished and self._budget_was_too_short():
             notes.append(Note(NoteKind.BUDGET_TOO_SHORT))
         return notes
@@ -272,6 +295,8 @@ class Sweep:
         return len(chosen.choice.chosen) > 0
 
     def _suites_that_may_be_idle(self) -> set[str]:
+        if self._varied:  # A suite may have nothing to vary.
+            return self._recorder.tally.suites if self._recorder.tally.exercised else set()
         exempt = self._planner.plan.exempt
         chosen = self._planner.chosen
         if not chosen:

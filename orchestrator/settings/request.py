@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, get_args
 
 from cudasan_batch.orchestrator.errors import UsageError
+from cudasan_batch.workers.model.variation import Mode
 from cudasan_batch.workers.sanitizer.checks import TOOLS
 
 from .schema import FailOn
 
 _T = TypeVar("_T")
+
+#: A seed is short enough to be typed.
+LARGEST_SEED = 999_999_999
 
 EngineName = Literal["auto", "ray", "local"]
 
@@ -87,6 +91,10 @@ class SweepRequest(Resources):
     budget: float | None = _repeated_as("--budget", default=None)
     #: A branch or a commit, or True for the run's base.
     changed: str | bool = _repeated_as("--changed", default=False)
+    #: "streams" or "shapes".
+    vary: str | None = _repeated_as("--vary", default=None)
+    #: It chooses the sizes of `vary="shapes"`. By default, each run draws a new one.
+    seed: int | None = _repeated_as("--seed", default=None)
     #: Further arguments for every suite.
     args: tuple[str, ...] = ()
 
@@ -133,5 +141,11 @@ class SweepRequest(Resources):
             raise UsageError("procs_per_gpu must be auto or a whole number above 0")
         if self.budget is not None and not 0 < self.budget < float("inf"):
             raise UsageError("budget must be a number of seconds above 0")
+        if self.vary not in (None, *Mode):
+            raise UsageError(f"vary must be {' or '.join(Mode)}")
+        if self.seed is not None and self.vary != Mode.SHAPES:
+            raise UsageError("--seed only goes with --vary shapes")
+        if self.seed is not None and not 0 < self.seed <= LARGEST_SEED:
+            raise UsageError(f"--seed must be from 1 to {LARGEST_SEED:,}")
         if self.baseline and self.against:
             raise UsageError("--baseline and --against both say what is new: give one of them")

@@ -15,9 +15,11 @@ from cudasan_batch.workers.frameworks.registry import (
     runs_python,
     selects_some_tests,
 )
+from cudasan_batch.workers.model.attempt import USUAL, Condition, Conditions
 from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.secrets import Secrets, is_secret
 from cudasan_batch.workers.model.test import Group
+from cudasan_batch.workers.model.variation import Mode, Vary, varied_label
 from cudasan_batch.workers.sanitizer.checks import NATIVE_LIMIT_FACTOR, TOOLS, Checks, Option
 from cudasan_batch.workers.sanitizer.flags import parse_options
 from cudasan_batch.workers.suites.model import Collect, Source
@@ -151,7 +153,19 @@ class ResolvedSettings:
 
     @property
     def label(self) -> str | None:
-        return self.settings.label if self.flags.label is None else self.flags.label
+        stated = self.settings.label if self.flags.label is None else self.flags.label
+        return varied_label(stated, self.flags.vary)
+
+    @property
+    def vary(self) -> Vary | None:
+        mode = self.flags.vary
+        return Vary(mode=Mode(mode), seed=self.flags.seed or 0) if mode else None
+
+    @property
+    def _conditions(self) -> Conditions:
+        """Later budgets need to know which shapes each kernel has had."""
+        aims_at_shapes = self.flags.vary == Mode.SHAPES and self.flags.budget
+        return frozenset({Condition.LAUNCHES}) if aims_at_shapes else USUAL
 
     @property
     def fail_on(self) -> str:
@@ -332,6 +346,8 @@ class ResolvedSettings:
             keep_pools=bool(self.setting(suite, "keep_pools")),
             library_kernels=bool(self.setting(suite, "library_kernels")),
             autotune=self._autotune(suite),
+            conditions=self._conditions,
+            vary=self.vary,
         )
 
     def checks_of(
@@ -381,6 +397,13 @@ class ResolvedSettings:
                 treatment = replace(treatment, alone=alone, locks=tuple(test.locks))
             yield treatment
 
+    def _why_not_varied(self, suite: Suite, group: Group) -> str | None:
+        if self.flags.vary and group.program.kind != "pytest":
+            return "--vary is for pytest's tests"
+        if self.flags.vary == Mode.STREAMS and (suite.gpus or group.constraints.gpus) > 1:
+            return "--vary streams is for tests with one GPU"
+        return None
+
     def _treatment(
         self, suite: Suite, group: Group, tool: str, overrides: Sequence[Override]
     ) -> Treatment:
@@ -403,7 +426,7 @@ class ResolvedSettings:
             env |= override.env
             sanitizer_args += override.sanitizer_args
         return Treatment(
-            skip=_first_set(*(each.skip for each in overrides)),
+            skip=_first_set(*(each.skip for each in overrides), self._why_not_varied(suite, group)),
             isolate=self.flags.isolate or bool(isolate),
             timeout=stated or max(general, scaled),
             timeout_is_firm=bool(stated or self.flags.budget),

@@ -68,8 +68,10 @@ class LastResult(NamedTuple):
 
 
 def _recent_sweeps(store: Store, tool: str) -> list[str]:
+    # A varied test does other work than its own, so its time and its findings tell nothing.
+    ordinary = (run for run in store.runs if not run.vary)
     sweeps = [
-        run for run in store.runs if run.source in ("sweep", "merge") and tool in (run.tools or ())
+        run for run in ordinary if run.source in ("sweep", "merge") and tool in (run.tools or ())
     ]
     # A day's pull requests may each have run a few tests since the last whole run.
     last_whole = [run for run in sweeps if is_whole(run)][-1:]
@@ -97,6 +99,8 @@ def recent_tunings(store: Store, runs: int) -> list[TuningRow]:
     seen: Counter[tuple[str, str, str]] = Counter()
     tunings = []
     for run in reversed(store.catalog.runs.values()):
+        if run.row.get("vary"):
+            continue
         for row in run.row.get("tuning") or []:
             key = (row["suite"], row["tool"], row["gpu_name"])
             seen[key] += 1

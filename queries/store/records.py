@@ -15,6 +15,7 @@ from cudasan_batch.workers.model.finding import ApiCall, Finding, Frame, Kind, R
 from cudasan_batch.workers.model.invocation import Invocation
 from cudasan_batch.workers.model.kernel_launch import KernelLaunch
 from cudasan_batch.workers.model.note import Note
+from cudasan_batch.workers.model.variation import Variation
 
 #: A tool, a suite and a test. The test is None for a finding of no single test.
 TestId = tuple[str, str, str | None]
@@ -199,6 +200,9 @@ class RunRow:
     accepted_lines: Sequence[AcceptedLines] | None = None
     #: Under `--fail-on new`, the keys of the tests that failed as they did in the baseline.
     failed_before: Sequence[int] | None = None
+    #: The mode of `--vary`, and the seed with which it chose sizes.
+    vary: str | None = None
+    seed: int | None = None
 
     def with_remarks(self, remarks: Iterable[Note]) -> Self:
         """Return this row with these notes in place of its own."""
@@ -357,6 +361,8 @@ class FindingRow:
     fails_without_sanitizer: bool | None = None
     #: The ranks that printed it, if a launcher started them and told their numbers.
     ranks: Sequence[int] | None = None
+    #: How `--vary` had changed its test.
+    variation: Variation | None = None
 
     def set_access(self, access: Access) -> None:
         self.access = access.direction
@@ -394,6 +400,7 @@ class FindingRow:
             access=self._access(),
             launch=self.launch,
             allocation_line=self.allocation_line,
+            variation=self.variation,
         )
         return Finding(
             record=record,

@@ -22,6 +22,7 @@ A cue is a line that the program writes to descriptor $STANDIN_FD:
     @cuda greedy          a launch that the sanitizer lacks memory for, unless it synchronizes
     @cuda early [own]     a use before allocation, under cudaMallocAsync or with `own`
     @cuda launch SYMBOL [BLOCKS [TIMES]]   launches of this kernel
+    @cuda on STREAM SYMBOL [FRAME|...]     a launch on this stream, perhaps with these host frames
 
 NAME:KERNEL renames the recording's functions, which makes it another defect.
 A file in $STANDIN_STATE named UUID.blind makes that GPU report nothing. With UUID.exclusive, it is
@@ -128,6 +129,16 @@ class Session:
         for _ in range(int(times)):
             self.report(record.replace("_Z4fillIfEvPT_", symbol).replace("(2, ", f"({blocks}, "))
 
+    def launch_on(self, stream, symbol, frames=""):
+        if "--dump-kernel-launches" not in self.flags:
+            return
+        record = records(f"{RECORDINGS}/../more/memcheck.launches")[0]
+        record = record.replace("_Z4fillIfEvPT_", symbol).replace("0x55d45ff57320", stream)
+        if frames:
+            first = "void fill<float>(float*) [0x95bb] in graph"
+            record = record.replace(first, frames.replace("|", f"\n{PREFIX}         Host Frame: "))
+        self.report(record)
+
     def races(self, count, kernel):
         if hazards := min(int(count), self.hazards_left):
             self.hazards_left -= hazards
@@ -200,6 +211,8 @@ class Session:
             self.races(*argument.split())
         elif verb == "launch":
             self.launch(*argument.split())
+        elif verb == "on":
+            self.launch_on(*argument.split(maxsplit=2))
         elif verb == "say":
             self.say(argument)
 

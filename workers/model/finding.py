@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from .access import Access
 from .kernel_launch import KernelLaunch
+from .variation import Variation
 
 
 class Kind(StrEnum):
@@ -14,6 +15,7 @@ class Kind(StrEnum):
     MALLOC_FREE = "malloc-free"
     LEAK = "leak"
     STREAM_ORDER = "stream-order"
+    DEFAULT_STREAM = "default-stream"
     API_ERROR = "api-error"
     RACE = "race"
     BARRIER = "barrier"
@@ -65,6 +67,8 @@ class Record:
     launch: KernelLaunch | None = None
     #: For an uninitialised read, the line of the finding's file that allocated the tensor.
     allocation_line: int | None = None
+    #: Every record of a run with `--vary` has one.
+    variation: Variation | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +99,12 @@ class Finding:
         """Take the record of a repeat at this site, if its access is nearer to a buffer.
 
         Threads are reported in any order, and the nearest shows best which buffer was overrun.
+        Under changed sizes, the smallest change wins.
         """
+        varied = self.record.variation
+        other_varied = repeat.record.variation
+        if varied and other_varied and varied != other_varied:
+            return self._with_access_of(repeat) if other_varied.distance < varied.distance else self
         own = self.record.access
         other = repeat.record.access
         loses_argument = own.argument and not other.argument
@@ -112,7 +121,12 @@ class Finding:
     def _with_access_of(self, repeat: "Finding") -> "Finding":
         new = repeat.record
         record = replace(
-            self.record, message=new.message, raw=new.raw, access=new.access, launch=new.launch
+            self.record,
+            message=new.message,
+            raw=new.raw,
+            access=new.access,
+            launch=new.launch,
+            variation=new.variation,
         )
         return replace(self, record=record)
 

@@ -31,6 +31,7 @@ class NoteKind(StrEnum):
     NO_PART_HAS_TESTS = "no-part-has-tests"
     UNREADABLE_LOG = "unreadable-log"
     LATE_LOSS = "late-loss"
+    NOTHING_VARIED = "nothing-varied"
     OLD_PROBLEM = "old-problem"
 
     # Less checking than in the baseline.
@@ -73,6 +74,12 @@ class NoteKind(StrEnum):
     EVERY_LAUNCHING_TEST_RUNS = "every-launching-test-runs"
     TOO_LONG_FOR_BUDGET = "too-long-for-budget"
     KERNELS_OVER_BUDGET = "kernels-over-budget"
+
+    # What `--vary` did.
+    SEED = "seed"
+    LEFT_TO_ORDINARY = "left-to-ordinary"
+    NOISE = "noise"
+    MAY_BE_NOISE = "may-be-noise"
 
     # How the run went.
     NEEDED_EARLIER_TESTS = "needed-earlier-tests"
@@ -128,6 +135,7 @@ _PROBLEMS: dict[str, str] = {
     NoteKind.LATE_LOSS: (
         "some results may be wrong, since the sanitizer said this after they were stored: {names}"
     ),
+    NoteKind.NOTHING_VARIED: "--vary {subject} found no pytest test that it could vary",
     NoteKind.OLD_PROBLEM: "{detail}",
 }
 
@@ -234,6 +242,10 @@ _REMARKS: dict[str, str] = {
         "A signal killed a child process of some tests, which are therefore incomplete (an"
         " [[expect]] rule with that signal as its error accepts that): {names}."
     ),
+    NoteKind.SEED: "The sizes were chosen with --seed {number}.",
+    NoteKind.LEFT_TO_ORDINARY: "Left to the ordinary sweep, and stored as suppressed: {defects}.",
+    NoteKind.NOISE: "Put down to the tests' own data, and stored as suppressed: {defects}.",
+    NoteKind.MAY_BE_NOISE: "Could not be told from the tests' own data: {defects} ({names}).",
     NoteKind.GPU_INCIDENT: "{detail}",
     NoteKind.MERGED: "Merged from {names}.",
     NoteKind.EARLIER_TRIES: "Some jobs were retried. What {names} found still counts.",
@@ -287,6 +299,7 @@ class Note:
             detail=self.detail or "",
             tests=count(self.number or 0, "test"),
             kernels=count(self.number or 0, "kernel"),
+            defects=count(self.number or 0, "defect"),
             examples=self._examples,
             suites=count(len(self.names), "suite"),
         )

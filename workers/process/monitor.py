@@ -32,6 +32,8 @@ from cudasan_batch.workers.sanitizer.messages import is_deadlock, is_use_before_
 from cudasan_batch.workers.sanitizer.notices import Notice
 from cudasan_batch.workers.sanitizer.rules import OUT_OF_MEMORY, is_out_of_memory
 from cudasan_batch.workers.sanitizer.text import TextParser
+from cudasan_batch.workers.vary.cudasan_marks import read_mark
+from cudasan_batch.workers.vary.watch import Watch
 
 from .arguments import LaunchFinder
 from .batch import (
@@ -97,6 +99,8 @@ class OutputMonitor:
         self.uses_our_stream_order: Callable[[Finding], bool] = lambda finding: False
         #: The runner sets this too, once the process has a scratch directory.
         self.launch_finder: LaunchFinder | None = None
+        #: Under `--vary`, the runner sets this as well.
+        self.watch: Watch | None = None
         #: The worker sets this, to hear at once that the process waits for more tests.
         self.on_waiting: Callable[[], None] = lambda: None
 
@@ -182,6 +186,9 @@ class OutputMonitor:
         if self.launch_finder:
             line = self.launch_finder.launches.without_mark(line)
         running = self.parser.place
+        if self.watch and running and (mark := read_mark(line)):
+            self.watch.on_mark(*mark, running)
+            return
         match self._read_event(line):
             case Started(test) if test in self._not_started:
                 if not running:  # Otherwise the running test has printed this line itself.
@@ -314,6 +321,11 @@ class OutputMonitor:
             return
         if self.launch_finder:
             finding = self.launch_finder.complete(finding, place)
+        if self.watch:
+            varied = self.watch.on_finding(finding, place)
+            if not varied:
+                return
+            finding = varied
         body = self._body_in(finding.record.host_stack) if self._body_in else None
         occurrence, is_new = self._follower.add_finding(
             finding, place, body, counts=not self.stopped
@@ -344,6 +356,15 @@ class OutputMonitor:
             self.result.late_loss = self.result.late_loss or text
         self._follower.add_notice(notice, text, place)
 
+    # What a mode of `--vary` tells.
+
+    def leave_unchecked(self, test: str, reason: str) -> None:
+        mark_unchecked(self.result.tests[test], reason)
+
+    def begin_call(self) -> None:
+        self.parser.forget_records()
+        self.clock.on_new_record()
+
     # Stopping the process.
 
     def stop(self, ending: Ending) -> None:
@@ -363,6 +384,8 @@ class OutputMonitor:
         running = self.parser.place
         observed = self._follower.observation_at(running)
         observed.outcome = outcome
+        if self.watch:
+            reason += self.watch.circumstances
         observed.reason = self.secrets.mask(reason)
         observed.seconds = self.clock.seconds
         explained_by_fault = observed.fault and outcome is not Outcome.TIMEOUT

@@ -20,6 +20,7 @@ from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.flags import Sanitizer
 from cudasan_batch.workers.sanitizer.notices import CAP_VARIABLE, DEFAULT_CAP
 from cudasan_batch.workers.sanitizer.text import DEFAULT_PREFIX
+from cudasan_batch.workers.vary.modes import watching
 
 from .arguments import LaunchFinder
 from .batch import Batch, Ending, ProcessResult
@@ -217,6 +218,10 @@ def run_batch(
             monitor.launch_finder = LaunchFinder(scratch, checks.padding)
             monitor.clock.compiling_since = libraries.compiling_since
             monitor.uses_our_stream_order = libraries.uses_our_stream_order
+            if checks.vary:
+                watch = stack.enter_context(watching(checks.vary, monitor, scratch, checks.timeout))
+                monitor.watch = watch
+                monitor.parser.on_launch_lines = watch.on_launch
             fork = forks and forks.start(batch, sanitized, program, scratch, monitor)
             program = replace(program, argv=argv)
             if program.launcher:

@@ -6,6 +6,7 @@ from typing import Self
 
 from cudasan_batch.workers.model.attempt import USUAL, Condition, Conditions
 from cudasan_batch.workers.model.finding import Finding, Kind
+from cudasan_batch.workers.model.variation import Mode, Vary
 
 from .ownership import is_in_library_kernel
 from .rules import ExpectedError, Pattern
@@ -80,6 +81,7 @@ class Checks:
     conditions: Conditions = USUAL
     #: Whether `timeout` holds even for a test whose own limit, once scaled, is longer.
     timeout_is_firm: bool = False
+    vary: Vary | None = None
 
     def under(self, conditions: Conditions) -> Self:
         return replace(self, conditions=conditions) if conditions != self.conditions else self
@@ -96,10 +98,25 @@ class Checks:
                 defaults[_BLOCKING] = "yes"
             # In milliseconds. The report must come before the test's own time-out.
             defaults["racecheck-deadlock-timeout"] = str(int(1000 * self.timeout / 2))
+        if self.varies_streams:
+            defaults |= self._streams_defaults()
         if Condition.SYNCHRONIZED in self.conditions:
             defaults["force-synchronization-limit"] = "1"
         if Condition.NO_HOST_STACKS in self.conditions:
             defaults["show-backtrace"] = "device"
+        return defaults
+
+    @property
+    def varies_streams(self) -> bool:
+        return self.vary is not None and self.vary.mode is Mode.STREAMS
+
+    def _streams_defaults(self) -> dict[str, str]:
+        defaults = {"dump-kernel-launches": "yes"}
+        # A kernel on the wrong stream then races with nothing, and its test ends as it always does.
+        if Condition.CONCURRENT_LAUNCHES not in self.conditions:
+            defaults[_BLOCKING] = "yes"
+        if self.tool == "memcheck":  # Buffers from before the test are used on another stream.
+            defaults["track-stream-ordered-races"] = "no"
         return defaults
 
     def _memcheck_defaults(self) -> dict[str, str]:
@@ -168,7 +185,7 @@ class Checks:
 
     @property
     def turns_pools_off(self) -> bool:
-        kept = self.keep_pools or Condition.POOLS_KEPT in self.conditions
+        kept = self.keep_pools or self.varies_streams or Condition.POOLS_KEPT in self.conditions
         return _ABILITIES[self.tool].tracks_buffers and self.is_sanitized and not kept
 
     @property
@@ -199,7 +216,7 @@ class Checks:
 
     @property
     def records_launches(self) -> bool:
-        wanted = self.coverage or Condition.LAUNCHES in self.conditions
+        wanted = self.coverage or self.varies_streams or Condition.LAUNCHES in self.conditions
         return wanted and Condition.NO_LAUNCHES not in self.conditions
 
     @property
@@ -208,7 +225,7 @@ class Checks:
 
         NVIDIA's suppressions may need them in the first.
         """
-        wanted = Condition.HOST_STACKS in self.conditions
+        wanted = self.vary or Condition.HOST_STACKS in self.conditions
         return self.coverage and not (wanted or self._states("show-backtrace", "suppressions"))
 
     @property

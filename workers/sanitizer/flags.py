@@ -129,9 +129,10 @@ class Sanitizer:
 
     def require_support(self, checks: Checks) -> None:
         """Raise OptionError if this release lacks something that the user has asked for."""
-        if checks.coverage and not self.dumps_launches:
+        if (checks.coverage or checks.varies_streams) and not self.dumps_launches:
+            asked = "coverage" if checks.coverage else "--vary streams"
             raise OptionError(
-                f"coverage needs compute-sanitizer 2026.3 or later, and {self.command[-1]} is"
+                f"{asked} needs compute-sanitizer 2026.3 or later, and {self.command[-1]} is"
                 f" {self.version}: install 'nvidia-cuda-sanitizer-api>=13.4.92' with pip, and"
                 " name its compute-sanitizer with --sanitizer if another comes first"
             )

@@ -106,6 +106,8 @@ def _identity(record: Record, device_stack: Stack) -> _Identity:
 
 
 def _digest(record: Record, parts: list[str]) -> str:
+    if record.variation:  # A varied run's defect must not share the history of an ordinary one.
+        parts = [*parts, f"vary {record.variation.mode}"]
     text = "\n".join([record.kind, record.subtype, _SALT, *parts])
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 

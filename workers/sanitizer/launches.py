@@ -58,12 +58,17 @@ def shape_bits(grid: str, block: str) -> int:
     return shape
 
 
-def read_launch(lines: Sequence[str]) -> Launch | None:
-    """Read one record. Returns None if it was cut off before its kernel's name."""
+def launch_fields(lines: Sequence[str]) -> dict[str, str]:
     fields = {}
     for line in lines[1 : 1 + _FIELD_LINES]:
         name, _, value = line.partition(":")
         fields[name.lstrip()] = value.strip()
+    return fields
+
+
+def read_launch(lines: Sequence[str]) -> Launch | None:
+    """Read one record. Returns None if it was cut off before its kernel's name."""
+    fields = launch_fields(lines)
     symbol = fields.get("Kernel")
     if not symbol:
         return None

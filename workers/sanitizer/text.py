@@ -1,6 +1,7 @@
 """Cuts a stream of sanitizer text and program output into records, as it arrives."""
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from cudasan_batch.workers.model.finding import Finding, Kind
@@ -74,6 +75,8 @@ class TextParser:
         #: The hazards and the records since the sanitizer started.
         self.hazards = 0
         self.count = RecordCount()
+        #: If set, it is given the lines and the place of each launch.
+        self.on_launch_lines: Callable[[Sequence[str], str | None], None] | None = None
         self._listener = listener
         self._prefix = prefix
         self._past_faults = past_faults
@@ -115,6 +118,11 @@ class TextParser:
             self._lines = []
         self._unfinished = ""
         self.close()
+
+    def forget_records(self) -> None:
+        """Read the next records anew, even if they only differ from earlier ones in addresses."""
+        self._known.clear()
+        self._known_chars = 0
 
     def _shorten_unfinished(self) -> None:
         """Pass on the start of an endless line, and keep the part that may be the sanitizer's."""
@@ -264,6 +272,8 @@ class TextParser:
             launch = read_launch(lines)
             if launch:
                 self._listener.launch(launch, self._began_at)
+            if self.on_launch_lines:
+                self.on_launch_lines(lines, self._began_at)
             return
         shape = "\n".join(self._shape)
         findings = self._known.get(shape)
@@ -279,8 +289,7 @@ class TextParser:
     def _read_new_shape(self, shape: str, lines: list[str]) -> list[Finding]:
         findings = [identify(each) for each in read_record(lines, self.padding)]
         if self._known_chars > _CACHE_CHARS:
-            self._known.clear()
-            self._known_chars = 0
+            self.forget_records()
         self._known[shape] = findings
         self._known_chars += len(shape) + _ENTRY_CHARS
         record = findings[0].record

@@ -1,0 +1,1 @@
+"""`--vary shapes` calls a test's body again with other sizes."""

@@ -1,0 +1,1 @@
+"""`--vary streams` finds the launches that ignore the current stream."""
