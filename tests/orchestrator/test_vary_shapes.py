@@ -10,7 +10,7 @@ from cudasan_batch.workers.model.variation import ordinary_label, varied_label
 from cudasan_batch.workers.vary.modes import ORDINARY
 from standins.commands import command_on
 from standins.in_process import sweep
-from standins.suites import with_driver
+from standins.suites import with_bad_call, with_driver
 
 HEAD = """
 import os, pytest
@@ -43,7 +43,7 @@ def test_known_elsewhere(n):
 
 @pytest.mark.parametrize("n", [8])
 def test_refuses(n):
-    cuda() if n == 8 else cuda("now memcheck.api_error")
+    cuda() if n == 8 else cuda(f"now {os.getcwd()}/memcheck.bad_call")
     if n != 8:
         pytest.skip()
 
@@ -70,6 +70,7 @@ def test_has_a_fixture(n, tensor):
 def project(bench):
     (bench.state / "2026.4").touch()
     with_driver(bench, ".")
+    with_bad_call(bench)
     return bench
 
 
@@ -133,9 +134,10 @@ def test_what_is_no_defect_of_a_varied_run(project):
     }
     assert swept.verdicts["test_a.py::test_refuses[8]"] == ("passed", "clean")
 
-    still_open = dict(project.sql("SELECT fingerprint, last_run FROM defects WHERE status = 'open'"))
+    still_open = dict(
+        project.sql("SELECT fingerprint, last_run FROM defects WHERE status = 'open'")
+    )
     assert still_open == {row.fingerprint: row.run_id for row in (ordinary, doubtful)}
-    print(command_on(project, "summary")[0])
     assert "zoo::always" not in command_on(project, "summary")[0]
 
 

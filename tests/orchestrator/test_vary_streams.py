@@ -7,12 +7,13 @@ from cudasan_batch.workers.sanitizer.records import host_frame
 from cudasan_batch.workers.vary.streams.callers import (
     has_the_tests_stream,
     is_made_by_the_test,
-    is_of_a_library,
+    is_nvidias,
+    is_pytorchs,
 )
 from standins.bench import CLEAN
 from standins.commands import command_on
 from standins.in_process import sweep
-from standins.suites import with_driver
+from standins.suites import with_bad_call, with_driver
 
 TORCH = """
 import sys, types
@@ -77,9 +78,8 @@ def test_ignores():
 def test_calls_a_library():
     launch("_Z4gemmPf", 0, "cublasSgemm [0x1] in libcublas.so.13")
 
-def test_races():
-    cuda("now racecheck.race_read_write")
-    cuda("now memcheck.api_error")
+def test_has_a_failed_call():
+    cuda(f"now {os.getcwd()}/memcheck.bad_call")
 
 def test_overruns():
     cuda("now memcheck.global_write")
@@ -98,6 +98,7 @@ def test_imports_cupy():
 def project(bench):
     (bench.state / "2026.4").touch()
     with_driver(bench, ".")
+    with_bad_call(bench)
     bench.write("torch.py", TORCH)
     bench.write("cupy.py", CUPY)
     bench.write("test_a.py", SUITE)
@@ -117,7 +118,6 @@ def test_only_the_launch_that_ignores_the_current_stream_is_a_defect(project):
     }
     assert swept.run.failing == [found.fingerprint]
     shown = command_on(project, "show", found.fingerprint)[0]
-    print(shown, command_on(project, "summary")[0])
     assert "/project/ops.py:7" in shown
     assert "--dump-kernel-launches" in shown
     assert "-p cudasan_vary.streams.cudasan_streams" in shown
@@ -179,7 +179,7 @@ BACKWARD = [f"torch::autograd::Engine::thread_main() [0x1] in {SITE}/torch/lib/l
         ([*CUPY_LAUNCH, *TEST], False),
         ([*TRITON, *TEST], False),
         ([*EXTENSION, "_bootstrap in /usr/lib/python3.12/threading.py:1030"], False),
-        ([*EXTENSION, "<module> in <string>:1"], False),
+        ([*EXTENSION, "<module> in child.py:1", MAIN], False),
         ([f" [0x1] in {SITE}/torch/lib/libtorch_cuda_linalg.so", OPERATOR, *TEST], False),
         ([" [0x1] in libcusolver.so.12", *EXTENSION, *TEST], False),
         (["cudaMemset [0x1] in _C.so", *EXTENSION, *TEST], False),
@@ -194,5 +194,5 @@ def test_whose_launch_it_is(frames, is_defect):
         device_stack=(host_frame(" kernel(float*)"),),
         host_stack=stack,
     )
-    is_excused = is_of_a_library(launch) or is_made_by_the_test(stack)
+    is_excused = is_pytorchs(launch) or is_nvidias(launch) or is_made_by_the_test(stack)
     assert (has_the_tests_stream(stack, host_frame(f" {MAIN}")) and not is_excused) == is_defect

@@ -13,7 +13,8 @@ from cudasan_batch.workers.process.launcher import Processes
 from cudasan_batch.workers.suites.listing import in_order, list_suites
 from cudasan_batch.workers.suites.model import Source
 
-from .bench import CLEAN, OVERRUN, compiled
+from .bench import CLEAN, DATA, OVERRUN, compiled
+from .sanitizer import OUT_OF_MEMORY
 
 CUDA_IN_PYTHON = """
 import atexit, os, time, pytest
@@ -119,6 +120,13 @@ def with_driver(bench, directory, more=""):
     library = compiled("libcuda.cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1")
     loads = f"import ctypes\nctypes.CDLL({str(library)!r})\n"
     bench.write(f"{directory}/conftest.py", CUDA_IN_PYTHON + loads + more)
+
+
+def with_bad_call(bench):
+    """Write the recording `memcheck.bad_call`, of a failed call that did not lack memory."""
+    recorded = (DATA / "recordings/2025.3/memcheck.api_error.log").read_text()
+    invalid = 'cudaErrorInvalidValue (error 1) due to "invalid argument"'
+    bench.write("memcheck.bad_call.log", recorded.replace(OUT_OF_MEMORY, invalid))
 
 
 _STEPS_IN_PYTHON = """

@@ -63,6 +63,11 @@ def test_the_seed_decides_and_every_size_has_its_turn():
     assert {change.size for change in changes[:4]} == sizes.keys()
 
 
+def test_an_input_may_become_empty_but_a_stride_may_not():
+    changes = changes_to_try({"batch": 1, "stride[0]": 1}, "1")
+    assert sorted(map(str, changes)) == ["batch=0", "batch=2", "stride[0]=2"]
+
+
 def tried(shows, others, repeats=(), has_time=True):
     changes = [[Change("n", new) for new in each] for each in (repeats, others)]
     steps = search({"n": 64}, *changes, lambda: has_time)
@@ -106,6 +111,7 @@ ROWS = [0, 30]
     ("function", "others", "new", "named"),
     [
         (lambda: (1, 2, 1e-3), {"M": 32, "dim": 1}, 31, None),
+        (lambda: None, {"names": ["a"] * 32}, 33, None),
         (lambda: 32, {}, 33, "the constant 32"),
         (lambda: 31, {}, 31, "the constant 31"),
         (lambda: 31, {}, 33, None),

@@ -363,6 +363,7 @@ class OutputMonitor:
 
     def begin_call(self) -> None:
         self.parser.forget_records()
+        self._flood.reset()
         self.clock.on_new_record()
 
     # Stopping the process.

@@ -80,7 +80,11 @@ def _changed(item: Any, size: str, new: int) -> Iterator[None]:
 def _announce_call(item: Any, size: str, old: int, new: int) -> None:
     names = {place.parameter for place in places_in(size)}
     line = next(each for each in _lines_of(item) if names <= each.keys())
-    others = {name: item.funcargs[name] for name in item._fixtureinfo.argnames if name not in names}
+    # The test combines each line of one `parametrize` with all lines of the others.
+    independent = item.callspec.params.keys() - line.keys()
+    left_out = names | {name for name in independent if sizes_in({name: item.funcargs.get(name)})}
+    arguments = item._fixtureinfo.argnames
+    others = {name: item.funcargs[name] for name in arguments if name not in left_out}
     try:
         doubt = fixed_data(inspect.unwrap(item.function), others, old, new)
         values = line_of(with_size(line, size, new))

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 #: A parameter whose name ends in one of these words is no size.
 _NO_SIZE = re.compile(
     r"(?:.*_)?(?:seed|axis|axes|index|indices|idx|id|offset|position|start|end|diagonal|perm"
-    r"|permutation|order|ord|mode|kind|type|dtype|reduction|version|device|rank|bits|flag|scalar"
+    r"|permutation|order|ord|mode|kind|type|dtype|reduction|version|device|bits|flag|scalar"
     r"|value|val|alpha|beta|scale|eps|atol|rtol|threshold|correction|decimals|exponent|temperature"
     r"|iteration|iter|repeat|warp|stage|world_size|data|label|target)s?\d*"
-    r"|(?:(?:start|end|src|dst|reduce|cat|split)_)?dims?(?:\d|_list)?|p|expected.*"
+    r"|(?:(?:start|end|src|dst|reduce|cat|split)_)?dims?(?:\d|_list)?|p|rank|expected.*"
 )
 #: A longer sequence of numbers is data, and no shape.
 _MOST_ITEMS = 12
 _LARGEST = 2**31 - 2
 #: Numbers below this are in every test, and say nothing about its sizes.
-_SMALLEST_TELLING = 3
+_SMALLEST_TELLING = 4
 _MOST_NUMBERS = 10_000
 
 _PLACE = re.compile(r"(\w+)((?:\[\d+\])*)")
@@ -131,12 +131,13 @@ def _is_made_for(value: Any, old: int, new: int) -> bool:
     """Tell whether a value has the old size, or may hold an index that the new size lacks."""
     if hasattr(type(value), "shape") and hasattr(type(value), "dtype"):
         return old in value.shape or (new < old and "int" in str(value.dtype))
-    if _is_sequence(value):
-        is_out_of_range = (max(new, 1) <= each < old for each in _whole_numbers(value))
-        return len(value) == old > 1 or old in _whole_numbers(value) or any(is_out_of_range)
-    if type(value) is int and value >= _SMALLEST_TELLING:
-        return value == old or new <= value == old - 1
-    return False
+    if old < _SMALLEST_TELLING:
+        return False
+    if not _is_sequence(value):
+        return type(value) is int and (value == old or new <= value == old - 1)
+    numbers = list(_whole_numbers(value))
+    has_old_length = bool(numbers) and len(value) == old
+    return has_old_length or any(each == old or max(new, 2) <= each < old for each in numbers)
 
 
 def fixed_data(function: Any, others: Mapping[str, Any], old: int, new: int) -> str | None:
@@ -154,6 +155,6 @@ def fixed_data(function: Any, others: Mapping[str, Any], old: int, new: int) -> 
         if _is_made_for(function.__globals__.get(name), old, new):
             return f"the global `{name}`"
     for constant in code.co_consts:
-        if any(_whole_numbers(constant)) and _is_made_for(constant, old, new):
+        if _is_made_for(constant, old, new):
             return f"the constant {constant!r:.40}"
     return None

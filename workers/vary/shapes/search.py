@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 
 from cudasan_batch.workers.model.variation import Change
@@ -15,6 +16,9 @@ _MOST_REDUCTIONS = 8
 #: Blocks, warps and vectors are powers of two. These sizes keep the alignment that many projects
 #: ask for, and still leave a block of 16 or more partly filled.
 _ALIGNMENTS = (2, 8)
+
+#: An input may be empty, but these are no amounts of data, and code divides by them.
+_NEVER_ZERO = re.compile(r"stride|dilation|group|kernel|step|head|block", re.IGNORECASE)
 
 
 def _is_prime(number: int) -> bool:
@@ -36,7 +40,7 @@ def changes_to_try(sizes: Mapping[str, int], seed: str) -> list[Change]:
     chance = random.Random(seed)
     turns: list[tuple[int, float, Change]] = []
     for size, old in sizes.items():
-        others = other_sizes(old, chance)
+        others = [new for new in other_sizes(old, chance) if new or not _NEVER_ZERO.search(size)]
         chance.shuffle(others)
         turns += [(turn, chance.random(), Change(size, new)) for turn, new in enumerate(others)]
     return [change for _, _, change in sorted(turns, key=lambda each: each[:2])][:MOST_CALLS]

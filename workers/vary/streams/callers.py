@@ -2,12 +2,12 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 from cudasan_batch.workers.model.finding import Frame, Record, Stack
 from cudasan_batch.workers.model.names import library_name
 from cudasan_batch.workers.sanitizer.ownership import (
     is_inside_pytorch,
-    is_test_runner,
     name_of,
     nvidia_library,
     own_host_frames,
@@ -15,31 +15,38 @@ from cudasan_batch.workers.sanitizer.ownership import (
 
 _COPY_OR_FILL = re.compile(r"cu(?:da)?Mem(?:set|cpy)\w*")
 
-_AUTOGRAD = "torch::autograd::"
+_AUTOGRAD = "torch::autograd::Engine::"
+_PYTEST_CALLERS = ("pytest_pyfunc_call", "call_fixture_func", "runtestprotocol")
 
 #: These launch any kernel, on whichever stream their caller gives them.
-_LAUNCHER_PACKAGE = re.compile(r"/(?:cupy|cupy_backends|numba|numba_cuda|triton|cuda|pycuda|warp)/")
+_LAUNCHER_PACKAGE = re.compile(
+    r"-packages/(?:cupy|cupy_backends|numba|numba_cuda|triton|cuda|pycuda|warp)/"
+)
 _LAUNCHER_MODULE = re.compile(r"__triton_launcher.*|cuda_utils.*")
 #: CuPy's modules with kernels of their own.
 _NO_LAUNCHER_MODULE = re.compile(r"(?:thrust|cub|_generator_api)\b.*")
 
 
-def is_of_a_library(launch: Record) -> bool:
-    """Tell whether PyTorch or NVIDIA made the launch, which the project cannot change."""
+def is_pytorchs(launch: Record) -> bool:
+    """Tell whether PyTorch made the launch, whatever its kernel is called."""
+    return is_inside_pytorch(replace(launch, device_stack=()))
+
+
+def is_nvidias(launch: Record) -> bool:
     fills = any(_COPY_OR_FILL.fullmatch(name_of(frame) or "") for frame in launch.host_stack)
-    return fills or is_inside_pytorch(launch) or bool(nvidia_library(launch))
+    return fills or bool(nvidia_library(launch))
 
 
 def has_the_tests_stream(stack: Stack, outermost: Frame) -> bool:
     """Tell whether a thread had the test's stream. A new thread or process starts without it.
 
-    `outermost` is the last frame of the test's own thread. Autograd's threads take the stream of
-    the forward pass.
+    Autograd's threads take the stream of the forward pass. If stacks show no Python, the test's
+    own thread is known by `outermost`, its last frame.
     """
-    if stack[-1:] == (outermost,):
-        return True
     functions = [frame.function or "" for frame in stack]
-    return any(_AUTOGRAD in each or is_test_runner(each) for each in functions)
+    if any(_AUTOGRAD in each or each in _PYTEST_CALLERS for each in functions):
+        return True
+    return outermost.file is None and stack[-1:] == (outermost,)
 
 
 def _is_launcher(frame: Frame) -> bool:

@@ -14,8 +14,8 @@ ON_TEST_STREAM = "cudasan_on_test_stream"
 DEFAULT_HANDLES = (0, 1)
 
 _PTX = f"""
-.version 6.0
-.target sm_50
+.version 6.3
+.target sm_60
 .address_size 64
 .visible .entry {ON_DEFAULT_STREAM}() {{ ret; }}
 .visible .entry {ON_TEST_STREAM}() {{ ret; }}

@@ -13,7 +13,7 @@ from cudasan_batch.workers.sanitizer.launches import launch_fields
 from cudasan_batch.workers.sanitizer.records import read_record
 
 from ..watch import Monitor, Watch, with_variation
-from .callers import has_the_tests_stream, is_made_by_the_test, is_of_a_library
+from .callers import has_the_tests_stream, is_made_by_the_test, is_nvidias, is_pytorchs
 from .cudasan_markers import ON_DEFAULT_STREAM, ON_TEST_STREAM
 
 _VARIATION = Variation(mode=Mode.STREAMS)
@@ -94,9 +94,10 @@ class StreamsWatch(Watch):
         if not state.outermost or state.chose_default or symbol in state.reported:
             return
         launch = _record_of(symbol, lines)
-        if not has_the_tests_stream(launch.host_stack, state.outermost):
+        # PyTorch follows the current stream, so its launch shows a choice that the plugin missed.
+        if is_pytorchs(launch) or not has_the_tests_stream(launch.host_stack, state.outermost):
             state.chose_default = True
-        elif not (is_of_a_library(launch) or is_made_by_the_test(launch.host_stack)):
+        elif not (is_nvidias(launch) or is_made_by_the_test(launch.host_stack)):
             state.reported.add(symbol)
             self._monitor.finding(identify(launch), state.name)
 
