@@ -44,7 +44,7 @@ def notes(run: RunRow, topics: Container[Topic]) -> list[str]:
     for rule in run.suppressions or ():
         if rule.expired:
             lines.append(f"Expired suppression (on {rule.expires}): {rule.name}")
-        elif not rule.uses:
+        elif not (rule.uses or run.vary):  # A varied run leaves most defects to the ordinary one.
             lines.append(f"Unused suppression: {rule.name}")
     if Topic.TIME in topics:
         lines.append(" ".join(_timing(run.timing or ())))

@@ -132,7 +132,9 @@ class Sweep:
             return None
         from .varied import VariedRun  # It loads Arrow, for which an ordinary sweep does not wait.
 
-        return VariedRun(self._writer.run, self._history.earlier_runs)
+        rules = self._request.settings.suppress
+        accepted = {rule.fingerprint for rule in rules if rule.fingerprint}
+        return VariedRun(self._writer.run, self._history.earlier_runs, accepted)
 
     def _emit(self, event: Event) -> None:
         self._recorder(event)
@@ -243,11 +245,12 @@ class Sweep:
     def _facts(self, early_ends: Sequence[EarlyEnd]) -> RunFacts:
         request = self._request
         obstacles = [each.reason for each in early_ends if not each.budget_spent]
+        meets_every_error = not (request.unsharded_narrowing or request.vary)
         return RunFacts(
             tally=self._recorder.tally,
             notes=self._notes(finished=not obstacles),
             suppressions=request.suppressions.uses({}),
-            expectations=() if request.unsharded_narrowing else request.settings.expect,
+            expectations=request.settings.expect if meets_every_error else (),
             may_be_idle=self._suites_that_may_be_idle(),
             skipped_on_purpose=self._planner.plan.skipped_on_purpose,
             expects_every_suite=request.lists_everything,

@@ -23,13 +23,16 @@ def repeats_of(findings: Iterable[FindingRow]) -> tuple[tuple[str, Change], ...]
 
 
 class VariedRun:
-    def __init__(self, run: RunRow, store: Callable[[], Store]) -> None:
+    def __init__(self, run: RunRow, store: Callable[[], Store], accepted: set[str]) -> None:
+        """`accepted` holds the fingerprints that the settings suppress."""
+        self._accepted = accepted
         self._run = run
         self._store = store
 
     @cached_property
     def _ordinary_defects(self) -> set[str]:
-        return unfixed_fingerprints(self._store(), ordinary_runs(self._store(), self._run))
+        store = self._store()
+        return self._accepted | unfixed_fingerprints(store, ordinary_runs(store, self._run))
 
     @cached_property
     def _open_findings(self) -> list[FindingRow]:

@@ -6,10 +6,13 @@ import subprocess
 import pytest
 
 from cudasan_batch.orchestrator.api import SweepRequest, UsageError
+from cudasan_batch.queries.read.timings import recent_results
+from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.workers.model.variation import ordinary_label, varied_label
 from cudasan_batch.workers.vary.modes import ORDINARY
-from standins.commands import command_on
+from standins.commands import command, command_on
 from standins.in_process import sweep
+from standins.nights import night
 from standins.suites import with_bad_call, with_driver
 
 HEAD = """
@@ -41,8 +44,15 @@ def test_always(n):
 def test_known_elsewhere(n):
     cuda() if n == 8 else overrun("zoo::always")
 
+@pytest.fixture
+def one_call():
+    calls = []
+    yield calls
+    assert len(calls) == 1
+
 @pytest.mark.parametrize("n", [8])
-def test_refuses(n):
+def test_refuses(n, one_call):
+    one_call.append(n)
     cuda() if n == 8 else cuda(f"now {os.getcwd()}/memcheck.bad_call")
     if n != 8:
         pytest.skip()
@@ -191,3 +201,17 @@ def test_a_varied_label_leads_back_to_its_ordinary_one(label):
     assert varied != label
     assert varied_label(varied, "shapes") == varied
     assert ordinary_label(varied, "shapes") == label
+
+
+def test_a_varied_run_changes_no_estimate_and_is_not_merged_with_an_ordinary_one(tmp_path):
+    night(tmp_path / "a", {"t": "a"}, source="sweep", tools=["memcheck"])
+    night(tmp_path / "b", {"t": "a"}, source="sweep", tools=["memcheck"], vary="shapes")
+
+    def timed(name):
+        store = Store(tmp_path / name, print)
+        suites = store.only([store.runs[0].run_id]).values("SELECT suite FROM results")
+        return [each.test for each in recent_results(store, suites, "memcheck")]
+
+    assert (timed("a"), timed("b")) == (["t"], [])
+    errors = command(tmp_path / "c", "merge", tmp_path / "a", tmp_path / "b", code=2)[1]
+    assert "differ in --vary" in errors

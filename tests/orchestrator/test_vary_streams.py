@@ -1,15 +1,11 @@
 """`--vary streams` reports the launches that ignore the current stream, and no others."""
 
+from unittest.mock import Mock
+
 import pytest
 
-from cudasan_batch.workers.model.finding import Kind, Record, Severity
-from cudasan_batch.workers.sanitizer.records import host_frame
-from cudasan_batch.workers.vary.streams.callers import (
-    has_the_tests_stream,
-    is_made_by_the_test,
-    is_nvidias,
-    is_pytorchs,
-)
+from cudasan_batch.workers.vary.streams.cudasan_markers import ON_DEFAULT_STREAM, ON_TEST_STREAM
+from cudasan_batch.workers.vary.streams.watch import StreamsWatch
 from standins.bench import CLEAN
 from standins.commands import command_on
 from standins.in_process import sweep
@@ -167,6 +163,18 @@ TEST = ["test_a in /project/test_a.py:3", "pytest_pyfunc_call in python.py:167",
 BACKWARD = [f"torch::autograd::Engine::thread_main() [0x1] in {SITE}/torch/lib/libtorch_cpu.so"]
 
 
+def reported(*stacks):
+    """Return the findings that launches on the default stream, with these host stacks, make."""
+    monitor = Mock()
+    watch = StreamsWatch(monitor)
+    launches = [(ON_DEFAULT_STREAM, "0x0", TEST), (ON_TEST_STREAM, "0x5000", TEST)]
+    launches += [("_Z6kernelPf", "0x0", stack) for stack in stacks]
+    for kernel, stream, stack in launches:
+        frames = [f"        Host Frame: {each}" for each in stack]
+        watch.on_launch(["Launch #1", f"  Kernel: {kernel}", f"  Stream: {stream}", *frames], "t")
+    return monitor.finding.call_args_list
+
+
 @pytest.mark.parametrize(
     ("frames", "is_defect"),
     [
@@ -186,13 +194,9 @@ BACKWARD = [f"torch::autograd::Engine::thread_main() [0x1] in {SITE}/torch/lib/l
     ],
 )
 def test_whose_launch_it_is(frames, is_defect):
-    stack = tuple(host_frame(f" {each}") for each in frames)
-    launch = Record(
-        Kind.DEFAULT_STREAM,
-        Severity.ERROR,
-        "",
-        device_stack=(host_frame(" kernel(float*)"),),
-        host_stack=stack,
-    )
-    is_excused = is_pytorchs(launch) or is_nvidias(launch) or is_made_by_the_test(stack)
-    assert (has_the_tests_stream(stack, host_frame(f" {MAIN}")) and not is_excused) == is_defect
+    assert len(reported(frames)) == is_defect
+
+
+def test_a_backward_pass_may_follow_a_forward_pass_on_the_default_stream():
+    in_a_thread = [*EXTENSION, "_bootstrap in threading.py:1030"]
+    assert reported(in_a_thread, [*EXTENSION, *BACKWARD]) == []
