@@ -400,6 +400,8 @@ class ResolvedSettings:
     def _why_not_varied(self, suite: Suite, group: Group) -> str | None:
         if self.flags.vary and group.program.kind != "pytest":
             return "--vary is for pytest's tests"
+        if self.flags.vary and group.program.launcher:
+            return "--vary is for tests without a launcher"
         if self.flags.vary == Mode.STREAMS and (suite.gpus or group.constraints.gpus) > 1:
             return "--vary streams is for tests with one GPU"
         return None
