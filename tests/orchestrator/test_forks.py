@@ -40,7 +40,7 @@ def installed_torch(bench):
 
 
 def scripts(bench, settings="", **bodies):
-    """Return the settings for a suite of each script, which run in this order."""
+    """Return the settings for a suite of each script. They run in any order."""
     for name, body in bodies.items():
         bench.write(f"{name}.py", f"{CUDA_IN_PYTHON}ran({name!r})\n{body}\n")
         command = json.dumps([sys.executable, f"{name}.py", "an argument"])
@@ -155,8 +155,9 @@ def test_a_module_that_a_script_has_replaced_is_the_one_that_its_library_gets(be
 
 def test_a_script_finds_a_directory_that_was_made_after_the_server_started(bench):
     bench.env["PYTHONPATH"] += f":{bench.path / 'generated'}"
-    makes = f"{USES_TORCH}; os.mkdir('generated'); open('generated/kernels.py', 'w')"
-    settings = scripts(bench, a=makes, b=f"{USES_TORCH}; import kernels")
+    makes = "os.mkdir('generated'); open('generated/kernels.py', 'w')"
+    body = f"{USES_TORCH}\nif os.path.exists('generated'): import kernels\nelse: {makes}"
+    settings = scripts(bench, a=body, b=body)
     assert passes_at_once(sweep(bench, settings=settings))
 
 

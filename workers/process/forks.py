@@ -21,6 +21,9 @@ from .fork_server import ForkedProcess, ForkServer
 from .launcher import Process, Processes
 from .monitor import OutputMonitor
 
+#: Once no process has been forked for this long, each plain start ends an idle server.
+_UNUSED_SECONDS = 10
+
 
 @dataclass(frozen=True)
 class _Setting:
@@ -86,6 +89,8 @@ class ForkServers:
         #: How many servers have been started, and have not ended.
         self._running = 0
         self._losses: list[str] = []
+        #: When a forked process last ended.
+        self._last_fork = time.monotonic()
         #: The packages that cannot be imported before a fork, each with its setting.
         self._refused: set[tuple[_Setting, tuple[str, ...]]] = set()
 
@@ -100,7 +105,8 @@ class ForkServers:
         """Fork a batch's process, as `Launcher.start` would start it. None means a plain start."""
         request = _request_for(batch, sanitizer, program, scratch)
         if not request or (request.setting, request.packages) in self._refused:
-            self._make_room()
+            if self._has_long_been_unused():
+                self._make_room()
             return None
         server = self._take_idle(request) or self._new_server(request, monitor)
         return self._forked(server, request, monitor) if server else None
@@ -132,6 +138,9 @@ class ForkServers:
                 while servers:
                     server, _ = servers.popitem()
                     server.kill()
+
+    def _has_long_been_unused(self) -> bool:
+        return time.monotonic() - self._last_fork > _UNUSED_SECONDS
 
     def _make_room(self) -> bool:
         """End one server that has no process, and tell whether there was one."""
@@ -165,6 +174,7 @@ class ForkServers:
         try:
             yield process
         finally:
+            self._last_fork = time.monotonic()
             if process.ending:
                 monitor.on_fork_ended(process.ending)
             server.count.include(monitor.parser.count)
