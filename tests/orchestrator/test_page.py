@@ -192,9 +192,12 @@ def test_filters_are_applied_and_outlast_back_and_reload(page, told):
     expect(page.locator("tbody tr").first).to_be_in_viewport()
     assert set(column(page, "verdict")) == {"unchecked"}
     page.select_option("#verdict", "skipped")
-    assert column(page, "test") == ["Fp8.Convert"]
+    assert column(page, "test") == ["Fp8.Convert needs sm_89"]
     page.reload()
-    assert (page.input_value("#verdict"), column(page, "test")) == ("skipped", ["Fp8.Convert"])
+    assert (page.input_value("#verdict"), column(page, "test")) == (
+        "skipped",
+        ["Fp8.Convert needs sm_89"],
+    )
     page.go_back()
     expect(page.locator("#verdict")).to_have_value("unchecked")
     assert set(column(page, "verdict")) == {"unchecked"}
