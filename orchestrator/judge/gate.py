@@ -17,7 +17,8 @@ from cudasan_batch.queries.store.records import (
     Verdict,
 )
 
-from .results import EXERCISED
+#: The verdicts of a test whose kernels the sanitizer saw.
+EXERCISED = frozenset({Verdict.CLEAN, Verdict.FINDINGS})
 
 #: The verdicts of a test that gave the sanitizer nothing to check.
 _IDLE = frozenset({Verdict.SKIPPED, Verdict.NO_CUDA})

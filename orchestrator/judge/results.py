@@ -32,14 +32,13 @@ from cudasan_batch.workers.sanitizer.follow_on import STICKY_ERRORS, is_fault
 from cudasan_batch.workers.sanitizer.rules import ExpectedError, is_out_of_memory
 
 from .facts import AttributedFinding, TestFacts
+from .gate import EXERCISED
 from .reruns import is_without_sanitizer
 
 #: `Result.expected` has this in place of a rule's name, for an out-of-memory error.
 HANDLED = "a lack of memory that the test handled"
 #: In a flaky test's reason, what follows this is about the try that disagrees.
 ANOTHER_TRY = "another try: "
-#: The verdicts of a test whose kernels the sanitizer saw.
-EXERCISED = frozenset({Verdict.CLEAN, Verdict.FINDINGS})
 #: The least severe comes first.
 BY_SEVERITY = [Verdict.SKIPPED, Verdict.NO_CUDA, Verdict.CLEAN, Verdict.UNCHECKED, Verdict.FINDINGS]
 
