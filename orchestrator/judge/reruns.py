@@ -65,9 +65,17 @@ def _after_interruptions(attempts: Sequence[Attempt]) -> NextTry:
     return NextTry(Need.RECHECK if len(attempts) <= _MAX_RECHECKS else Need.ALONE)
 
 
+def _may_have_been_slowed(attempt: Attempt) -> bool:
+    """Tell whether a try timed out on a shared GPU, which slows some tests up to 25 times."""
+    observed = attempt.observed
+    timed_out = observed.outcome is Outcome.TIMEOUT and not observed.timed_out_compiling
+    return timed_out and attempt.process.crowded
+
+
 def _after_time_out(last: Attempt, *, can_unblock: bool) -> NextTry | None:
-    # Contention slows a launch-bound test up to 25 times, so only a time-out alone is sure.
-    if last.process.crowded:
+    if last.observed.timed_out_compiling:
+        return None
+    if _may_have_been_slowed(last):
         return NextTry(Need.EXCLUSIVE)
     if can_unblock and Condition.CONCURRENT_LAUNCHES not in last.process.conditions:
         return NextTry(Need.EXCLUSIVE, lasting=Condition.CONCURRENT_LAUNCHES)
@@ -95,9 +103,12 @@ def _for_evidence(
     if facts.awaits_control:
         return NextTry(Need.ALONE, _POOLS_KEPT, is_control=True)
     attempts = facts.counted
-    for attempt in attempts:
-        if attempt.process.allocator == _POOLS_KEPT:
-            return _after_keeping_pools(facts, attempt)
+    for attempt in reversed(attempts):
+        if attempt.process.allocator != _POOLS_KEPT:
+            continue
+        if retries_time_outs and _may_have_been_slowed(attempt):
+            return NextTry(Need.EXCLUSIVE, _POOLS_KEPT)
+        return _after_keeping_pools(facts, attempt)
     if any(_is_final(attempt) for attempt in attempts):
         return None
     if attempts and all(_may_need_its_pool(attempt) for attempt in attempts):

@@ -27,6 +27,7 @@ def attempt(spec):
     if outcome == "timeout" or "unwatched" in words:
         observed.unchecked_reason = "it was not watched"
     observed.ended_early = "xfail" in words
+    observed.timed_out_compiling = "compiling" in words
     observed.skipped_by_mark = "marked" in words
     observed.doubts = tuple(doubt for doubt in Doubt if doubt in words)
     process = ProcessInfo(
@@ -110,6 +111,9 @@ def test_stored_tries_prove_the_same_again(tries):
         ("crashed", "ALONE"),
         ("timeout", None),
         ("timeout crowded", "EXCLUSIVE"),
+        ("timeout crowded compiling", None),
+        ("failed torch, failed torch, timeout crowded pools-kept", "EXCLUSIVE pools-kept"),
+        ("failed torch, timeout crowded pools-kept, timeout pools-kept", None),
         ("failed torch", "ALONE"),
         ("failed torch, failed torch", "ALONE pools-kept"),
         ("crashed torch, crashed torch", None),

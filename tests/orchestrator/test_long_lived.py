@@ -363,14 +363,17 @@ def test_threads_that_the_sanitizers_host_stacks_deadlock_run_again_without_thos
     assert "".join(processes(bench)).count("a") == 1
 
 
-@pytest.mark.parametrize(("compilations", "outcome"), [(6, "passed"), (600, "timeout")])
-def test_compiling_may_take_as_long_again_as_the_time_out(bench, compilations, outcome):
+@pytest.mark.parametrize(
+    ("compilations", "reason"),
+    [(6, None), (600, "timed out after 1 s, and 1 s more for compiling")],
+)
+def test_compiling_may_take_as_long_again_as_the_time_out(bench, compilations, reason):
     bench.write("tests/triton/__init__.py", "")
     bench.write("tests/triton/runtime/__init__.py", "")
     bench.write("tests/triton/runtime/build.py", "import time\ndef _build(): time.sleep(0.2)")
     body = f"from triton.runtime import build; [build._build() for _ in range({compilations})]"
     swept = sweep(bench, suite(bench, a=body), timeout=1)
-    assert [row.outcome for row in swept.rows] == [outcome]
+    assert [row.reason for row in swept.rows] == [reason]
 
 
 def test_a_skip_after_all_earlier_tests_of_its_process_needs_no_other_try(bench):

@@ -104,6 +104,8 @@ class Observation:
     follows_fault: bool = False
     #: The signals that killed child processes of it, by names such as SIGSEGV.
     child_signals: tuple[str, ...] = ()
+    #: It timed out, and compiling kernels alone took longer than its limit.
+    timed_out_compiling: bool = False
 
     def __reduce__(self) -> tuple[object, ...]:
         """A batch sends thousands, and a dataclass with slots is slow to pickle by default."""
@@ -122,6 +124,7 @@ class Observation:
             self.waited_for_gpu,
             self.follows_fault,
             self.child_signals,
+            self.timed_out_compiling,
         )
 
     @property

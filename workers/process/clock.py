@@ -19,6 +19,8 @@ class Overdue(Enum):
 
     #: A test, or the time between two tests.
     STRETCH = auto()
+    #: The same, and compiling kernels alone has taken longer than the limit.
+    COMPILING = auto()
     GPU_WAIT = auto()
     NEXT_RECORD = auto()
 
@@ -66,10 +68,14 @@ class Clock:
     def on_new_record(self) -> None:
         self._last_new_record = time.monotonic()
 
-    def _has_used_up_its_limit(self, now: float) -> bool:
+    def _overdue_stretch(self, now: float) -> Overdue | None:
         """Compiling kernels does not count, up to the limit again. Only a cold cache needs it."""
-        excused = min(self.compiling_since(self._began), self.limit)
-        return now - self._began - excused > self.limit
+        if now - self._began <= self.limit:
+            return None
+        compiling = self.compiling_since(self._began)
+        if now - self._began - min(compiling, self.limit) <= self.limit:
+            return None
+        return Overdue.COMPILING if compiling > self.limit else Overdue.STRETCH
 
     def overdue(self, *, is_past_fault: bool) -> Overdue | None:
         now = time.monotonic()
@@ -78,8 +84,9 @@ class Clock:
         if self._gpu_wait_began is not None:
             longest = min(self.limit, _LONGEST_GPU_WAIT_SECONDS)
             return Overdue.GPU_WAIT if now - self._gpu_wait_began > longest else None
-        if now - self._began > self.limit and self._has_used_up_its_limit(now):
-            return Overdue.STRETCH
+        overdue = self._overdue_stretch(now)
+        if overdue:
+            return overdue
         if is_past_fault and now - self._last_new_record > QUIET_SECONDS_PAST_A_FAULT:
             return Overdue.NEXT_RECORD
         return None

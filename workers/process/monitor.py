@@ -448,6 +448,12 @@ class OutputMonitor:
             case Overdue.STRETCH:
                 where = "" if running else " outside any test"
                 self.abort(Outcome.TIMEOUT, f"timed out after {self.clock.limit:g} s{where}")
+            case Overdue.COMPILING:
+                self._follower.observation_at(running).timed_out_compiling = True
+                limit = f"{self.clock.limit:g} s"
+                self.abort(
+                    Outcome.TIMEOUT, f"timed out after {limit}, and {limit} more for compiling"
+                )
             case Overdue.GPU_WAIT:
                 self._interrupt(Interruption(Ending.WRONG_CONDITIONS, Condition.NO_GPU_WAIT))
             case Overdue.NEXT_RECORD:
