@@ -150,9 +150,29 @@ def trusted_parts(swept):
                 break
 
 
+def unconfirmed_after_a_fault(swept):
+    """The kernels that faulted only once, in a pytest process in which another test faulted too.
+
+    Such a process has several logs with one heading. Its later defects must come again alone.
+    """
+    faults_by_process = {}
+    for log in logs_of(swept):
+        heading, _, output = log.partition("\n")
+        if "--cudasan-open-ended" in heading:
+            kernels = re.findall(r"Invalid __.*\n.*\b(k\d+x\d)\b", output)
+            faults_by_process.setdefault(heading, set()).update(kernels)
+    return {
+        kernel
+        for kernels in faults_by_process.values()
+        for kernel in kernels
+        if (swept.bench.path / f"once.{kernel}").exists()
+        and any(not other.startswith(kernel[:-1]) for other in kernels)
+    }
+
+
 def check_nothing_printed_is_lost(swept, cases):
     assert swept.results.keys() == cases.keys() or swept.code == 130
-    stored = "".join(row.raw for row in swept.findings)
+    stored = "".join([*(row.raw for row in swept.findings), *unconfirmed_after_a_fault(swept)])
     notes = (note for note in swept.run.remarks if note.kind == NoteKind.NEEDED_EARLIER_TESTS)
     named = {test for note in notes for test in note.names}
     named |= {row.test for row in swept.rows if row.flaky}
