@@ -175,6 +175,14 @@ def _may_have_failed_for_its_fork(facts: TestFacts) -> bool:
     )
 
 
+def passed_at_once(facts: TestFacts) -> bool:
+    """Tell whether a test is one of the many that no rule here can bear on."""
+    if len(facts.attempts) != 1 or facts.findings or facts.awaits_control:
+        return False
+    (only,) = facts.attempts
+    return only.counts and only.observed.outcome is Outcome.PASSED and _is_final(only)
+
+
 def next_try(
     facts: TestFacts, *, retries_time_outs: bool = True, can_unblock: bool = False
 ) -> NextTry | None:
@@ -238,6 +246,9 @@ def add_try(facts: TestFacts, latest: Attempt) -> bool:
 
     Returns whether that shows the test to depend on earlier tests.
     """
+    if not facts.attempts:
+        facts.attempts.append(latest)
+        return False
     earlier = facts.counted
     unprepared = _lacked_earlier_tests(earlier, latest)
     held_up = [each for each in earlier if _was_held_up(each, latest)]

@@ -30,6 +30,7 @@ from .reruns import (
     is_worth_a_try_without_sanitizer,
     may_be_unprepared,
     next_try,
+    passed_at_once,
 )
 from .steps import Resume, drive
 from .whole_node import WholeNodeTries
@@ -298,6 +299,9 @@ class Tracker:
         decided: list[str] = []
         wanted = {}
         for test in tests:
+            if passed_at_once(self._tests[test]):
+                decided.append(test)
+                continue
             again = next_try(
                 self._tests[test], retries_time_outs=retries_time_outs, can_unblock=can_unblock
             )
