@@ -8,7 +8,7 @@ import typer
 from cudasan_batch.orchestrator.errors import Exit
 
 from .options import DEFAULT_STORE, Config, FailOnFlag, Format, Label, OutputFormat, StorePath
-from .output import tell, warn
+from .output import note, tell
 from .reports import report_and_exit
 
 
@@ -43,7 +43,7 @@ def import_logs(
 
     settings = find_settings(config).parse()
     run = first_row(settings, label=label, commit=commit, branch=branch, fail_on=fail_on)
-    logs = read_logs(files, settings, warn)
+    logs = read_logs(files, settings, note)
     storing.prepare(store)
     run = store_logs(store, logs, run, settings, suite, tool)
     code = Exit(run.exit_code or 0)

@@ -41,8 +41,8 @@ def _store(stated: str | Path) -> Path:
     store = store_directory(None)
     usual = project_store(Path.cwd())
     if store != usual and holds_store(usual):
-        warning = f"warning: the store in this directory is used, and not the project's {usual}"
-        print(printable(warning), file=sys.stderr)
+        note = f"note: the store in this directory is used, and not the project's {usual}"
+        print(printable(note), file=sys.stderr)
     return Path(os.path.relpath(store))
 
 
@@ -123,7 +123,7 @@ Verbose = Annotated[
 ]
 FailOnFlag = Annotated[
     Literal["any", "new", "never"] | None,
-    typer.Option(help="Which findings exit 1. [default: any]"),
+    typer.Option(help="Which findings exit 1. By default, as the settings say, else any."),
 ]
 Against = Annotated[
     str | None,

@@ -26,8 +26,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _LONGEST_RULE = 60
 
 
-def warn(message: str) -> None:
-    print(f"warning: {printable(message)}", file=sys.stderr)
+def note(message: str) -> None:
+    print(f"note: {printable(message)}", file=sys.stderr)
 
 
 def tell(message: str) -> None:
@@ -37,7 +37,7 @@ def tell(message: str) -> None:
 def open_store(path: Path, refresh: bool = True, *, must_exist: bool = True) -> "Store":
     from cudasan_batch.queries.store.reader import Store
 
-    store = Store(path, warn, refresh)
+    store = Store(path, note, refresh)
     if must_exist:
         store.check_exists()
     return store

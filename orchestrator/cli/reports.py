@@ -29,7 +29,7 @@ from .options import (
     SarifFile,
     StorePath,
 )
-from .output import column_names, open_store, print_lines, print_rows, tell, warn
+from .output import column_names, note, open_store, print_lines, print_rows, tell
 
 if TYPE_CHECKING:
     from cudasan_batch.orchestrator.reports.coverage import Coverage
@@ -63,14 +63,14 @@ def open_report(store: Path, run: str) -> "Report":
 
 
 def _tell_verdict(report: "Report") -> None:
-    tell("\n".join([*report.warnings, *report.totals, *report.problems, report.headline]))
+    tell("\n".join([*report.top_notes, *report.totals, *report.problems, report.headline]))
 
 
 def _print_defect_rows(report: "Report", selection: "Selection", format: Format) -> None:
     from cudasan_batch.orchestrator.reports.defect_rows import COLUMNS, defect_rows
 
     for problem in report.owner_problems:
-        warn(problem)
+        note(problem)
     print_rows(COLUMNS, defect_rows(report, selection.of(report, report.defects)), format)
     # No rows does not mean that all is well.
     if report.result_groups:
@@ -263,7 +263,7 @@ def diff(
     store: StorePath = DEFAULT_STORE,
     format: OutputFormat = Format.TABLE,
 ) -> None:
-    """Which defects are new, reopened, persisting, fixed or not checked."""
+    """Which defects are new, reopened, persisting, fixed, closed or not-checked."""
     from cudasan_batch.queries.history import changes as history
 
     opened = open_store(store)
@@ -282,7 +282,7 @@ def show(
 
     found = layouts.read_defect_report(open_store(store), fingerprint)
     for problem in found.owner_problems:
-        warn(problem)
+        note(problem)
     if format is Format.TABLE:
         print_lines(layouts.as_lines(found))
     elif format is Format.MARKDOWN:
@@ -329,7 +329,7 @@ def _print_coverage(found: "Coverage") -> None:
         more = len(table.rows) - len(rows)
         if more:
             print(f"and {more:,} more, which `coverage --list {table.name}` lists")
-    print_lines((note, "dim") for note in ["", *found.notes])
+    print_lines((line, "dim") for line in ["", *found.notes])
 
 
 def coverage(

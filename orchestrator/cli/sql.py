@@ -12,7 +12,7 @@ from cudasan_batch.queries.read.saved_queries import find, read_sql, saved_queri
 from cudasan_batch.queries.store.layout import written_aside
 
 from .options import DEFAULT_STORE, Format, OutputFile, OutputFormat, Parameters, StorePath
-from .output import open_store, print_rows, tell, warn, write_csv
+from .output import note, open_store, print_rows, tell, write_csv
 
 if TYPE_CHECKING:
     from cudasan_batch.queries.history.changes import DefectRow
@@ -36,7 +36,7 @@ def _find_owners(store: "Store", rows: Sequence["DefectRow"]) -> dict[str, str]:
 
     owners = Owners(store, store.run(max(row.last_run for row in rows)))
     for problem in owners.problems:
-        warn(problem)
+        note(problem)
     defects = owners.assign(last_seen_defects(store, rows))
     return {defect.fingerprint: defect.owner for defect in defects if defect.owner}
 

@@ -1,7 +1,7 @@
 """The command that joins runs without a sweep: `merge`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,7 +12,6 @@ from .options import (
     DEFAULT_STORE,
     Against,
     Config,
-    FailOnFlag,
     Format,
     HtmlFile,
     JsonFile,
@@ -23,7 +22,7 @@ from .options import (
     SarifFile,
     StorePath,
 )
-from .output import tell, warn
+from .output import note, tell
 from .reports import report_and_exit, report_files
 
 
@@ -41,7 +40,10 @@ def merge(
         str | None,
         typer.Option(help="The merged run's label. A source that has such runs gives only those."),
     ] = None,
-    fail_on: FailOnFlag = None,
+    fail_on: Annotated[
+        Literal["any", "new", "never"] | None,
+        typer.Option(help="Which findings exit 1. By default, the strictest that a part had."),
+    ] = None,
     against: Against = None,
     config: Config = None,
     html: HtmlFile = None,
@@ -55,7 +57,7 @@ def merge(
 ) -> None:
     """Join shards, or jobs split by tool or by suite, into one run.
 
-    It exits as submit does, and with 3 if a shard is missing.
+    It exits as submit does. A missing job counts as unchecked, and no run at all as bad usage.
     """
     from cudasan_batch.orchestrator.runs import merge as merging
     from cudasan_batch.orchestrator.runs import storing
@@ -72,7 +74,7 @@ def merge(
         against=against,
     )
     storing.prepare(store, not no_upload)
-    run = merging.merge(request, warn)
+    run = merging.merge(request, note)
     code = Exit(run.exit_code or 0)
     failure = None if no_upload else storing.upload(store, run.run_id)
     if failure:

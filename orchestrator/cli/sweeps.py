@@ -37,7 +37,7 @@ from .options import (
     Verbose,
     seconds,
 )
-from .output import column_names, open_store, print_rows, tell, warn
+from .output import column_names, open_store, print_rows, tell
 from .reports import open_report, print_summary, report_and_exit, report_files
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def _dry_run(flags: "SweepRequest", store: "Store", format: Format) -> NoReturn:
         print_rows(column_names(PlannedSuite), map(vars, request.secrets.masked(suites)), format)
     tell("\n".join([*(note.sentence for note in plan.notes), forecast]))
     for problem in plan.problems:
-        warn(problem.sentence)
+        tell(f"error: {problem.sentence}")
     raise typer.Exit(Exit.UNCHECKED if plan.problems else Exit.OK)
 
 
@@ -242,7 +242,7 @@ def submit(
     """Run test suites under compute-sanitizer on every GPU at hand.
 
     Exit codes: 0 passed, 1 findings, 2 bad usage, 3 not everything was checked,
-    4 a test failed without a finding, 130 interrupted.
+    4 a test failed with no device fault to explain it, 130 interrupted.
     """
     parameters = dict(locals())  # This comes first, so that it holds no other name.
 

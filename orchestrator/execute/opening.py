@@ -71,7 +71,7 @@ def _start(
         if placement.engine is Engine.RAY:
             raise
         stack.close()  # The workers run their own canaries.
-        say(f"warning: going on with the local engine, because {error}")
+        say(f"note: going on with the local engine, because {error}")
         return LocalExecutor(setup, placement.gpus, ProcessHost, node_timeout)
     return _ray_executor(replace(setup, canaries_passed=frozenset(passed)), placement, node_timeout)
 

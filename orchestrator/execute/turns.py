@@ -84,7 +84,7 @@ class Turns:
             self._locks = {}
             unavailable = []
             say(
-                f"warning: other sweeps may use the same GPUs, since these cannot be locked"
+                f"note: other sweeps may use the same GPUs, since these cannot be locked"
                 f" ({error}): set {LOCK_DIRECTORY} to a local directory that has flock"
             )
         for uuid in unavailable:

@@ -229,14 +229,14 @@ def _tests_that_use_the_gpu(rows: list[ResultRow]) -> list[ResultRow]:
 def _why_inconclusive(row: ResultRow) -> str:
     reason = f": {row.reason}" if row.reason else ""
     if not row.checked:
-        return f"was not checked{reason}"
+        return f"was unchecked{reason}"
     if row.faulted:
         return f"ran into another device fault{reason}"
     if row.verdict in _WITHOUT_GPU_WORK:
         return _WITHOUT_GPU_WORK[row.verdict] + reason
     if row.ended_early:
         return "failed, and may not have got as far as the defect"
-    return f"was not checked in full{reason}"
+    return f"was incomplete{reason}"
 
 
 def _pools_back_on(evidence: Evidence) -> Iterator[str]:

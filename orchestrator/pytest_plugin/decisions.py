@@ -43,7 +43,7 @@ def _first(rows: Sequence[ResultRow], holds: Callable[[ResultRow], object]) -> R
 
 
 def _why_unchecked(row: ResultRow) -> str:
-    return f"not checked under {row.tool}: {row.reason or row.outcome}"
+    return f"unchecked under {row.tool}: {row.reason or row.outcome}"
 
 
 class Decider:

@@ -151,7 +151,7 @@ class _Sweep:
             if rows and test not in self._announced:
                 decisions.append(decider.decide(test, rows))
         run = f" (run {result.run_id})" if self._is_stored else ""
-        lines = [*report.warnings, *report.totals, report.headline + run]
+        lines = [*report.top_notes, *report.totals, report.headline + run]
         passed = not result.exit_code
         return End(decisions, passed, decider.trouble(), [printable(line) for line in lines])
 

@@ -251,7 +251,7 @@ class Coverage:
         lines = [f"{tool} checked {', and '.join(parts)}" for tool, parts in by_tool.items()]
         new_kernels = sum(1 for each in self._unchecked if each.change == _NEW)
         if new_kernels:
-            lines.append(f"{count(new_kernels, 'new kernel')} not checked")
+            lines.append(f"{count(new_kernels, 'new kernel')} unchecked")
         return lines or ["no kernel was launched"]
 
     @property
@@ -327,7 +327,7 @@ def tables(coverage: Coverage) -> list[Table]:
         _table("libraries", "Kernels checked, by library", libraries),
         _table("files", "Kernels checked, by source file", files),
         _table("unlaunched", f"Kernels that {no_test} launched", unlaunched),
-        _table("unchecked", "Kernels launched but not checked", unchecked),
+        _table("unchecked", "Kernels launched but unchecked", unchecked),
         _table("idle-tests", "Tests that launch nothing", idle_tests),
     ]
     return [table for table in every_table if table.rows]

@@ -46,7 +46,7 @@ def _verdict(report: Report) -> Json:
         "headline": report.headline,
         "reasons": report.reasons,
         "conditions": report.conditions,
-        "warnings": report.warnings,
+        "warnings": report.top_notes,
     }
 
 

@@ -105,17 +105,17 @@ def _add_tests(document: Element, report: Report) -> None:
         _fill_case(case, result, findings.get(test_id, []), report)
 
 
-def _add_warnings(document: Element, report: Report) -> None:
-    """Each warning becomes a skipped case, which CI systems list without failing the job."""
+def _add_top_notes(document: Element, report: Report) -> None:
+    """Each note becomes a skipped case, which CI systems list without failing the job."""
     verdict = [report.headline] if report.checked_less else []
-    warnings = [*verdict, *report.warnings]
-    if not warnings:
+    notes = [*verdict, *report.top_notes]
+    if not notes:
         return
-    name = "cudasan-batch.warnings"
+    name = "cudasan-batch.warnings"  # Users' CI filters on this name.
     suite = _add(document, "testsuite", name=name)
-    for warning in warnings:
-        case = _add(suite, "testcase", classname=name, name=warning)
-        _add(case, "skipped", message=warning)
+    for note in notes:
+        case = _add(suite, "testcase", classname=name, name=note)
+        _add(case, "skipped", message=note)
 
 
 def _add_problems(document: Element, report: Report) -> None:
@@ -140,7 +140,7 @@ def _add_counts(element: Element) -> None:
 
 def render(report: Report) -> str:
     document = Element("testsuites", name="cudasan-batch")
-    _add_warnings(document, report)
+    _add_top_notes(document, report)
     _add_tests(document, report)
     _add_problems(document, report)
     for element in [*document, document]:

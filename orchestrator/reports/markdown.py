@@ -157,7 +157,7 @@ def render(report: Report) -> str:
     shown = report.in_detail(report.unsuppressed_defects[:_MAX_ROWS])
     lines = [
         f"## cudasan-batch: {markdown(report.headline)}\n",
-        *(f"> {markdown(warning)}\n" for warning in report.warnings),
+        *(f"> {markdown(note)}\n" for note in report.top_notes),
         *(f"- {markdown(fact)}" for fact in facts if fact),
         *_defects(shown, report),
         *_unseen_defects(report),

@@ -44,7 +44,7 @@ _RECENT_RUNS = 60
 _OUTCOMES: dict[int | None, str] = {
     Exit.OK: "Passed",
     Exit.FINDINGS: "Failed: findings",
-    Exit.UNCHECKED: "Incomplete: not everything was checked",
+    Exit.UNCHECKED: "Failed: not everything was checked",
     Exit.TEST_FAILED: "Failed: tests failed",
 }
 
@@ -120,9 +120,9 @@ class Report:
         return ", and ".join([self.outcome, *self.checked_less])
 
     @cached_property
-    def warnings(self) -> list[str]:
+    def top_notes(self) -> list[str]:
         """What a reader must know before trusting the verdict."""
-        return sentences.warnings(self._store, self.run)
+        return sentences.top_notes(self._store, self.run)
 
     @property
     def problems(self) -> list[str]:

@@ -196,7 +196,7 @@ def _description(defect: Defect, explanation: Explanation, group: Group | None) 
         sentences.append(group.sentence)
     if defect.is_unseen:
         reason = defect.not_checked
-        sentences.append(f"Last seen in run {defect.last_run}, and not checked since: {reason}")
+        sentences.append(f"Last seen in run {defect.last_run}, and not shown to be fixed: {reason}")
     else:
         sentences.append(f"Found by {finding.tool} in {tests_hit(defect)}")
     library = _nvidia_library(defect)
@@ -268,7 +268,7 @@ def _result_notifications(report: Report) -> Iterator[tuple[str, str]]:
 
 def _notifications(report: Report, left_out: int) -> Iterator[tuple[str, str]]:
     """Yield the level and the text of each notification."""
-    yield from (("warning", warning) for warning in report.warnings)
+    yield from (("warning", note) for note in report.top_notes)
     yield from (("error", problem) for problem in report.problems)
     if report.is_running:
         yield "error", "the run has not finished"

@@ -18,7 +18,7 @@ from cudasan_batch.workers.model.wording import count, listed, shortened
 from .formatting import short_commit
 
 _FILTER_LENGTH = 80
-_NAMES_IN_A_WARNING = 20
+_NAMES_IN_A_NOTE = 20
 _VERDICTS = (Verdict.CLEAN, Verdict.FINDINGS, Verdict.UNCHECKED, Verdict.NO_CUDA, Verdict.SKIPPED)
 
 
@@ -91,7 +91,7 @@ def still_open(unseen: Sequence[Defect]) -> Iterator[str]:
         yield f"{_were(number, 'earlier defect')} not shown to be fixed"
 
 
-# Warnings and problems.
+# Problems, and the notes at the top of a report.
 
 
 def failure_reasons(run: RunRow, failing: int, results: Mapping[str, int]) -> Iterator[str]:
@@ -99,7 +99,7 @@ def failure_reasons(run: RunRow, failing: int, results: Mapping[str, int]) -> It
     if failing:
         yield f"{count(failing, 'defect')} {'fails' if failing == 1 else 'fail'} the run"
     if results["unchecked"]:
-        yield f"{_were(results['unchecked'], 'result')} not checked"
+        yield f"{_were(results['unchecked'], 'result')} unchecked"
     if results["failed"]:
         yield f"{count(results['failed'], 'result')} failed with no device fault to explain it"
     if results["flaky"] and run.fail_on_flaky:
@@ -109,33 +109,33 @@ def failure_reasons(run: RunRow, failing: int, results: Mapping[str, int]) -> It
     yield from problems(run)
 
 
-def warnings(store: Store, run: RunRow) -> list[str]:
+def top_notes(store: Store, run: RunRow) -> list[str]:
     return [
-        *_partial_run_warnings(run),
-        *_outgrown_rule_warnings(run),
-        *_other_run_warnings(store, run),
-        *_baseline_warnings(store, run),
-        *_upload_warnings(store, run),
+        *_partial_run_notes(run),
+        *_outgrown_rule_notes(run),
+        *_other_run_notes(store, run),
+        *_baseline_notes(store, run),
+        *_upload_notes(store, run),
     ]
 
 
-def _partial_run_warnings(run: RunRow) -> Iterator[str]:
+def _partial_run_notes(run: RunRow) -> Iterator[str]:
     if run.left_out is None:
         return
     planned = run.planned or 0
     noun = "result" if len(run.tools or ()) > 1 else "test"
-    warning = f"This run has {planned:,} of {count(planned + run.left_out, noun)}"
+    note = f"This run has {planned:,} of {count(planned + run.left_out, noun)}"
     if run.changed_since:
-        warning += f", going by the changes since {run.changed_since[:10]}"
+        note += f", going by the changes since {run.changed_since[:10]}"
     if run.chosen:
-        warning += ": " + ", ".join(f"{each.results:,} {each.reason}" for each in run.chosen)
-    warning += "."
+        note += ": " + ", ".join(f"{each.results:,} {each.reason}" for each in run.chosen)
+    note += "."
     if run.left_out:
-        warning += " It says nothing of the others."
-    yield warning
+        note += " It says nothing of the others."
+    yield note
 
 
-def _outgrown_rule_warnings(run: RunRow) -> Iterator[str]:
+def _outgrown_rule_notes(run: RunRow) -> Iterator[str]:
     defects = [
         f"{each.fingerprint} ({each.shown} lines, {each.accepted} accepted)"
         for each in outgrown_rules(run).values()
@@ -143,14 +143,14 @@ def _outgrown_rule_warnings(run: RunRow) -> Iterator[str]:
     if defects:
         yield (
             "A suppressed defect counts again when it shows on a further line:"
-            f" {listed(defects, _NAMES_IN_A_WARNING)}."
+            f" {listed(defects, _NAMES_IN_A_NOTE)}."
         )
 
 
-def _other_run_warnings(store: Store, run: RunRow) -> Iterator[str]:
+def _other_run_notes(store: Store, run: RunRow) -> Iterator[str]:
     if run.missing_suites:
         suites = count(len(run.missing_suites), "suite")
-        names = listed(run.missing_suites, _NAMES_IN_A_WARNING)
+        names = listed(run.missing_suites, _NAMES_IN_A_NOTE)
         yield f"This run lacks {suites} that the last full run had: {names}"
     failed_jobs = [
         f"{job.run_id} (shard {job.shard})" if job.shard else job.run_id
@@ -160,12 +160,12 @@ def _other_run_warnings(store: Store, run: RunRow) -> Iterator[str]:
     if failed_jobs:
         jobs = count(len(failed_jobs), "other job")
         yield (
-            f"{jobs} of this commit did not pass: {listed(failed_jobs, _NAMES_IN_A_WARNING)}."
+            f"{jobs} of this commit did not pass: {listed(failed_jobs, _NAMES_IN_A_NOTE)}."
             " `cudasan-batch merge` gives one verdict for all."
         )
 
 
-def _baseline_warnings(store: Store, run: RunRow) -> Iterator[str]:
+def _baseline_notes(store: Store, run: RunRow) -> Iterator[str]:
     if run.git_dirty and has_main_history(store, run):
         cause = "Tracked files differed from the commit"
         if run.untracked_sources:
@@ -181,7 +181,7 @@ def _baseline_warnings(store: Store, run: RunRow) -> Iterator[str]:
     yield f"The store has no run {label}of {base}, so every defect counts as new."
 
 
-def _upload_warnings(store: Store, run: RunRow) -> Iterator[str]:
+def _upload_notes(store: Store, run: RunRow) -> Iterator[str]:
     if store.bucket and awaits_upload(store.path / "runs" / run.run_id):
         command = f"cudasan-batch upload {run.run_id} --store {shlex.quote(store.bucket.url)}"
         yield f"This run is on this machine alone. `{command}` sends it."
@@ -227,7 +227,7 @@ def _results_by_verdict(run: RunRow, counts: Sequence[ResultCount]) -> str:
 
 
 def result_totals(run: RunRow, counts: Sequence[ResultCount], failed: int) -> list[str]:
-    incomplete = sum(each.results for each in counts if not each.complete)
+    incomplete = sum(each.results for each in counts if each.checked and not each.complete)
     flaky = sum(each.results for each in counts if each.flaky)
     lines = [_results_by_verdict(run, counts)]
     if incomplete:

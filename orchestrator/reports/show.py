@@ -111,7 +111,7 @@ def _facts(defect: Defect) -> dict[str, str]:
         "may be false": _known_false_report(defect),
         "status": defect.state or "seen on no main branch",
         "closed because": defect.closed_reason,
-        "not checked": defect.not_checked,
+        "open because": defect.not_checked,
         "suppressed by": defect.suppressed_by,
         "brought by": brought_by(defect),
         "owner": defect.owner,

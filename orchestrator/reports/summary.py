@@ -205,7 +205,7 @@ def summary_lines(report: Report, request: Request) -> Iterator[Line]:
     """Yield the summary. The verdict is repeated at the end, since the top may scroll away."""
     verdict_style = "bold green" if report.passed else "bold red"
     yield report.headline, verdict_style
-    yield from ((warning, "bold yellow") for warning in report.warnings)
+    yield from ((note, "bold yellow") for note in report.top_notes)
     yield from ((problem, "red") for problem in report.problems)
     yield from ((total, "") for total in report.totals)
     yield _BLANK_LINE

@@ -147,7 +147,7 @@ class Sweep:
 
     def _open_store(self) -> Store:
         path = self._writer.directory.parents[1]
-        return Store(path, lambda text: self._report_incident(f"warning: {text}"), refresh=False)
+        return Store(path, lambda text: self._report_incident(f"note: {text}"), refresh=False)
 
     def run(self) -> Exit:
         with self._stop.listening():

@@ -130,11 +130,11 @@ def test_show_as_markdown_is_an_issue_in_which_names_stay_text(store):
 def test_show_says_why_a_defect_was_not_checked_and_when_it_was_fixed(store):
     night(store, {"t": "a"}, git_commit="c1")
     skipped = night(store, {"t": "skipped"}, git_commit="c2")
-    reason = f"in run {skipped}, a test that showed it was not fully checked on H100"
-    assert f"status open\nnot checked {reason}" in command(store, "show", "a")[0]
+    reason = f"in run {skipped}, a test that showed it had no result that can show a fix on H100"
+    assert f"status open\nopen because {reason}" in command(store, "show", "a")[0]
     fixed = night(store, {"t": "clean"}, git_commit="c3")
     text = command(store, "show", "a")[0]
-    assert "status fixed" in text and "not checked" not in text
+    assert "status fixed" in text and "open because" not in text
     assert f"UTC, run {fixed}\n  fixed in c1..c3" in text
 
 

@@ -68,9 +68,9 @@ def test_a_defect_tells_when_it_was_first_and_last_seen(page, told, name, status
     assert texts(row, "> summary .badge") == [status]
     for title, run in [("First seen", told.runs[first]), ("Last seen", told.runs[last])]:
         assert f"{run.started_at:%Y-%m-%d %H:%M} UTC at {run.git_commit[:12]}" in shown[title]
-    assert ("Not checked" in shown) == (status == "not-checked")
+    assert ("Open because" in shown) == (status == "not-checked")
     if status == "not-checked":
-        assert "was not fully checked" in shown["Not checked"]
+        assert "can show a fix" in shown["Open because"]
         assert shown["Last shown by"] == "Scan.Large"
 
 
@@ -149,11 +149,11 @@ def test_rare_failures_come_first_and_the_rest_are_grouped(page, told):
     page.click("#tab-troubles")
     expect(page.locator(".row")).to_have_count(6)
     assert texts(page, ".row > summary") == [
-        "timeout Not checked: timed out Scan.Large",
-        "crashed Not checked: killed by SIGSEGV Sort.Empty",
+        "timeout Unchecked: timed out Scan.Large",
+        "crashed Unchecked: killed by SIGSEGV Sort.Empty",
         f"failed Failed: {MISMATCH} Transpose.Square",
         "flaky Flaky: another try: crashed Streams.Overlap",
-        f"not-run Not checked: {LOST} 600 results",
+        f"not-run Unchecked: {LOST} 600 results",
         "skipped Skipped: needs sm_89 Fp8.Convert",
     ]
     page.locator(".row > summary").nth(4).click()

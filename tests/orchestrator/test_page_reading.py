@@ -90,7 +90,7 @@ def test_the_filter_new_has_a_defect_that_came_back(page, show):
 @pytest.mark.parametrize(
     ("kind", "number", "reasons"),
     [
-        ("unchecked", 11, ["Not checked: timed out"]),
+        ("unchecked", 11, ["Unchecked: timed out"]),
         ("flaky", 1, ["Flaky: another try: crashed"]),
         ("skipped", 2, ["Skipped: needs sm_90"]),
         (
@@ -119,7 +119,7 @@ def test_a_failure_in_a_group_has_its_own_assertion(page, show):
 def test_a_search_finds_labels_and_says_on_which_tab(page, show):
     show("search=came back")
     assert listed(page) == ["back", "earlier"]
-    page.fill("#search", "not checked")
+    page.fill("#search", "unchecked")
     assert texts(page, "main p") == [
         "Nothing on this tab matches.",
         "11 found in Tests to look at",

@@ -63,7 +63,7 @@ def test_each_test_is_reported_as_pytest_would_and_a_defect_fails_its_test(bench
         "test_skips": ("skipped", "needs sm_90"),
         "test_expected": ("skipped", "bug 7"),
     }
-    assert "not checked under memcheck: the process exited" in cases["test_exits"].text
+    assert "unchecked under memcheck: the process exited" in cases["test_exits"].text
     defect = cases["test_overruns"].text
     assert "zoo.cu:13" in defect and "'not slow' tests/test_a.py::test_overruns" in defect
     assert not bench.store.exists() and not bench.processes()

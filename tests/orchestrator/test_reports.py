@@ -101,6 +101,14 @@ def test_the_summary_groups_suites_by_their_processes_per_gpu(tmp_path):
     ) in command(tmp_path, "summary", "-v")[0]
 
 
+def test_an_unchecked_result_is_not_also_called_incomplete(tmp_path):
+    night(tmp_path, {"slow": "timeout", "ok": "clean"})
+    summary = command(tmp_path, "summary")[0]
+    assert summary.startswith("Failed: not everything was checked under memcheck\n")
+    assert "1 unchecked" in summary
+    assert "incomplete" not in summary.lower()
+
+
 def test_a_misspelt_name_in_the_template_is_an_error(tmp_path, monkeypatch):
     night(tmp_path, {"t": "clean"})
     monkeypatch.delattr(Report, "defect_totals")
@@ -108,7 +116,7 @@ def test_a_misspelt_name_in_the_template_is_an_error(tmp_path, monkeypatch):
     assert "UndefinedError" in errors
 
 
-def test_warnings_are_in_every_report_and_fail_none(tmp_path):
+def test_top_notes_are_in_every_report_and_fail_none(tmp_path):
     night(tmp_path, {"t": "clean"}, missing_suites=["python"])
     reports = {kind: tmp_path / kind for kind in ("html", "junit", "sarif", "markdown")}
     command(tmp_path, "report", *(f"--{kind}={path}" for kind, path in reports.items()))

@@ -156,7 +156,7 @@ def test_the_json_has_the_verdict_the_defects_and_the_tests(project, reports):
     document = json.loads(reports["json"])
     assert document["verdict"]["reasons"] == [
         "9 defects fail the run",
-        "11 results were not checked",
+        "11 results were unchecked",
         "3 results failed with no device fault to explain it",
     ]
     defects = {each["fingerprint"]: each for each in document["defects"]}

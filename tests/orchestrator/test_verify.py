@@ -85,7 +85,7 @@ def test_a_test_that_may_not_have_reached_the_defect_proves_nothing(bench):
     bench.gtest(today)
     reasons = verify(bench, fingerprint, CANNOT_TELL, "--repeat", 1)["reasons"]
     assert [re.split("[:,]| in ", reason)[0] for reason in reasons] == [
-        "A.Crashes was not checked",
+        "A.Crashes was unchecked",
         "A.Fails failed",
         "A.Idle made no CUDA call",
         "A.Skips was skipped",

@@ -245,7 +245,7 @@ class Checks:
 
     @property
     def reports_at_exit(self) -> bool:
-        """Whether a process must end normally for its tests to be fully checked."""
+        """Whether a process must end normally for its tests to be checked."""
         tracks_unused = self._values.get("track-unused-memory", "no") != "no"
         return self.checks_leaks or (self.tool == "initcheck" and tracks_unused)
 

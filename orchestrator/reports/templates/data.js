@@ -10,7 +10,7 @@ const text = (number) => data.texts[number];
 //   empty                what to say if it has no item at all
 const VIEWS = {};
 
-const CATEGORIES = { unchecked: "Not checked", failed: "Failed", flaky: "Flaky", excused: "Excused", skipped: "Skipped" };
+const CATEGORIES = { unchecked: "Unchecked", failed: "Failed", flaky: "Flaky", excused: "Excused", skipped: "Skipped" };
 
 // `kinds` has all that the filter of results can find it by: its verdict and its categories.
 const results = data.results.map((cells) => {

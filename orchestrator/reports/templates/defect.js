@@ -27,8 +27,8 @@ function facts(defect) {
   const isUnseen = defect.section === "unseen";
   const { lines = [], newLines, occurrences } = defect;
   const rows = {
-    "Not checked": defect.reason,
-    Fixed: defect.status === "fixed" && "Its tests were fully checked, and did not show it.",
+    "Open because": defect.reason,
+    Fixed: defect.status === "fixed" && "Its tests were complete, did not end early, and did not show it.",
     "New because": newLines.length && `a known defect now also shows at line ${newLines.join(", ")}`,
     "Seen after": defect.afterFault && afterFault(defect.afterFault),
     "May be false": defect.mayBeFalse,

@@ -40,7 +40,7 @@ WITH overall AS MATERIALIZED (
                         THEN format('it showed in {:.0f}% of its runs, and has been quiet in {} of the {}'
                                     || ' that it takes to count as fixed', 100 * rate, quiet, needed)
                     WHEN listed < $position THEN what || ' was not in this run'
-                    ELSE what || ' was not fully checked' || if(gpu = '', '', ' on ' || gpu)
+                    ELSE what || ' had no result that can show a fix' || if(gpu = '', '', ' on ' || gpu)
                END AS reason
         FROM known SEMI JOIN (FROM overall WHERE last < $position) USING (fingerprint)
         WHERE history = 1 AND unfixed)

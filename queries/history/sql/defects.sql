@@ -19,7 +19,7 @@ WITH history_runs AS MATERIALIZED (
 ), at_last AS (
     SELECT fingerprint, count(DISTINCT test_key) FILTER (of_one_test AND last = position) AS tests,
            max(rate) FILTER (last = position) AS seen_rate,
-           -- The first run after its last sighting that fully checked one of its tests.
+           -- The first run after its last sighting in which one of its tests was complete, and did not end early.
            min(first_quiet) FILTER (first_quiet > position AND NOT is_unfixed AND closed_after IS NULL) AS fix,
            min(tool) FILTER (last = position) AS tool,
            unnest(any_value({kind: kind, severity: severity, function: function, kernel: kernel, file: file,

@@ -1,4 +1,4 @@
--- Defects that come and go: between two sightings, their test was fully checked without them.
+-- Defects that come and go: between two sightings, their test was complete, did not end early, and lacked them.
 -- $runs = 30
 -- $limit = 20
 WITH recent AS (
