@@ -29,8 +29,8 @@ def test_its_settings_load(name):
 
 def test_the_worked_queries_answer():
     connection = open_views(Store(DATA / "store-format-1", print), sandbox=True)
-    examples = page("docs/querying.md").blocks("sql")
-    assert len(examples) > 10
+    examples = page("docs/triage.md").blocks("sql")
+    assert examples
     for sql in examples:
         assert connection.execute(sql, {"limit": "5"} if "$limit" in sql else {}).fetchall(), sql
 

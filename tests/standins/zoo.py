@@ -1,6 +1,7 @@
 """Stands in for a build of zoo_gtest.cu: its tests cue the records that they caused on an H100."""
 
 import re
+from pathlib import Path
 
 from .bench import CLEAN
 from .sanitizer import records
@@ -8,11 +9,11 @@ from .sanitizer import records
 _OVERRUN = "store<<<1, 1>>>(first, 128)"
 
 
-def _excerpt(bench, recording, start):
+def excerpt(bench, recording, start):
     """Returns the name of a new recording, with only the records that start so."""
     found = [each for each in records(recording) if each.startswith(f"========= {start}")]
     assert found, start
-    log = bench.write(f".state/{recording}.{start.split()[0]}.log", "".join(found))
+    log = bench.write(f".state/{Path(recording).name}.{start.split()[0]}.log", "".join(found))
     return log.with_suffix("")
 
 
@@ -24,8 +25,8 @@ def build(bench, source):
     steps["Buffers.Skipped"] = [CLEAN, "skip"]
     steps["Buffers.Race"] = "@cuda now racecheck.gtest"
     steps["Buffers.Uninitialized"] = "@cuda now initcheck.gtest"
-    steps["Buffers.Leak"] = f"@cuda leak {_excerpt(bench, 'memcheck.gtest_padding', 'Leaked 640')}"
+    steps["Buffers.Leak"] = f"@cuda leak {excerpt(bench, 'memcheck.gtest_padding', 'Leaked 640')}"
     if _OVERRUN in text:
-        overrun = _excerpt(bench, "memcheck.gtest_padding", "Invalid")
+        overrun = excerpt(bench, "memcheck.gtest_padding", "Invalid")
         steps["Buffers.IntoNeighbour"] = [f"@cuda now {overrun}", "fail"]
     bench.gtest(steps, source.with_suffix(""))

@@ -1,4 +1,4 @@
-"""Where a record points in the user's code, and its fingerprint. docs/fingerprints.md says how."""
+"""Where a record points in the user's code, and its fingerprint. docs/results.md says more."""
 
 import hashlib
 from dataclasses import replace
