@@ -1,4 +1,4 @@
-"""Runs a sweep from Python, as `submit` and `resume` do. docs/reference/python.md describes it."""
+"""Runs a sweep from Python, as `submit` and `resume` do. docs/reference/commands.md has more."""
 
 import os
 import random

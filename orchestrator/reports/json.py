@@ -1,4 +1,7 @@
-"""A run as one JSON document, for scripts and coding agents. docs/reports.md lists its keys."""
+"""A run as one JSON document, for scripts and coding agents.
+
+docs/reference/formats.md lists its keys.
+"""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The rows of a store. These classes are its schema, which docs/reference/sql.md explains.
+"""The rows of a store. These classes are its schema, which docs/reference/formats.md explains.
 
 A new column or nested field goes last, with a default of None: runs written before it show null,
 unless old_runs.py derives a value. A new table is a record in `ROW_TYPES`. Times are UTC.

@@ -18,7 +18,8 @@ from cudasan_batch.queries.store.connection import VIEWS
 from cudasan_batch.queries.store.layout import COLUMNS
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import Verdict
-from cudasan_batch.workers.model.attempt import Pools
+from cudasan_batch.workers.frameworks import Framework, capabilities, parts
+from cudasan_batch.workers.model.attempt import Condition, Pools
 from cudasan_batch.workers.model.finding import Kind
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.python.switches import switches_for
@@ -28,10 +29,12 @@ from standins.manual import ROOT, page, sources
 from standins.nights import night
 
 PROGRAM = get_command(app)
-COMMANDS, SETTINGS, SQL, PYTHON, ENVIRONMENT = (
-    page(f"docs/reference/{name}.md")
-    for name in ("commands", "settings", "sql", "python", "environment")
-)
+COMMANDS = page("docs/reference/commands.md")
+SETTINGS = page("docs/reference/settings.md")
+FORMATS = page("docs/reference/formats.md")
+DEVELOPMENT = page("docs/development.md")
+PYTHON = COMMANDS.section("python-api")
+ENVIRONMENT = COMMANDS.section("environment-variables")
 
 
 def flags_of(command):
@@ -40,7 +43,7 @@ def flags_of(command):
 
 
 def flags_in(spans):
-    return {span.split()[0] for span in spans if span.startswith("-")}
+    return {re.split("[ =]", span)[0] for span in spans if re.match(r"--?\w", span)}
 
 
 def fields(record_type):
@@ -48,8 +51,8 @@ def fields(record_type):
 
 
 def test_every_command_is_listed():
-    listed = set(COMMANDS.keys) & set(COMMANDS.anchors)
-    assert listed == set(PROGRAM.commands)
+    linked = {link.removeprefix("#") for link in COMMANDS.links}
+    assert linked & set(COMMANDS.code) == set(PROGRAM.commands)
 
 
 def test_the_flags_that_go_before_a_command():
@@ -57,11 +60,19 @@ def test_the_flags_that_go_before_a_command():
     assert common == flags_of(PROGRAM) | {"--store", "--format", "--help"}
 
 
+#: A command's section may mention these options of the sanitizer or of another command.
+FLAGS_OF_OTHERS = {
+    "submit": {"--log-file"},
+    "import": {"--save", "--prefix"},
+    "upload": {"--no-upload"},
+}
+
+
 @pytest.mark.parametrize("name", PROGRAM.commands)
 def test_a_commands_flags(name):
     section, flags = COMMANDS.section(name), flags_of(PROGRAM.commands[name])
     assert flags - {"--store", "--format"} - flags_in(section.code) == set()
-    assert flags_in(section.keys) - flags == set()
+    assert flags_in(section.code) - flags - FLAGS_OF_OTHERS.get(name, set()) == set()
 
 
 @pytest.mark.parametrize("command", ["runs", "summary", "diff", "show a"])
@@ -113,26 +124,35 @@ def test_every_environment_variable():
     assert [name for name in ENVIRONMENT.keys if "CUDASAN" in name and name not in names] == []
 
 
-def test_every_view_with_its_columns_and_their_fields(tmp_path):
+def test_every_view_with_its_columns(tmp_path):
     connection = open_views(Store(tmp_path, print))
     assert {name for (name,) in connection.sql("SHOW TABLES").fetchall()} == set(VIEWS)
     assert connection.table("main_runs").columns == connection.table("runs").columns
-    assert "main_runs" in SQL.anchors
+    assert "main_runs" in FORMATS.anchors
     for view in set(VIEWS) - {"main_runs"}:
-        nested = {path.partition(".")[2] for path in COLUMNS if path.startswith(f"{view}.")}
-        documented = set(SQL.section(view).keys)
+        columns = set(connection.table(view).columns)
+        documented = set(FORMATS.section(view).keys)
         if view == "results":  # A second table gives the values of `verdict`.
-            documented -= set(Verdict) - nested
-        assert documented == nested | set(connection.table(view).columns), view
+            documented -= set(Verdict) - columns
+        assert documented == columns, view
+
+
+def test_every_field_of_a_struct():
+    paths = {path.partition(".")[2] for path in COLUMNS}
+    assert set(FORMATS.section("structs").keys) == {path for path in paths if "." in path}
+
+
+def test_every_condition_of_an_attempt():
+    assert set(Condition) <= set(FORMATS.section("attempts").code)
 
 
 def test_every_verdict_and_kind_of_finding():
-    assert set(Verdict) <= set(SQL.section("results").keys)
-    assert set(Kind) <= set(SQL.section("findings").code)
+    assert set(Verdict) <= set(FORMATS.section("results").keys)
+    assert set(Kind) <= set(FORMATS.section("findings").code)
 
 
 def test_every_saved_query_with_its_parameters():
-    saved, section = saved_queries([]), SQL.section("saved-queries")
+    saved, section = saved_queries([]), FORMATS.section("saved-queries")
     assert set(section.keys) == set(saved)
     cells = [token.content for token in section.tokens if token.type == "inline"]
     for name, query in saved.items():
@@ -150,4 +170,17 @@ def test_every_name_of_the_python_api():
 
 def test_the_layout_names_every_package():
     packages = {str(path.parent.relative_to(ROOT)) for path in ROOT.glob("[oqw]*/*/__init__.py")}
-    assert set(page("docs/architecture.md").section("layout").keys) == packages
+    assert set(DEVELOPMENT.section("layout").keys) == packages
+
+
+def test_the_files_that_development_names_exist():
+    paths = [span for span in DEVELOPMENT.code if re.fullmatch(r"[\w.]+/[\w/.*]*", span)]
+    assert paths
+    assert [path for path in paths if not any(ROOT.glob(path))] == []
+
+
+def test_the_optional_members_of_a_framework_exist():
+    classes = [Framework, *vars(capabilities).values(), *vars(parts).values()]
+    methods = {name for each in classes if isinstance(each, type) for name in vars(each)}
+    documented = set(DEVELOPMENT.section("add-a-framework").keys)
+    assert documented - methods - set(capabilities.Trait) == set()

@@ -1,4 +1,4 @@
-"""The Python API, as docs/reference/python.md describes it."""
+"""The Python API, as docs/reference/commands.md describes it."""
 
 import inspect
 import json
@@ -18,7 +18,7 @@ from standins.manual import page
 
 def test_the_manuals_example_runs(bench):
     bench.gtest({"A.Clean": CLEAN, "A.Races": RACE}, "build/unit_test")
-    example = page("docs/reference/python.md").blocks("python")[0]
+    example = page("docs/reference/commands.md").blocks("python")[0]
     program = [sys.executable, "-c", f"{example}\nimport sys; assert 'ray' not in sys.modules"]
     output = subprocess.check_output(program, cwd=bench.path, env=bench.env, text=True)
     assert output.splitlines()[0] == "race during A.Races"

@@ -182,7 +182,7 @@ def test_the_json_has_the_verdict_the_defects_and_the_tests(project, reports):
 
 
 def test_the_manual_has_every_key_of_the_json(reports):
-    document, manual = json.loads(reports["json"]), page("docs/reports.md")
+    document, manual = json.loads(reports["json"]), page("docs/reference/formats.md")
     objects = {
         "the-verdict-in-json": document["verdict"],
         "a-defect-in-json": document["defects"][0],

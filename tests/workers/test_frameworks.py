@@ -1,7 +1,6 @@
 """Plain commands, another package's framework, and what holds for every kind of suite."""
 
 import re
-from pathlib import Path
 
 import pytest
 
@@ -14,6 +13,7 @@ from cudasan_batch.workers.suites.model import Source
 from standins import suites
 from standins.bench import CLEAN, DATA, OVERRUN
 from standins.in_process import sweep
+from standins.manual import page
 
 PASSED = ("passed", "clean")
 FOUND = ("passed", "findings")
@@ -78,8 +78,8 @@ def install(bench, module, entry="tiny = tiny:Tiny"):
 
 
 def manuals_module():
-    manual = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
-    return re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    (module,) = page("docs/development.md").section("add-a-framework").blocks("python")
+    return module
 
 
 def test_the_manuals_framework_is_detected_and_run_by_submit(bench):

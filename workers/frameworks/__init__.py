@@ -1,6 +1,6 @@
 """Each module here finds, lists and selects the tests of one framework.
 
-The names below are what another package needs to add one. See docs/frameworks.md.
+The names below are what another package needs to add one. See docs/development.md.
 """
 
 from cudasan_batch.workers.model.errors import Unlistable
