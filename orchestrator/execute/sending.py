@@ -1,4 +1,8 @@
-"""Sends each node of a cluster the suites that it lacks. This module knows nothing of Ray."""
+"""Sends each node of a cluster the suites that it lacks. This module knows nothing of Ray.
+
+Ray's `working_dir` is not used, because it sends a whole directory again when one file changes,
+and cannot keep the submitter's paths.
+"""
 
 import logging
 import os

@@ -66,7 +66,7 @@ def in_use(uuid: str) -> bool:
 class _GpuLocks:
     #: The sweep that uses the GPU holds this.
     using: _Lock
-    #: The sweep whose turn is next holds this.
+    #: The sweep whose turn is next holds this, so that no sweep takes back what it has handed over.
     waiting: _Lock
 
 

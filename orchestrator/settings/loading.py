@@ -1,4 +1,8 @@
-"""Finds and reads the settings file, and names the place of any mistake in it."""
+"""Finds and reads the settings file, and names the place of any mistake in it.
+
+No validation library is used, so that a message can quote a wrong key as the file spells it, and
+suggest the nearest valid key.
+"""
 
 import dataclasses
 import hashlib

@@ -1,6 +1,8 @@
 """Follows every defect through the runs of a history, a step of several runs at a time.
 
-sql/states.sql has the state and the rules by which a defect counts as fixed.
+sql/states.sql has the state and the rules by which a defect counts as fixed. It is not one view,
+because the rule for intermittent defects depends on the order of the runs, and because a
+checkpoint can save the state between two steps.
 """
 
 import itertools

@@ -17,7 +17,8 @@ from .base import Capture, CasesOf, Framework, Target
 
 class Trait(StrEnum):
     #: Its process takes a byte from the pipe `scratch / TOKENS` before each test, and ends
-    #: normally when none is left. The worker can then take tests back.
+    #: normally when none is left. The worker can then take tests back. The process opens the pipe
+    #: without blocking, keeps the given order, and takes a byte even for a test that it lacks.
     TAKES_TOKENS = auto()
     #: If `scratch / OPEN_ENDED` exists, a process without a token reports `WantsTests` and waits.
     #: `select` is then called again before more tokens come, or else the pipe is closed.
@@ -48,7 +49,10 @@ def traits_of(framework: Framework) -> frozenset[Trait]:
 @runtime_checkable
 class DetectsPrograms(Protocol):
     def detects(self, argv: Sequence[str]) -> bool:
-        """Tell whether a command runs this framework's tests, by reading and never by running."""
+        """Tell whether a command runs this framework's tests, by reading and never by running.
+
+        `binary_holds(argv[0], b"text")` looks inside a program.
+        """
 
 
 @runtime_checkable

@@ -1,4 +1,8 @@
-"""Keeps a worker's fork servers, so that a new Python process need not import its libraries."""
+"""Keeps a worker's fork servers, so that a new Python process need not import its libraries.
+
+A server's sanitizer prints its summary only when the server ends. So a sweep ends its servers
+before it concludes, and fails if the summary counts records that were not seen.
+"""
 
 import contextlib
 import threading
