@@ -41,7 +41,7 @@ def matches(shown, printed):
 
 
 def parts():
-    """The tutorial's start, its pytest path and its C++ path, each of which begins in a checkout."""
+    """The tutorial's start and its two paths, each of which begins in a checkout."""
     tutorial = page("docs/tutorial.md")
     first = tutorial.tokens.index(tutorial.section("the-pytest-path").tokens[0])
     second = tutorial.tokens.index(tutorial.section("the-c-path").tokens[0])
