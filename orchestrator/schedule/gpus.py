@@ -79,6 +79,11 @@ class RunningBatch:
     def takes_more_tests(self) -> bool:
         return self.request.is_open_ended and not self.is_ending
 
+    def seconds_in_test(self, now: float) -> float:
+        """Return for how long its current test has run, or 0 if none has started."""
+        since = self.last_ends[-1] if self.last_ends else self.began
+        return 0 if since is None else now - since
+
     @property
     def visible_gpus(self) -> Sequence["GpuState"]:
         """The GPUs that its process is given. It may hold others only to keep them empty."""

@@ -183,7 +183,7 @@ class SuiteQueue:
 
         return sorted(tests, key=rank)
 
-    def _function_of(self, test: str) -> str:
+    def function_of_test(self, test: str) -> str:
         return function_of(self.work.program, self.work.tests[test])
 
     def _first_cases_first(self, tests: Iterable[str]) -> list[str]:
@@ -191,7 +191,7 @@ class SuiteQueue:
         first_cases: dict[str, str] = {}
         other_cases = []
         for test in tests:
-            if first_cases.setdefault(self._function_of(test), test) is not test:
+            if first_cases.setdefault(self.function_of_test(test), test) is not test:
                 other_cases.append(test)
         return [*first_cases.values(), *other_cases]
 
@@ -248,10 +248,10 @@ class SuiteQueue:
         """
         waiting = self.waiting[Need.BATCH]
         tests = list(self._batch(Need.BATCH, weight, most).tests)
-        function = self._function_of(tests[-1])
+        function = self.function_of_test(tests[-1])
         conditions = self._conditions_of(tests[-1])
         while waiting and len(tests) < min(most, self._most_named):
-            if (self._function_of(waiting[0]), self._conditions_of(waiting[0])) != (
+            if (self.function_of_test(waiting[0]), self._conditions_of(waiting[0])) != (
                 function,
                 conditions,
             ):

@@ -49,8 +49,7 @@ def could_share_with(waiting: RunningBatch, other: RunningBatch) -> bool:
 
 def _is_in_a_long_test(batch: RunningBatch, now: float) -> bool:
     """A test that has run for longer than a start takes is likely to run that long again."""
-    since = batch.last_ends[-1] if batch.last_ends else batch.began
-    return since is not None and now - since > batch.tuner.costs.startup
+    return batch.seconds_in_test(now) > batch.tuner.costs.startup
 
 
 def is_worth_a_start(

@@ -1,7 +1,6 @@
 """Places work on GPUs. It is told the time and the news, and touches no clock, process or file."""
 
 import itertools
-import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +14,7 @@ from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.node.worker import WorkerUpdate
 from cudasan_batch.workers.process.batch import Ending, ProcessResult
 
-from .batching import WorkLeft, can_release, estimate, more_tests, next_batch, parts_worth_making
+from .batching import WorkLeft, estimate, more_tests, next_batch, parts_worth_making
 from .fitting import (
     could_use_more_gpus,
     empty_gpus_for,
@@ -26,19 +25,14 @@ from .fitting import (
 )
 from .gpus import GpuState, RunningBatch
 from .order import hindering, without_preceding
-from .orders import Extend, Order, Preempt, Release, Start, batch_of
+from .orders import Extend, Order, Preempt, Start, batch_of
 from .queue import BatchResult, Need, SuiteQueue
 from .reuse import could_share_with, is_worth_a_start, must_end
+from .taking_back import can_give_up_tests, from_probes_and_surplus, half_of_longest, held_up, split
 from .tuner import Tuner
-
-_log = logging.getLogger(__name__)
 
 #: Batches, each with the result of its process or with a part of that result.
 Ended = list[tuple[RunningBatch, BatchResult]]
-
-
-def _can_give_up_tests(batch: RunningBatch) -> bool:
-    return batch.has_first_tries and batch.split_into is None and batch.unfinished > 1
 
 
 class Scheduler:
@@ -182,9 +176,8 @@ class Scheduler:
 
     def _requeue_released(self, batch: RunningBatch, tests: list[str]) -> None:
         if batch.split_into and not batch.queue.reuses_processes:
-            batch.queue.add_parts(
-                tests, batch.split_into - 1
-            )  # The batch itself is the first part.
+            # The batch itself is the first part.
+            batch.queue.add_parts(tests, batch.split_into - 1)
         else:
             batch.queue.add(tests, Need.BATCH)
         batch.split_into = None
@@ -231,7 +224,8 @@ class Scheduler:
 
     def assign(self, now: float) -> list[Order]:
         return [
-            *self._end_probes_and_surplus(now),
+            *from_probes_and_surplus(self._gpus.values(), now),
+            *held_up(self._running.values(), now),
             *self._answer_waiting_processes(),
             *self._start_batches(now),
             *self._split_a_long_batch(now),
@@ -287,7 +281,7 @@ class Scheduler:
                 usual_seconds = self.estimate().usual_test_seconds
                 tests = more_tests(queue, batch.tuner, usual_seconds, processes).tests
             elif lenders and not self._has_work_for_a_place():
-                yield from self._take_half_from(lenders)
+                yield from half_of_longest(lenders)
                 return
         batch.extend(tests)
         yield Extend(batch.gpus[0].id, batch_of(batch, tests))
@@ -295,12 +289,6 @@ class Scheduler:
     def _has_work_for_a_place(self) -> bool:
         """Tell whether a test waits that could start beside the running processes."""
         return any(queue.next_need is not Need.EXCLUSIVE for queue in self._ready_queues())
-
-    def _take_half_from(self, lenders: Sequence[RunningBatch]) -> Iterator[Order]:
-        begun = [each for each in lenders if each.began is not None]
-        if begun and all(each.split_into is None for each in lenders):
-            longest = max(begun, key=lambda each: each.weight_left)
-            yield self._take_back(longest, "for a process that waits", parts=2)
 
     def _start_batches(self, now: float) -> Iterator[Order]:
         open_gpus = self._open_gpus(now)
@@ -398,28 +386,6 @@ class Scheduler:
             work.affinity.node = gpus[0].node
         return batch
 
-    def _take_back(self, batch: RunningBatch, why: str, *, parts: int = 0) -> Order:
-        """Split a batch's unfinished tests into `parts` batches, or else queue them all again."""
-        _log.info("batch %d gives up tests %s", batch.id, why)
-        batch.split_into = parts
-        worker = batch.gpus[0].id
-        if not can_release(batch):
-            return Preempt(worker, batch.id)
-        kept = batch.unfinished // parts if parts else 0
-        return Release(worker, batch.id, batch.unfinished - kept)
-
-    def _end_probes_and_surplus(self, now: float) -> Iterator[Order]:
-        for gpu in self._gpus.values():
-            for position, batch in enumerate(gpu.batches.values()):
-                if not _can_give_up_tests(batch):
-                    continue
-                if can_release(batch) and batch.began is None:
-                    continue  # If it gave up all of its tests, it would seem unable to start any.
-                if batch.probe_until and now >= batch.probe_until:
-                    yield self._take_back(batch, "since one process has been timed")
-                elif batch.tuner.one_is_faster and position > 0:
-                    yield self._take_back(batch, "since one process is faster than many")
-
     def _split_a_long_batch(self, now: float) -> Iterator[Order]:
         """If there is room and nothing to put there, split the batch that gains most by that."""
         open_gpus = self._open_gpus(now)
@@ -429,12 +395,12 @@ class Scheduler:
         useful_parts = {
             batch: parts_worth_making(batch, now)
             for batch in self._running.values()
-            if _can_give_up_tests(batch) and not batch.exclusive
+            if can_give_up_tests(batch) and not batch.exclusive
         }
         for batch in sorted(useful_parts, key=lambda batch: -useful_parts[batch]):
             is_worth_splitting = useful_parts[batch] > 1 and not batch.queue.requests
             if is_worth_splitting and self._gpus_for(batch.queue, Need.BATCH, open_gpus):
                 room = sum(max(0, gpu.room(batch.tuner.concurrency)) for gpu in open_gpus)
                 parts = min(useful_parts[batch], room + 1)
-                yield self._take_back(batch, "to fill a GPU", parts=parts)
+                yield split(batch, parts, "to fill a GPU")
                 return

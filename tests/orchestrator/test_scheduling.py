@@ -233,6 +233,20 @@ def test_a_waiting_process_takes_over_the_cases_of_a_slow_function():
     assert night.seconds < 10 + 1.25 * sum(suite.seconds) / 4
 
 
+def test_a_long_test_does_not_hold_up_the_other_functions_of_its_batch():
+    suite = Suite([60, 60] + [0.2] * 1200, kind="pytest")
+    night = Night(suite, fixed=4)
+    assert [order.batch_id for _, order in orders(night, Release)] == [1, 2]
+    assert night.seconds < 1.1 * sum(suite.seconds) / 4
+
+
+def test_a_long_test_keeps_the_other_cases_of_its_function_while_other_tests_wait():
+    suite = Suite([1] * 400, kind="pytest", cases=10)
+    suite.seconds[101] = 20
+    night = Night(suite, fixed=2)
+    assert [tests for tests in given(night) if 102 in tests] == [list(range(101, 110))]
+
+
 def test_a_first_sweep_runs_one_case_of_each_function_and_then_keeps_the_rest_together():
     in_order = given(Night(Suite([1] * 400, kind="pytest", cases=10), fixed=2))
     assert [test for tests in in_order for test in tests][:40] == list(range(0, 400, 10))
