@@ -18,7 +18,7 @@ from cudasan_batch.workers.model.test import Test, numbered
 from cudasan_batch.workers.python.hook.cudasan_libraries import LIBRARIES
 from cudasan_batch.workers.python.hook.cudasan_options import Selecting, without_selection
 from cudasan_batch.workers.python.hook.cudasan_saved_reports import DIRECTORY_VARIABLE
-from cudasan_batch.workers.python.hook.cudasan_selection import Collector, has_skip_mark, locks_of
+from cudasan_batch.workers.python.hook.cudasan_selection import Collector
 from cudasan_batch.workers.suites.model import Collection
 
 from . import OPTION
@@ -173,23 +173,8 @@ class SanitizedSession(Collector):
 
     def _tests(self, session: pytest.Session) -> tuple[tuple[Test, ...], dict[str, pytest.Item]]:
         """Return the tests as a listing would give them, and the item of each by its name."""
-        identities = self.identities(session.items)
-        distinct = {id(item): item for item in session.items}.values()
-        # The first of two items with one id must get the plain name, however they were shuffled.
-        items = sorted(distinct, key=lambda item: identities[id(item)].occurrence)
-        tests = numbered(
-            [
-                Test(
-                    item.nodeid,
-                    identities[id(item)].file,
-                    occurrence=identities[id(item)].occurrence,
-                    has_skip_mark=has_skip_mark(item),
-                    has_serial_mark=item.get_closest_marker("serial") is not None,
-                    locks=locks_of(item),
-                )
-                for item in items
-            ]
-        )
+        items, fields = zip(*self.listed(session.items), strict=True)
+        tests = numbered([Test(**each) for each in fields])
         return tuple(tests), {test.name: item for test, item in zip(tests, items, strict=True)}
 
     def _follow(

@@ -44,6 +44,13 @@ def resource():
     assert (bench.path / "torn down").exists() == bool(ran)
 
 
+def test_a_listing_tells_which_tests_may_depend_on_others(bench):
+    marked = "@pytest.mark.dependency()\ndef test_b(): pass"
+    bench.write("test_a.py", f"import pytest\ndef test_a(): pass\n{marked}")
+    [group] = suites.listings(bench, "test_a.py")[0].groups
+    assert [test.has_dependency_mark for test in group.tests] == [False, True]
+
+
 def test_a_batch_imports_only_the_files_of_its_tests(bench):
     for name in "ab":
         bench.write(f"tests/test_{name}.py", f"open('{name}', 'a').write('.')\ndef test_it(): pass")

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
         cudasan_saved_reports,
     )
     from .cudasan_events import end_of, event_line, start_of
-    from .cudasan_selection import Collector, Selection, has_skip_mark, locks_of
+    from .cudasan_selection import Collector, Selection, has_skip_mark
 else:
     import cudasan_driver
     import cudasan_imports
@@ -38,7 +38,7 @@ else:
     import cudasan_report
     import cudasan_saved_reports
     from cudasan_events import end_of, event_line, start_of
-    from cudasan_selection import Collector, Selection, has_skip_mark, locks_of
+    from cudasan_selection import Collector, Selection, has_skip_mark
 
 # pytest has put its own import hook first. With `python_files = *.py` it loads every module.
 cudasan_imports.go_first()
@@ -157,17 +157,7 @@ class ListingPlugin(Collector):
         if not self._complete:
             return
         tests = list(self._problems.values())
-        identities = self.identities(session.items)
-        items = {id(item): item for item in session.items}
-        # The first of two items with one id must get the plain name, however they were shuffled.
-        for item in sorted(items.values(), key=lambda item: identities[id(item)].occurrence):
-            identity = identities[id(item)]
-            test = {"name": item.nodeid, "file": identity.file, "occurrence": identity.occurrence}
-            test["has_skip_mark"] = has_skip_mark(item)
-            test["has_dependency_mark"] = item.get_closest_marker("dependency") is not None
-            test["has_serial_mark"] = item.get_closest_marker("serial") is not None
-            test["locks"] = locks_of(item)
-            tests.append((identity.file, test))
+        tests += [(fields["file"], fields) for _, fields in self.listed(session.items)]
         config = session.config
         listing = {"tests": tests, "root": str(config.rootpath), "targets": config.args}
         self._save("tests.json", json.dumps(listing).encode())

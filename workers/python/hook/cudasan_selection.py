@@ -24,7 +24,7 @@ def has_skip_mark(item: Any) -> bool:
     return skipped_by_unittest or item.get_closest_marker("skip") is not None
 
 
-def locks_of(item: Any) -> list[str]:
+def _locks_of(item: Any) -> list[str]:
     """Name a test's xdist groups, whose tests must not run beside one another."""
     marks = item.iter_markers("xdist_group")
     names = (mark.args[0] if mark.args else mark.kwargs.get("name", "default") for mark in marks)
@@ -61,6 +61,24 @@ class Collector:
                 identities[id(item)] = Identity(file, name, counts[file, name])
                 counts[file, name] += 1
         return identities
+
+    def listed(self, items: list[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Yield each distinct item, with the fields of its `Test`."""
+        identities = self.identities(items)
+        distinct = {id(item): item for item in items}.values()
+        # The first of two items with one id must get the plain name, however they were shuffled.
+        for item in sorted(distinct, key=lambda item: identities[id(item)].occurrence):
+            identity = identities[id(item)]
+            fields = {
+                "name": item.nodeid,
+                "file": identity.file,
+                "occurrence": identity.occurrence,
+                "has_skip_mark": has_skip_mark(item),
+                "has_dependency_mark": item.get_closest_marker("dependency") is not None,
+                "has_serial_mark": item.get_closest_marker("serial") is not None,
+                "locks": _locks_of(item),
+            }
+            yield item, fields
 
 
 def _set_environment(variables: Mapping[str, str]) -> None:
