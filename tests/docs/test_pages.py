@@ -50,6 +50,16 @@ def test_the_readme_lists_every_page():
     assert set(PAGES) - set(page("README.md").links) == {"README.md"}
 
 
+def test_the_readmes_figures_are_those_of_the_performance_page():
+    def numbers(text):
+        words = " ".join(token.content for token in text.tokens)
+        return set(re.findall(r"\d+(?:[.,]\d+)*", words))
+
+    stated = numbers(page("README.md").section("defects-found-and-time"))
+    assert stated
+    assert stated - numbers(page("docs/performance.md")) == set()
+
+
 def flags_of(command):
     return {name for each in command.params for name in (*each.opts, *each.secondary_opts)}
 
