@@ -10,9 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from .aws_settings import AwsSettings
 from .errors import StoreError, WriteError
 from .layout import written_aside
 from .location import default_store
+from .s3_client import client_variables, open_client
 
 
 class Files(Protocol):
@@ -84,50 +86,29 @@ class Directory:
         return str(self._path / name)
 
 
-#: With the waits between them, which double, these outlast about a minute without the service.
-_ATTEMPTS = 9
-
-
-def endpoint() -> str | None:
-    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-
-
 class Bucket:
     def __init__(self, url: str) -> None:
         self.url = url
         self._root = url.removeprefix("s3://")
+        self._name = self._root.partition("/")[0]
+        self._settings = AwsSettings()
 
     @cached_property
-    def _s3(self) -> Any:
-        # Without credentials the client would ask the cloud's metadata address, even off a cloud.
-        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
-        from pyarrow import fs
-
-        attempts = os.environ.get("AWS_MAX_ATTEMPTS") or str(_ATTEMPTS)
-        if not (attempts.isdecimal() and 0 < int(attempts) < 10**6):
-            raise StoreError(f"AWS_MAX_ATTEMPTS must be a whole number above 0, not {attempts!r}")
-        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        if not (region or endpoint()):
-            region = fs.resolve_s3_region(self._root.partition("/")[0])
-        return fs.S3FileSystem(
-            endpoint_override=endpoint(),
-            region=region or "us-east-1",
-            connect_timeout=10,
-            request_timeout=60,
-            retry_strategy=fs.AwsStandardS3RetryStrategy(int(attempts)),
-        )
+    def _client(self) -> Any:
+        return open_client(self._settings, self._name)
 
     @contextlib.contextmanager
-    def _errors(self, action: str, name: str) -> Iterator[None]:
+    def _s3(self, action: str, name: str) -> Iterator[Any]:
+        """Yield the client. Its errors become a WriteError that names the action and the file."""
         try:
-            yield
+            with client_variables(self._settings):
+                yield self._client
         except (OSError, ValueError) as error:
             cause = str(error).rpartition("AWS Error ")[2]
             raise WriteError(f"cannot {action} {self.where(name)}: {cause}") from None
 
     def _below(self, directory: str, *, recursive: bool) -> list[Any]:
-        with self._errors("list", directory):
-            s3 = self._s3
+        with self._s3("list", directory) as s3:
             from pyarrow.fs import FileSelector
 
             selector = FileSelector(
@@ -136,24 +117,25 @@ class Bucket:
             return list(s3.get_file_info(selector))
 
     def check_exists(self) -> None:
-        name = self._root.partition("/")[0]
-        with contextlib.suppress(OSError):  # Rights to a prefix alone do not allow the question.
-            if self._s3.get_file_info(name).type.name == "NotFound":
-                raise StoreError(f"there is no bucket {name} at {endpoint() or 'AWS'}")
+        # Rights to a prefix alone do not allow the question.
+        with self._s3("find", "") as s3, contextlib.suppress(OSError):
+            if s3.get_file_info(self._name).type.name == "NotFound":
+                service = self._settings.endpoint or "AWS"
+                raise StoreError(f"there is no bucket {self._name} at {service}")
 
     def read(self, name: str) -> bytes | None:
         with (
-            self._errors("read", name),
+            self._s3("read", name) as s3,
             contextlib.suppress(FileNotFoundError),
-            self._s3.open_input_file(f"{self._root}/{name}") as file,
+            s3.open_input_file(f"{self._root}/{name}") as file,
         ):
             return bytes(file.read())
         return None
 
     def write(self, name: str, data: bytes) -> None:
         with (
-            self._errors("write", name),
-            self._s3.open_output_stream(f"{self._root}/{name}", compression=None) as file,
+            self._s3("write", name) as s3,
+            s3.open_output_stream(f"{self._root}/{name}", compression=None) as file,
         ):
             file.write(data)
 
@@ -165,12 +147,12 @@ class Bucket:
         return sum(each.size or 0 for each in self._below(directory, recursive=True))
 
     def remove(self, name: str) -> None:
-        with self._errors("remove", name), contextlib.suppress(FileNotFoundError):
+        with self._s3("remove", name) as s3, contextlib.suppress(FileNotFoundError):
             path = f"{self._root}/{name}"
-            if self._s3.get_file_info(path).is_file:
-                self._s3.delete_file(path)
+            if s3.get_file_info(path).is_file:
+                s3.delete_file(path)
             else:
-                self._s3.delete_dir(path)
+                s3.delete_dir(path)
 
     def where(self, name: str) -> str:
         return f"{self.url}/{name}".rstrip("/")
@@ -204,7 +186,7 @@ def _bucket_directory(address: re.Match[str]) -> Path:
     if not re.fullmatch(r"[\w.-]+", parts[0], re.ASCII) or {".", ".."} & set(parts):
         raise StoreError(f"{address.string} is not of the form s3://BUCKET/PREFIX")
     url = "s3://" + "/".join(parts)
-    digest = hashlib.sha256(ascii([endpoint(), url]).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(ascii([AwsSettings().endpoint, url]).encode()).hexdigest()[:12]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
     directory = cache / "cudasan-batch" / "stores" / f"{parts[0]}-{digest}"
     if not (directory / _URL_FILE).exists():
