@@ -1,7 +1,6 @@
 """The options that several commands share."""
 
 import os
-import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from cudasan_batch.orchestrator.reports.formatting import printable
+from cudasan_batch.orchestrator.settings.durations import seconds_in
 from cudasan_batch.queries.store.files import store_directory
 from cudasan_batch.queries.store.location import STORE_NAME, holds_store, project_store
 
@@ -21,14 +21,11 @@ class Format(StrEnum):
     MARKDOWN = "markdown"
 
 
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
 def seconds(text: str) -> float:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd]?)", text.strip())
-    if not match or not float(match[1]):
+    duration = seconds_in(text)
+    if not duration:
         raise typer.BadParameter(f"{text!r} is not a duration above 0, such as 90, 15m or 6h")
-    return float(match[1]) * _UNITS[match[2]]
+    return duration
 
 
 #: This very object stands for a store that was not named. `--store .cudasan` is another.

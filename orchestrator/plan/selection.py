@@ -46,7 +46,7 @@ class Selection:
         self._unused_overrides = {
             number: override
             for number, override in enumerate(request.settings.override, 1)
-            if override.tool is None or override.tool in request.tools
+            if override.tool in ("all", *request.tools)
         }
         self._suites_seen: set[str] = set()
         #: Whether a suite could not be listed, so that any glob may have matched its tests.

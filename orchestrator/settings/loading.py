@@ -1,144 +1,66 @@
-"""Finds and reads the settings file, and names the place of any mistake in it.
+"""Finds the settings file, and reads it."""
 
-No validation library is used, so that a message can quote a wrong key as the file spells it, and
-suggest the nearest valid key.
-"""
-
-import dataclasses
 import hashlib
-import math
+import re
 import tomllib
-import types
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import MISSING, dataclass
-from datetime import date
-from difflib import get_close_matches
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any
 
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.queries.store.location import up_to_repository_root
 
+from .idle import idle_settings
 from .schema import Settings
+from .tables import Mistake, headings, needs_two_brackets, read_table
 
 MAX_BYTES = 4 * 2**20
 OWN_FILE = "cudasan.toml"
 PROJECT_FILE = "pyproject.toml"
 
-_TYPE_NAMES = {
-    str: "a string",
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    date: "a date such as 2027-01-31, without quotes",
-}
+#: Other tools name their table in pyproject.toml after their package, so people try these too.
+_OUR_NAMES = ("cudasan", "cudasan-batch", "cudasan_batch")
+_SINGLE_BRACKETS = re.compile(r"^[ \t]*\[((?:tool\.cudasan\.)?(\w+))\]", re.MULTILINE)
 
 
-class _Mistake(Exception):
-    """The file does not fit the schema. The message says where, and how."""
-
-
-def _is_union(kind: Any) -> bool:
-    return get_origin(kind) in (Union, types.UnionType)
-
-
-def _alternatives(union: Any) -> list[Any]:
-    """Return the types of a union without None, which TOML cannot spell."""
-    return [kind for kind in get_args(union) if kind is not types.NoneType]
-
-
-def _describe(kind: Any) -> str:
-    if _is_union(kind):
-        return " or ".join(map(_describe, _alternatives(kind)))
-    origin = get_origin(kind)
-    if origin is Literal:
-        return " or ".join(map(repr, get_args(kind)))
-    if origin is Annotated:
-        return f"{_describe(get_args(kind)[0])} above 0"
-    if origin is tuple:
-        return "a list"
-    return _TYPE_NAMES.get(kind, "a table")
-
-
-def _wrong_type(kind: Any, value: Any, where: str) -> _Mistake:
-    return _Mistake(f"{where} must be {_describe(kind)}, not {value!r}")
-
-
-def _read(kind: Any, value: Any, where: str) -> Any:
-    """Return a value of TOML as this type of the schema. `where` is its place in the file."""
-    origin = get_origin(kind)
-    if _is_union(kind):
-        return _read_union(kind, value, where)
-    if origin is tuple and isinstance(value, list):
-        return _read_list(get_args(kind)[0], value, where)
-    if origin is dict and isinstance(value, dict):
-        return _read_variables(value, where)
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return _read_table(kind, value, where)
-    if origin is Annotated:  # The schema annotates only positive numbers.
-        number = _read(get_args(kind)[0], value, where)
-        if 0 < number < math.inf:
-            return number
-    elif _is_of_type(kind, value):
-        return value
-    raise _wrong_type(kind, value, where)
-
-
-def _is_of_type(kind: Any, value: Any) -> bool:
-    if get_origin(kind) is Literal:
-        return value in get_args(kind)
-    if kind is float:
-        return type(value) in (int, float)
-    if kind is str:
-        # No argument, path or variable can hold a null character.
-        return isinstance(value, str) and "\0" not in value
-    # isinstance() would take true for a whole number, and a time for a date.
-    return type(value) is kind
-
-
-def _read_union(union: Any, value: Any, where: str) -> Any:
-    alternatives = _alternatives(union)
-    if len(alternatives) == 1:  # Its own message is more exact than that of the union.
-        return _read(alternatives[0], value, where)
-    for kind in alternatives:
-        with suppress(_Mistake):
-            return _read(kind, value, where)
-    raise _wrong_type(union, value, where)
-
-
-def _read_list(kind: Any, items: list[Any], where: str) -> tuple[Any, ...]:
-    return tuple(_read(kind, item, f"{where}[{number}]") for number, item in enumerate(items, 1))
-
-
-def _read_variables(table: dict[str, Any], where: str) -> dict[str, str]:
-    for name in table:
-        if not name or "=" in name or "\0" in name:
-            raise _Mistake(f"{name!r} in {where} is not a variable's name")
-    return {name: _read(str, value, f"{where}.{name}") for name, value in table.items()}
-
-
-def _read_table(kind: Any, table: dict[str, Any], where: str) -> Any:
-    types_by_key = get_type_hints(kind, include_extras=True)
-    for key in table:
-        if key not in types_by_key:
-            raise _unknown_key(key, types_by_key, where)
-    for field in dataclasses.fields(kind):
-        is_required = field.default is MISSING and field.default_factory is MISSING
-        if is_required and field.name not in table:
-            raise _Mistake(f"{where} needs {field.name}")
-    prefix = f"{where}." if where else ""
-    values = {key: _read(types_by_key[key], value, prefix + key) for key, value in table.items()}
+def _document(text: str) -> dict[str, Any]:
     try:
-        return kind(**values)
-    except ValueError as error:
-        raise _Mistake(f"{where or 'the file'} {error}") from None
+        # As a Decimal, 1.10 under `env` reaches the tests as it was written.
+        return tomllib.loads(text, parse_float=Decimal)
+    except tomllib.TOMLDecodeError:
+        # Of a second `[suite]`, TOML says only that it is declared twice.
+        for heading, name in _SINGLE_BRACKETS.findall(text):
+            if f"[[{name}]]" in headings():
+                raise needs_two_brackets(heading) from None
+        raise
 
 
-def _unknown_key(key: str, known: Iterable[str], where: str) -> _Mistake:
-    (nearest,) = get_close_matches(key, known, n=1, cutoff=0)
-    place = f" in {where}" if where else ""
-    return _Mistake(f"unknown key {key!r}{place}; did you mean {nearest!r}?")
+def _table_in_own_file(document: dict[str, Any]) -> dict[str, Any]:
+    tool = document.get("tool")
+    if isinstance(tool, dict) and "cudasan" in tool:
+        raise Mistake(f"only {PROJECT_FILE} has [tool.cudasan]: take it out of each heading here")
+    return document
+
+
+def _table_in_project(document: dict[str, Any]) -> dict[str, Any]:
+    tools = document.get("tool", {})
+    table = tools.get("cudasan", {}) if isinstance(tools, dict) else None
+    if not isinstance(table, dict):
+        raise Mistake("tool.cudasan must be one table, with the heading [tool.cudasan]")
+    return table
+
+
+def _stray_tables(project: dict[str, Any]) -> Iterator[Mistake]:
+    """Find the tables of pyproject.toml that are meant for us, and lie outside ours."""
+    for name in _OUR_NAMES[1:]:
+        if name in project.get("tool", {}):
+            yield Mistake(f"[tool.{name}] must be named [tool.cudasan]")
+    for heading in headings():
+        name = heading.strip("[]")
+        if name in project:
+            yield Mistake(f"{heading} must be {heading.replace(name, f'tool.cudasan.{name}')} here")
 
 
 @dataclass(frozen=True)
@@ -147,6 +69,8 @@ class SettingsFile:
 
     path: str
     text: str = ""
+    #: A run may have begun under a release that accepted idle settings, and must still finish.
+    is_of_resumed_run: bool = False
 
     @property
     def root(self) -> str:
@@ -159,12 +83,18 @@ class SettingsFile:
 
     def parse(self) -> Settings:
         try:
-            table: Any = tomllib.loads(self.text)
-            if Path(self.path).name == PROJECT_FILE:
-                table = table.get("tool", {}).get("cudasan", {})
-            settings: Settings = _read(Settings, table, "")
-        except (tomllib.TOMLDecodeError, _Mistake, RecursionError) as error:
+            return self._settings()
+        except (tomllib.TOMLDecodeError, Mistake, RecursionError) as error:
             raise UsageError(f"{self.path}: {error}") from None
+
+    def _settings(self) -> Settings:
+        document = _document(self.text)
+        is_project = Path(self.path).name == PROJECT_FILE
+        table = _table_in_project(document) if is_project else _table_in_own_file(document)
+        settings: Settings = read_table(Settings, table)
+        idle = [*(_stray_tables(document) if is_project else ()), *idle_settings(settings)]
+        if idle and not self.is_of_resumed_run:
+            raise idle[0]
         return settings
 
 
@@ -185,9 +115,10 @@ def _has_our_table(project: Path) -> bool:
     if not project.is_file() or b"tool.cudasan" not in project.read_bytes():
         return False
     try:  # The name may only be in a comment.
-        return "cudasan" in tomllib.loads(_load(project).text).get("tool", {})
+        tools = tomllib.loads(_load(project).text).get("tool", {})
     except (tomllib.TOMLDecodeError, RecursionError):
         return True  # Parsing it as settings names the mistake.
+    return any(name in tools for name in _OUR_NAMES)
 
 
 def _settings_in(directory: Path) -> Path | None:

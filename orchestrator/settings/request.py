@@ -139,8 +139,11 @@ class SweepRequest(Resources):
         is_count = re.fullmatch(r"0*[1-9]\d*", str(self.procs_per_gpu))
         if self.procs_per_gpu not in (None, "auto") and not is_count:
             raise UsageError("procs_per_gpu must be auto or a whole number above 0")
-        if self.budget is not None and not 0 < self.budget < float("inf"):
-            raise UsageError("budget must be a number of seconds above 0")
+        for name in ("timeout", "budget"):
+            seconds = getattr(self, name)
+            is_valid = isinstance(seconds, int | float) and 0 < seconds < float("inf")
+            if seconds is not None and not is_valid:
+                raise UsageError(f"{name} must be a number of seconds above 0")
         if self.vary not in (None, *Mode):
             raise UsageError(f"vary must be {' or '.join(Mode)}")
         if self.seed is not None and self.vary != Mode.SHAPES:

@@ -126,7 +126,7 @@ class ResolvedSettings:
         states_one = any(is_secret(name) for env in self.settings.environments for name in env)
         if states_one or self.secrets.mask(self.file.text) != self.file.text:
             return {"flags": flags, "file": {"path": self.file.path}, "digest": self.file.digest}
-        return {"flags": flags, "file": asdict(self.file)}
+        return {"flags": flags, "file": {"path": self.file.path, "text": self.file.text}}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -138,6 +138,7 @@ class ResolvedSettings:
             file = find_settings(Path(file.path))
             if file.digest != stored["digest"]:
                 raise UsageError(f"{file.path} has changed since this run began")
+        file = replace(file, is_of_resumed_run=True)
         secrets = Secrets(os.environ, *file.parse().environments)
         return cls(SweepRequest.from_values(secrets.unmasked(stored["flags"])), file)
 
@@ -373,7 +374,7 @@ class ResolvedSettings:
     # The settings of one test under one tool.
 
     def _overrides(self, tool: str) -> list[Override]:
-        return [each for each in self.settings.override if each.tool in (None, tool)]
+        return [each for each in self.settings.override if each.tool in ("all", tool)]
 
     def _overrides_in(self, suite: str, tool: str) -> list[Override]:
         return [each for each in self._overrides(tool) if matches(suite, each.suite)]

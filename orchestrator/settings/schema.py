@@ -1,12 +1,15 @@
-"""The keys of cudasan.toml. Each class is a table, which `loading` reads by its fields' types.
+"""The keys of cudasan.toml. Each class is a table, which `tables` reads by its fields' types.
 
 A table that is wrong as a whole raises ValueError. The message continues a sentence that starts
 with the table's place in the file, as in "suite[2] needs either path or command".
 """
 
+import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import date
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from cudasan_batch.workers.frameworks.cases import CASES, PLACEHOLDER
@@ -16,11 +19,44 @@ from cudasan_batch.workers.python.programs import inline_code
 from cudasan_batch.workers.sanitizer.checks import TOOLS
 from cudasan_batch.workers.sanitizer.rules import Pattern
 
+from . import durations
+
 Tool = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
 FailOn = Literal["any", "new", "never"]
-Seconds = Annotated[float, "positive"]
-Gigabytes = Annotated[float, "positive"]
-Count = Annotated[int, "positive"]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """This says how a value may be written, where its type alone does not."""
+
+    description: str
+    #: Turns what was written into a value of the type, or into None if it is wrong.
+    plain: Callable[[Any], Any]
+
+
+def _count(written: Any) -> int | None:
+    return written if type(written) is int and written > 0 else None
+
+
+def _amount(written: Any) -> float | None:
+    number = float(written) if isinstance(written, Decimal) else written
+    return number if type(number) in (int, float) and 0 < number < math.inf else None
+
+
+def _seconds(written: Any) -> float | None:
+    return durations.seconds_in(written) if isinstance(written, str) else _amount(written)
+
+
+def _tools(written: Any) -> list[Any] | None:
+    if not isinstance(written, list):
+        return None
+    return [tool for name in written for tool in (TOOLS if name == "all" else [name])]
+
+
+Count = Annotated[int, Spelling("a whole number above 0", _count)]
+Gigabytes = Annotated[float, Spelling("a number above 0", _amount)]
+Seconds = Annotated[float, Spelling('a duration above 0, such as 90, "15m" or "6h"', _seconds)]
+Tools = Annotated[tuple[Tool, ...], Spelling('a list, such as ["racecheck"] or ["all"]', _tools)]
 
 
 def _stated_keys(table: object, *, ignoring: tuple[str, ...]) -> dict[str, Any]:
@@ -97,7 +133,7 @@ class Suite(Scope):
     cwd: str | None = None
     labels: tuple[str, ...] = ()
     exclude_labels: tuple[str, ...] = ()
-    tools: tuple[Tool, ...] | None = None
+    tools: Tools | None = None
     gpus: Count | None = None
     list_command: tuple[str, ...] = ()
     list_pattern: str | None = None
@@ -151,7 +187,7 @@ class Override:
 
     test: str = "*"
     suite: str = "*"
-    tool: Tool | None = None
+    tool: Tool | Literal["all"] = "all"
     skip: str | None = None
     known_failure: str | None = None
     isolate: bool | None = None
@@ -280,7 +316,7 @@ class Triage:
 class Settings(Scope):
     """This is the top level of the file."""
 
-    tools: tuple[Tool, ...] = ("memcheck",)
+    tools: Tools = ("memcheck",)
     label: str | None = None
     fail_on: FailOn = "any"
     fail_on_batch_leaks: bool = False

@@ -78,7 +78,7 @@ def test_owners_and_issues_come_from_todays_settings_and_codeowners(bench, store
     bench.write(".github/CODEOWNERS", "\ufeff/src/ @kernels\r\n")
     bench.write(
         "cudasan.toml",
-        f"[[triage]]\nfingerprint = 'a'\nissue = '{ISSUE}'\n"
+        f"[[triage]]\nfingerprint = '[a]'\nissue = '{ISSUE}'\n"
         "[[triage]]\ntest = 'u'\nfile = 'src/*.cu'\nowner = '@tests'\n"
         "[[triage]]\ntest = 't'\nsuite = 'another'\nowner = '@nobody'",
     )

@@ -6,6 +6,7 @@ import pytest
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.settings.loading import SettingsFile, find_settings
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.orchestrator.settings.rules import Suppressions
 from standins.bench import CLEAN, DATA
 from standins.in_process import sweep
@@ -24,12 +25,37 @@ def parse(text):
             "[[suite]]\npath = 'a'\n[suite.racecheck]\nkernel = []",
             "in suite[1].racecheck; did you mean 'kernels'?",
         ),
-        ("timeout = '5'", "timeout must be a number, not '5'"),
-        ("timeout = nan", "timeout must be a number above 0"),
+        ("timeout = '5 minutes'", """such as 90, "15m" or "6h", not '5 minutes'"""),
+        ("timeout = nan", "timeout must be a duration above 0"),
+        ("gpu_wait = '0m'", "gpu_wait must be a duration above 0"),
+        ("cache_gb = -1.5", "cache_gb must be a number above 0, not -1.5"),
+        ("tools = 'all'", 'tools must be a list, such as ["racecheck"] or ["all"]'),
         ("procs_per_gpu = true", "must be a whole number above 0 or 'auto'"),
         ("tools = ['racechek']", "tools[1] must be 'memcheck' or"),
-        ("env = {A = 1}", "env.A must be a string"),
-        ("[suite]\npath = 'a'", "suite must be a list"),
+        ("env = {A = true}", "env.A must be a string or a number, not true"),
+        ("[suite]\npath = 'a'", "[suite] needs two brackets"),
+        ("[suite]\npath = 'a'\n[suite]\npath = 'b'", "write [[suite]]"),
+        ("[[expect]]\n[expect]", "write [[expect]]"),
+        ("[suppress]\nreason = 'r'", "write [[suppress]]"),
+        ("[[racecheck]]", "racecheck is one table, so its heading takes single brackets"),
+        (
+            "[[suite]]\npath = 'a'\nfail_on = 'new'",
+            "fail_on is in suite[1], but belongs at the top",
+        ),
+        ("[[suite]]\npath = 'a'\nfail-on = 'new'", "did you mean 'fail_on'?"),
+        ("[[override]]\ntools = ['all']", "next heading; or did you mean 'tool'?"),
+        ("[racecheck]\nkeep_pools = true", "keep_pools is in racecheck, but belongs at the top"),
+        ("[env]\nA = 1\nfail_on = 'new'", "fail_on is in env, but belongs at the top"),
+        ("[env]\ntimeout = 600", "timeout is in env, but belongs at the top"),
+        ("[memcheck.env]\ncoverage = true", "coverage is in memcheck.env, but belongs at the top"),
+        ("path = 'build'", "path is at the top of the settings, but belongs under [[suite]]"),
+        ("[[suite]]\npath = 'a'\nskip = 'slow'", "belongs under [[override]]"),
+        ("[tool.cudasan]\nlabel = 'a'", "only pyproject.toml has [tool.cudasan]"),
+        ("[[suppress]]\nreason = 'r'\nkind = 'memcheck'", "kind 'memcheck', which is none of"),
+        ("[[triage]]\nowner = 'o'\nkind = 'races*'", "triage[1] has the kind 'races*'"),
+        ("[[suppress]]\nreason = 'r'\nfingerprint = '9e9eca5f'", "give all 16 characters"),
+        ("[[triage]]\nowner = 'o'\nfingerprint = '9E9ECA5F751BA288'", "matches no defect"),
+        ("[[expect]]\nreason = 'r'\ntest = 'A'\nfingerprint = '9e'", "expect[1] has the finger"),
         ("[[suite]]\nname = 'a'", "suite[1] needs either path or command"),
         ("[[suppress]]\nkind = 'leak'", "suppress[1] needs reason"),
         ("[[suppress]]\nreason = 'all of them'", "suppress[1] needs fingerprint"),
@@ -40,6 +66,56 @@ def parse(text):
 def test_a_mistake_is_named(text, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         parse(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[tool.cudasan-batch]\nlabel = 'a'", "must be named [tool.cudasan]"),
+        ("[tool.cudasan]\n[[suite]]\npath = 'a'", "[[suite]] must be [[tool.cudasan.suite]]"),
+        ("[[tool.cudasan]]", "must be one table"),
+        ("[tool.cudasan.suite]\n[tool.cudasan.suite]", "write [[tool.cudasan.suite]]"),
+    ],
+)
+def test_a_misnamed_table_in_pyproject_is_not_passed_over(tmp_path, text, message):
+    (tmp_path / "pyproject.toml").write_text(text)
+    with pytest.raises(UsageError, match=re.escape(message)):
+        find_settings(None, tmp_path).parse()
+
+
+ALL_TOOLS = "['memcheck', 'racecheck', 'initcheck', 'synccheck']"
+
+
+@pytest.mark.parametrize(
+    ("as_in_a_flag", "plain"),
+    [
+        ("timeout = '10m'\ngpu_wait = '1.5h'", "timeout = 600\ngpu_wait = 5400"),
+        (
+            "node_timeout = '90'\nracecheck.timeout = '1d'",
+            "node_timeout = 90\nracecheck.timeout = 86400",
+        ),
+        ("override = [{timeout = '30s', tool = 'all'}]", "override = [{timeout = 30.0}]"),
+        ("tools = ['all']", f"tools = {ALL_TOOLS}"),
+        (
+            "suite = [{path = 'a', tools = ['all']}]",
+            f"suite = [{{path = 'a', tools = {ALL_TOOLS}}}]",
+        ),
+        ("env = {A = 1, B = 1.10, C = -2}", "env = {A = '1', B = '1.10', C = '-2'}"),
+    ],
+)
+def test_a_setting_may_be_written_as_its_flag_is(as_in_a_flag, plain):
+    assert parse(as_in_a_flag) == parse(plain) != parse("")
+
+
+@pytest.mark.parametrize("holds_a_secret", [False, True])
+def test_a_run_that_began_with_an_idle_rule_still_resumes(tmp_path, holds_a_secret):
+    text = "[[suite]]\npath = 'a'\n[[suppress]]\nreason = 'r'\nfingerprint = '9e9e'"
+    path = tmp_path / "cudasan.toml"
+    path.write_text(text)
+    stored = {"flags": {"cwd": str(tmp_path)}, "file": {"path": str(path), "text": text}}
+    if holds_a_secret:
+        stored |= {"file": {"path": str(path)}, "digest": find_settings(path).digest}
+    assert ResolvedSettings.from_json(stored).settings.suppress[0].fingerprint == "9e9e"
 
 
 def test_settings_are_read_as_people_save_them(tmp_path, monkeypatch):

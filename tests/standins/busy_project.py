@@ -28,7 +28,7 @@ class BusyProject:
         self.file.parent.mkdir(parents=True)
         self.file.write_text(SOURCE)
         os.utime(self.file, (0, 0))  # A report quotes only a file that is older than its run.
-        rule = "[[triage]]\nfingerprint = 'write'\nowner = '@Sorting'"
+        rule = "[[triage]]\nfingerprint = '[w]rite'\nowner = '@Sorting'"
         (self.root / "cudasan.toml").write_text(rule)
         (self.root / "CODEOWNERS").write_text("/src/ @kernels @all")
 
