@@ -27,21 +27,34 @@ def actor_class() -> Any:
     # product, or has another release of it, can then say so instead of failing to start the actor.
     # Only bytes pass in and out, so Ray Client's server on the head needs no product either.
     class GpuActor:
-        def join(self, version: str, pickled_setup: bytes) -> bytes:
-            """Answer with the node's id, the worker's name, and what `_start_worker` returns."""
+        def join(self, version: str, digest: str, pickled_setup: bytes) -> bytes:
+            """Answer with the node's id, the worker's name, and a WorkerInfo or a refusal."""
             node = ray.get_runtime_context().get_node_id()
             gpu = str(ray.get_gpu_ids()[0])
             name = f"{socket.gethostname()} GPU {gpu}"
-            return pickle.dumps((node, name, self._start_worker(gpu, version, pickled_setup)))
+            answer = self._difference(version, digest) or self._start_worker(gpu, pickled_setup)
+            return pickle.dumps((node, name, answer))
 
-        def _start_worker(self, gpu: str, version: str, pickled_setup: bytes) -> Any:
-            """Return the new worker's WorkerInfo, or a sentence on why there is no worker."""
+        def _difference(self, version: str, digest: str) -> str | None:
+            """Say how this node's installation differs from the driver's, if it does."""
+            remedy = "install the driver's wheel or commit there, and restart its Ray"
             try:
                 import cudasan_batch
             except ImportError:
-                return "cudasan-batch is not installed for its Ray"
+                return f"cudasan-batch is not installed for its Ray: {remedy}"
             if cudasan_batch.__version__ != version:
-                return f"it has cudasan-batch {cudasan_batch.__version__}, not {version}"
+                return f"it has cudasan-batch {cudasan_batch.__version__}, not {version}: {remedy}"
+            from cudasan_batch.workers.node.installation import source_digest
+
+            if source_digest() != digest:
+                return (
+                    f"it has another build of cudasan-batch {version}"
+                    f" (source {source_digest()}, not {digest}): {remedy}"
+                )
+            return None
+
+        def _start_worker(self, gpu: str, pickled_setup: bytes) -> Any:
+            """Return the new worker's WorkerInfo, or a sentence on why there is no worker."""
             from cudasan_batch.orchestrator.execute.ray_actor import node_environment
             from cudasan_batch.workers.model.errors import GpuError, OptionError, SanitizerError
             from cudasan_batch.workers.node.worker import Worker

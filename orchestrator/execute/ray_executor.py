@@ -19,6 +19,7 @@ from cudasan_batch.orchestrator.events import SendingFiles
 from cudasan_batch.orchestrator.schedule.demand import Demand
 from cudasan_batch.orchestrator.schedule.orders import Order
 from cudasan_batch.workers.model.gpu import WorkerInfo
+from cudasan_batch.workers.node.installation import source_digest
 from cudasan_batch.workers.node.shipping.model import ShippingError
 from cudasan_batch.workers.node.worker import Setup, WorkerUpdate
 from cudasan_batch.workers.suites.model import Source
@@ -207,7 +208,8 @@ class RayExecutor:
         for _ in range(wanted - self._count(_State.REQUESTED, *_ACTIVE)):
             actor = _Actor(next(self._ids), self._actor_class.remote())
             self._actors[actor.id] = actor
-            reference = actor.handle.join.remote(__version__, pickle.dumps(self._setup))
+            setup = pickle.dumps(self._setup)
+            reference = actor.handle.join.remote(__version__, source_digest(), setup)
             self._pending[reference] = _PendingCall(actor, "join")
 
     # Calls and their answers.

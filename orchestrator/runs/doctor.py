@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
+from cudasan_batch import __version__
 from cudasan_batch.orchestrator.execute.turns import in_use
 from cudasan_batch.queries import StoreError
 from cudasan_batch.queries.store.layout import check_format, run_directories
@@ -19,6 +20,7 @@ from cudasan_batch.workers.model.errors import GpuError, SanitizerError
 from cudasan_batch.workers.model.gpu import Gpu
 from cudasan_batch.workers.node.canary import CANARY_TIMEOUTS, canary_failure, run_canary
 from cudasan_batch.workers.node.gpus import ExclusiveGpu, check_health, visible_gpus
+from cudasan_batch.workers.node.installation import source_digest
 from cudasan_batch.workers.node.limits import HostMemory
 from cudasan_batch.workers.process.launcher import Processes
 from cudasan_batch.workers.sanitizer.checks import TOOLS
@@ -88,7 +90,8 @@ def _check_store(store: Path) -> Check:
 
 
 def _check_packages() -> Check:
-    versions = [f"{name} {version(name)}" for name in ("ray", "duckdb", "pyarrow")]
+    versions = [f"cudasan-batch {__version__} (source {source_digest()})"]
+    versions += [f"{name} {version(name)}" for name in ("ray", "duckdb", "pyarrow")]
     versions.append(f"Python {platform.python_version()}")
     return Check("packages", "ok", ", ".join(versions))
 

@@ -1,3 +1,3 @@
 """cudasan-batch. `cudasan_batch.queries.connect` opens a store from Python."""
 
-__version__ = "0.1.0"
+__version__ = "1.0.0"

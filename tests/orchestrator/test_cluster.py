@@ -4,10 +4,12 @@ import contextlib
 import json
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+import cudasan_batch
 from standins.bench import CLEAN, KILL_WORKER, Bench, wait_until
 from standins.cluster import running_cluster
 from standins.commands import command_on
@@ -97,6 +99,15 @@ def test_two_sweeps_share_a_store_and_never_a_gpu(bench, cluster):
     ]
 
 
+def another_build(bench):
+    """Return a directory for PYTHONPATH, in which this version has one module changed."""
+    package = Path(cudasan_batch.__file__).parent
+    changed = bench.write("other/cudasan_batch/__main__.py", "")
+    for name in ("__init__.py", "orchestrator", "queries", "workers"):
+        changed.with_name(name).symlink_to(package / name)
+    return bench.path / "other"
+
+
 def test_unfit_nodes_are_left_out_with_the_cause_named(bench, cluster):
     bench.script("broken/compute-sanitizer", "exit 0")
     bench.write("old/sitecustomize.py", "import cudasan_batch\ncudasan_batch.__version__ = '0.0.1'")
@@ -104,8 +115,9 @@ def test_unfit_nodes_are_left_out_with_the_cause_named(bench, cluster):
     cluster.having([0, 1])
     cluster.add_node([3], PATH=f"{bench.path}/broken:{bench.env['PATH']}")
     cluster.add_node([2], PYTHONPATH=f"{bench.path}/old:{bench.env['PYTHONPATH']}")
+    cluster.add_node([4], PYTHONPATH=f"{another_build(bench)}:{bench.env['PYTHONPATH']}")
     waits = "sh touch began.$CUDA_VISIBLE_DEVICES; until [ -e go ]; do sleep 0.1; done"
-    suite = bench.gtest({f"A.{n}": [CLEAN, waits] for n in range(4)})
+    suite = bench.gtest({f"A.{n}": [CLEAN, waits] for n in range(5)})
     errors = bench.path / "errors"
     with (
         open(errors, "w") as file,
@@ -114,13 +126,15 @@ def test_unfit_nodes_are_left_out_with_the_cause_named(bench, cluster):
         try:
             # The blind GPU may begin a test too, while its canary runs.
             wait_until((bench.path / "began.GPU-00-standin").exists)
-            wait_until(lambda: errors.read_text().count("left out") == 3)
+            wait_until(lambda: errors.read_text().count("left out") == 4)
         finally:
             bench.write("go", "")
         assert driver.wait(120) == 0, errors.read_text()
     for cause in [
         "not a working compute-sanitizer",
         "has cudasan-batch 0.0.1",
+        "has another build of cudasan-batch",
+        "install the driver's wheel or commit there",
         "the canary failed",
     ]:
         assert cause in errors.read_text()
