@@ -161,6 +161,12 @@ def earlier_in_history(store: Store, run: RunRow) -> list[RunRow]:
     return []
 
 
+def _was_mistyped(run: RunRow) -> bool:
+    """Tell whether a run's filters or names chose no test. In CI, such a job is still a failure."""
+    has_no_tests = any(note.kind == NoteKind.NO_TESTS for note in run.remarks or ())
+    return has_no_tests and bool(run.filter) and not run.ci_run
+
+
 def other_jobs(store: Store, run: RunRow) -> list[RunRow]:
     """Return the latest try of each unmerged job that checked other tests of this commit."""
 
@@ -173,6 +179,7 @@ def other_jobs(store: Store, run: RunRow) -> list[RunRow]:
         if (each.label, each.git_branch) == (run.label, run.git_branch)
         and same_revision(each, run)
         and not (each.git_dirty or run.git_dirty)
+        and not _was_mistyped(each)
     }
     return [each for key, each in jobs.items() if key != job(run)]
 

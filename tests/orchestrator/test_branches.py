@@ -153,6 +153,15 @@ def test_a_suite_that_was_not_built_is_named_in_every_report(repo):
     assert sweep(bench, settings=f"{strict}removed_suites = ['a_*', 'b_*']\n{glob}").code == 0
 
 
+@pytest.mark.parametrize(("ci_run", "is_a_job"), [(None, False), ("7", True)])
+def test_a_filter_that_chose_no_test_is_a_failed_job_only_in_ci(repo, ci_run, is_a_job):
+    repo.commit({"A.T": CLEAN})
+    with patch("cudasan_batch.orchestrator.runs.sweep.current_ci_run", return_value=ci_run):
+        assert sweep(repo.bench, "suite", filter="Mistyped.*").code == 3
+        assert sweep(repo.bench, "suite").code == 0
+    assert ("other job of this commit" in repo.summary()) == is_a_job
+
+
 def test_a_red_and_a_green_shard_in_one_store_do_not_pass(repo):
     bench = repo.bench
     repo.commit({f"A.T{n}": CLEAN if n else OVERRUN for n in range(6)})
