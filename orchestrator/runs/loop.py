@@ -352,9 +352,10 @@ class Loop:
             return f"the tests of {widest.suite} wait for one another"
         if self._incidents:
             return f"no GPU is left: {self._incidents[-1]}"
+        waited = f"{self._idle_seconds():.0f} s"
         if not self._on_cluster:
-            return f"no GPU: no worker started in {self._idle_seconds():.0f} s"
-        return f"no GPU: Ray granted none in {self._idle_seconds():.0f} s"
+            return f"no GPU: no worker started in {waited}: run `cudasan-batch doctor`"
+        return f"no GPU: Ray granted none in {waited}: see `ray status`, or raise gpu_wait"
 
     def _end_processes(self) -> None:
         """End every process, and keep what each has found so far."""

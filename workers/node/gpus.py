@@ -18,16 +18,21 @@ WAIT_SECONDS = 30
 
 _POLL_SECONDS = 0.05
 
+_FIND_THE_DRIVER = "see that `nvidia-smi` lists a GPU, and start a container with `--gpus all`"
+_CORRECT_THE_SELECTION = "unset CUDA_VISIBLE_DEVICES, or set it to what `nvidia-smi -L` lists"
+
 _LOST = "NVML reports the GPU lost or in error"
 
 
 @contextlib.contextmanager
-def _nvml(failure: str) -> Iterator[None]:
-    """Turn an error of NVML into a GpuError that starts with `failure`."""
+def _nvml(failure: str, remedy: str = "") -> Iterator[None]:
+    """Turn an error of NVML into a GpuError that starts with `failure` and ends with `remedy`."""
     try:
         yield
     except pynvml.NVMLError as error:
-        raise GpuError(f"{failure}: {error}") from None
+        raise GpuError(
+            f"{failure} ({error}): {remedy}" if remedy else f"{failure}: {error}"
+        ) from None
 
 
 def _if_supported(query: Callable[..., T], *arguments: Any) -> T | None:
@@ -89,7 +94,7 @@ def _usable_gpus(handle: Any) -> list[Gpu]:
 
 
 def _devices() -> list[_Device]:
-    with _nvml("no GPU: NVML is not available"):
+    with _nvml("no GPU: NVML is not available", _FIND_THE_DRIVER):
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     devices = []
@@ -104,7 +109,7 @@ def _devices() -> list[_Device]:
 def _named_by(word: str, devices: list[_Device]) -> list[Gpu] | None:
     """Return what an entry of CUDA_VISIBLE_DEVICES stands for, or None if the entry is bad."""
     if word.startswith(SLICE_PREFIX):
-        with _nvml(f"no GPU: NVML does not know {word}"):
+        with _nvml(f"no GPU: NVML does not know {word}", _CORRECT_THE_SELECTION):
             return [_describe(pynvml.nvmlDeviceGetHandleByUUID(word))]
     matches = [device for device in devices if device.is_named_by(word)]
     return matches[0].usable if len(matches) == 1 else None
@@ -119,7 +124,8 @@ def _selected(selection: str, devices: list[_Device]) -> list[Gpu]:
         entries.append(gpus)
     if not entries:
         raise GpuError(
-            f"no GPU: CUDA_VISIBLE_DEVICES={selection!r} admits none of the {len(devices)}"
+            f"no GPU: CUDA_VISIBLE_DEVICES={selection!r} admits none of the {len(devices)}:"
+            f" {_CORRECT_THE_SELECTION}"
         )
     return [gpu for gpus in entries for gpu in gpus]
 
@@ -131,13 +137,16 @@ def visible_gpus(selection: str | None) -> list[Gpu]:
     """
     devices = _devices()
     if not devices:
-        raise GpuError("no GPU: NVML lists none")
+        raise GpuError(f"no GPU: NVML lists none: {_FIND_THE_DRIVER}")
     if selection is None:
         gpus = [gpu for device in devices for gpu in device.usable]
     else:
         gpus = _selected(selection, devices)
     if not gpus:
-        raise GpuError("no GPU: MIG mode is on, and there is no slice that this process may use")
+        raise GpuError(
+            "no GPU: MIG mode is on, and there is no slice that this process may use:"
+            " create one with `nvidia-smi mig`, or give the container one"
+        )
     return list(dict.fromkeys(gpus))
 
 
