@@ -16,13 +16,14 @@ from cudasan_batch import __version__
 from cudasan_batch.orchestrator.errors import Exit
 
 from .close import close
+from .demo import demo
 from .failures import CommandFailed, OutputError, guard_streams, report_failure
 from .fixing import bisect, verify
 from .imports import import_logs
 from .reports import coverage, diff, report, runs, show, summary
 from .sql import query, sql
 from .store import merge
-from .sweeps import as_typer_takes_them, demo, doctor, resume, submit
+from .sweeps import as_typer_takes_them, doctor, resume, submit
 from .upkeep import prune, upload
 
 

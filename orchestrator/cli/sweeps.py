@@ -1,17 +1,14 @@
-"""The commands that run tests on GPUs: `submit`, `resume`, `demo` and `doctor`."""
+"""The commands that run tests on GPUs: `submit`, `resume` and `doctor`."""
 
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn
 
 import typer
 
 from cudasan_batch.orchestrator.errors import Exit
-from cudasan_batch.queries.read.saved_queries import EXAMPLE_SQL
 
 from .options import (
     DEFAULT_STORE,
@@ -38,7 +35,7 @@ from .options import (
     seconds,
 )
 from .output import column_names, open_store, print_rows, tell
-from .reports import open_report, print_summary, report_and_exit, report_files
+from .reports import report_and_exit, report_files
 
 if TYPE_CHECKING:
     from cudasan_batch.orchestrator.api import SweepRequest
@@ -290,38 +287,6 @@ def resume(
     with progress_display(verbose) as display:
         result = resume_sweep(store, stored.run_id, resources, display)
     report_and_exit(result.exit_code, store, result.run_id, format, files, verbose=verbose)
-
-
-def demo(
-    store: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="Where the demo's runs are kept. [default: .cudasan-demo]"
-        ),
-    ] = None,
-    sanitizer: SanitizerPath = None,
-    format: OutputFormat = Format.TABLE,
-) -> None:
-    """Sweep a bundled suite with planted defects. Without a GPU, replay recordings of that."""
-    from cudasan_batch.orchestrator.runs.demo.sweep import run_demo
-
-    from .progress import progress_display
-
-    # Not $CUDASAN_STORE: planted defects do not belong in a project's history.
-    store = store or Path(os.getcwd(), ".cudasan-demo")
-    with progress_display() as display:
-        code, run_id = run_demo(store, sanitizer, tell, display)
-    report = open_report(store, run_id)
-    print_summary(report, format)
-    if code is not Exit.FINDINGS:
-        raise typer.Exit(code or Exit.UNCHECKED)
-    where = f"--store {shlex.quote(os.path.relpath(store))}"
-    tell(
-        "\nThose defects were planted, so the demo has worked. Next, try:\n"
-        f"  cudasan-batch show {report.defects[0].fingerprint} {where}\n"
-        f"  cudasan-batch report --html report.html {where}\n"
-        f'  cudasan-batch sql "{EXAMPLE_SQL}" {where}'
-    )
 
 
 def doctor(

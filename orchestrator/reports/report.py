@@ -62,6 +62,12 @@ def repeat_command(
     return relative_command(what.invocation, root, kind, here=here)
 
 
+def verify_command(defect: Defect, last_run: RunRow) -> str | None:
+    """Return the command that checks a fix. The demo and an import do not tell how tests run."""
+    can_run = defect.invocation or last_run.submitted
+    return f"cudasan-batch verify {defect.fingerprint}" if can_run else None
+
+
 class Report:
     """One run's verdict, defects and results. Each is read from the store when first needed."""
 
@@ -216,9 +222,7 @@ class Report:
         ]
 
     def verify_command(self, defect: Defect) -> str | None:
-        """Return the command that checks a fix. Nothing tells how an imported test is run."""
-        can_run = defect.invocation or self.last_run_of(defect).submitted
-        return f"cudasan-batch verify {defect.fingerprint}" if can_run else None
+        return verify_command(defect, self.last_run_of(defect))
 
     def returns(self, defects: Sequence[Defect]) -> dict[str, Return]:
         """Return the last return of each of these defects that came back in a recent run."""

@@ -23,7 +23,7 @@ from .explanation import explain
 from .formatting import Line, brought_by, describe_commit, markdown, place, short_commit
 from .markdown import code_block, link
 from .owners import Owners
-from .report import repeat_command
+from .report import repeat_command, verify_command
 from .rule_blocks import expect_blocks, suppress_block
 from .sources import Excerpt, short_place, source_of, stretches
 
@@ -50,6 +50,7 @@ class DefectReport:
     owner_problems: Sequence[str]
     #: The file that rules for it belong in.
     settings: Path
+    verify_command: str | None
 
 
 def read_defect_report(store: Store, prefix: str) -> DefectReport:
@@ -65,6 +66,7 @@ def read_defect_report(store: Store, prefix: str) -> DefectReport:
         logs=_stored_logs(store, defect),
         owner_problems=owners.problems,
         settings=owners.settings,
+        verify_command=verify_command(defect, last_run),
     )
 
 
@@ -211,11 +213,12 @@ def _evidence_sections(report: DefectReport) -> Iterator[_Section]:
     yield _Section("Record", _at_most(_RECORD_LINES_SHOWN, (finding.raw or "").splitlines()))
 
 
-def _command_sections(defect: Defect, *, here: bool) -> Iterator[_Section]:
-    repeat = repeat_command(defect, defect.root, here=here)
+def _command_sections(report: DefectReport, *, here: bool) -> Iterator[_Section]:
+    repeat = repeat_command(report.defect, report.defect.root, here=here)
     if repeat:
         yield _Section("To repeat it, from the root of a checkout", [repeat], language="sh")
-    yield _Section("To check a fix", [f"cudasan-batch verify {defect.fingerprint}"], language="sh")
+    if report.verify_command:
+        yield _Section("To check a fix", [report.verify_command], language="sh")
 
 
 def _rule_sections(defect: Defect, file: Path) -> Iterator[_Section]:
@@ -236,7 +239,7 @@ def as_lines(report: DefectReport) -> Iterator[Line]:
     sections = [
         *_evidence_sections(report),
         _Section("Log", report.logs),
-        *_command_sections(defect, here=True),
+        *_command_sections(report, here=True),
         *_rule_sections(defect, report.settings),
     ]
     for section in sections:
@@ -258,7 +261,7 @@ def as_markdown(report: DefectReport) -> str:
     for name, text in _facts(defect).items():
         value = link(text) if name == "issue" else markdown(text)
         lines.append(f"- **{name.capitalize()}:** {value}")
-    for section in [*_evidence_sections(report), *_command_sections(defect, here=False)]:
+    for section in [*_evidence_sections(report), *_command_sections(report, here=False)]:
         if not section.lines:
             continue
         lines.append(f"\n### {markdown(section.title)}\n")

@@ -174,12 +174,17 @@ def _skipped_tests(report: Report, limit: int) -> Iterator[Line]:
 # The whole.
 
 
+def _next_steps(report: Report) -> str:
+    (first,) = report.with_findings(report.unsuppressed_defects[:1])
+    if not report.verify_command(first):
+        return "`show FINGERPRINT` tells more."
+    steps = "`show FINGERPRINT` tells more, and `verify FINGERPRINT` checks a fix."
+    return f"Repeat commands start at the root of a checkout. {steps}" if report.failing else steps
+
+
 def _hints(report: Report) -> Iterator[str]:
     if report.unsuppressed_defects:
-        next_steps = "`show FINGERPRINT` tells more, and `verify FINGERPRINT` checks a fix."
-        if report.failing and report.run.source != "import":
-            next_steps = f"Repeat commands start at the root of a checkout. {next_steps}"
-        yield next_steps
+        yield _next_steps(report)
         yield from report.owner_problems
     acceptable = ["these defects"] if report.failing else []
     if report.failures_without_a_rule and not report.passed:

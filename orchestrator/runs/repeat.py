@@ -14,6 +14,7 @@ from cudasan_batch.workers.model.library_filters import EXCLUSIONS
 from cudasan_batch.workers.model.secrets import Secrets, is_secret, reference_to
 from cudasan_batch.workers.model.test import Program
 from cudasan_batch.workers.model.variation import Variation
+from cudasan_batch.workers.node.canary import PROBE_COMMAND
 from cudasan_batch.workers.node.masking import secrets_of
 from cudasan_batch.workers.suites.masking import as_listed
 from cudasan_batch.workers.vary.modes import repeat_arguments
@@ -50,6 +51,8 @@ def invocation_of(
 ) -> Invocation | None:
     """Return what repeats one test, or its whole suite, as that process ran it."""
     if not (process.worker and process.flags):
+        return None
+    if work.program.argv == PROBE_COMMAND:  # The demo's suite is in no checkout.
         return None
     secrets = _secrets_of(work)
     switches = process.libraries

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import resource
+import shlex
 import socket
 import subprocess
 
@@ -111,12 +112,12 @@ def nothing(bench):
 @pytest.mark.parametrize(
     ("spoil", "arguments", "code", "cause"),
     [
-        (lambda bench: bench.env.update(STANDIN_GPUS="0"), [], 3, "no GPU: NVML lists none"),
+        (lambda bench: bench.env.update(STANDIN_GPUS="0"), [], 3, "none: see that `nvidia-smi`"),
         (
             lambda bench: bench.env.update(CUDA_VISIBLE_DEVICES=""),
             [],
             3,
-            "no GPU: CUDA_VISIBLE_DEVICES",
+            "admits none of the 1: unset CUDA_VISIBLE_DEVICES",
         ),
         (nothing, [], 3, "is not a working compute-sanitizer"),
         (
@@ -229,10 +230,23 @@ def test_doctor_names_what_does_not_work(bench):
 
 def test_without_a_gpu_the_demo_replays_into_a_store_of_its_own(bench):
     bench.env |= {"STANDIN_GPUS": "0", "CUDASAN_STORE": str(bench.store)}
-    assert "replaying recordings" in bench.run("demo")[1]
+    output, errors = bench.run("demo")
+    purpose, manner, *_ = errors.splitlines()
+    assert "5 defects that were planted" in purpose
+    assert "replays recordings" in manner
+    assert "found 5 of the 5" in errors
+    assert "Failed" not in output + errors
+    assert "NVML" not in errors
     assert not bench.store.exists()
     bench.store = bench.path / ".cudasan-demo"
     assert bench.latest("source", "runs") == [("replay",)]
+    offers = [shlex.split(line) for line in errors.splitlines() if line.startswith("  cudasan")]
+    assert len(offers) == 3
+    for words in offers:
+        output += command_on(bench, *words[1:-2])[0]
+    output += command_on(bench, "summary")[0]
+    assert not re.search(r"(?i)repeat|verify|compute-sanitizer --", output)
+    assert "cudasan-batch submit" not in (bench.path / "report.html").read_text()
     assert [kind for (kind,) in bench.latest("kind", "findings")] == [
         "barrier",
         "invalid-access",
