@@ -148,6 +148,12 @@ def histories(runs: Sequence[RunRow]) -> list[list[RunRow]]:
     ]
 
 
+def finished_main_histories(runs: Sequence[RunRow]) -> list[list[RunRow]]:
+    """Return `histories` without unfinished runs, and without labels that no main branch has."""
+    finished = [run for run in runs if is_finished(run)]
+    return [history for history in histories(finished) if _main_histories(history)]
+
+
 def earlier_in_history(store: Store, run: RunRow) -> list[RunRow]:
     """Return the runs before this one in its history. A run of a feature branch may be in none.
 

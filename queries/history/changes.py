@@ -203,7 +203,13 @@ class DefectRow:
 
 def defect_rows(store: Store, save: bool = True) -> list[DefectRow]:
     """Return the rows of the view `defects`. With `save`, checkpoints may be written."""
-    all_histories = histories(store.runs)
+    return defect_rows_of(store, histories(store.runs), save=save)
+
+
+def defect_rows_of(
+    store: Store, all_histories: Sequence[Sequence[RunRow]], *, save: bool
+) -> list[DefectRow]:
+    """Return what became of each defect over these histories."""
     runs = [
         {
             "history": number,
