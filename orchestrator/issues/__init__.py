@@ -1,0 +1,1 @@
+"""Keeps one GitHub issue for each defect of the main branches."""
