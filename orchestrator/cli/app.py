@@ -20,6 +20,7 @@ from .demo import demo
 from .failures import CommandFailed, OutputError, guard_streams, report_failure
 from .fixing import bisect, verify
 from .imports import import_logs
+from .issues import issues
 from .reports import coverage, diff, report, runs, show, summary
 from .sql import query, sql
 from .store import merge
@@ -96,6 +97,7 @@ for _command in (
     bisect,
     close,
     report,
+    issues,
     query,
     sql,
     prune,
