@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cudasan_batch.orchestrator.errors import UsageError
-from cudasan_batch.queries.store.errors import WriteError
-from cudasan_batch.queries.store.files import bucket_of
+from cudasan_batch.queries.store.errors import StoreError, WriteError
+from cudasan_batch.queries.store.files import Bucket, bucket_of
 from cudasan_batch.workers.model.wording import count
 
 from .options import DEFAULT_STORE, Format, OutputFormat, StorePath
@@ -93,24 +93,10 @@ def _why_left_out(source: "Store", run: "StoredRun", *, is_named: bool) -> str |
     return None
 
 
-def upload(
-    named: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[DIR|RUN]",
-            help="A store whose runs are to be copied, or one run of this machine. By default,"
-            " the runs whose upload has failed.",
-        ),
-    ] = None,
-    store: StorePath = DEFAULT_STORE,
-) -> None:
-    """Send runs to a store on S3. It is safe to repeat."""
+def _send(bucket: Bucket, store: Path, named: str | None) -> None:
     from cudasan_batch.queries.store import transfer
     from cudasan_batch.queries.store.layout import TABLES
 
-    bucket = bucket_of(store)
-    if not bucket:
-        raise UsageError(f"upload needs --store s3://BUCKET/PREFIX, and {store} is a directory")
     transfer.prepare(bucket, store)
     source, named_run = _source_of_upload(store, named)
     is_own = source.path == store.absolute()
@@ -130,3 +116,35 @@ def upload(
         _save_checkpoints(store)
     if source.damaged and not named_run:
         raise WriteError(f"{count(len(source.damaged), 'damaged run')} could not be uploaded")
+
+
+def upload(
+    named: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[DIR|RUN]",
+            help="A store whose runs are to be copied, or one run of this machine. By default,"
+            " the runs whose upload has failed.",
+        ),
+    ] = None,
+    save_to: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="If this fails, copy the unsent runs to DIR, which another machine can upload.",
+        ),
+    ] = None,
+    store: StorePath = DEFAULT_STORE,
+) -> None:
+    """Send runs to a store on S3. It is safe to repeat."""
+    from cudasan_batch.queries.store.transfer import copy_unsent
+
+    bucket = bucket_of(store)
+    if not bucket:
+        raise UsageError(f"upload needs --store s3://BUCKET/PREFIX, and {store} is a directory")
+    try:
+        _send(bucket, store, named)
+    except StoreError:
+        if save_to:
+            tell(f"Saved {count(copy_unsent(store, save_to), 'run')} to {save_to}.")
+        raise

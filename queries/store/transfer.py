@@ -122,6 +122,17 @@ def upload_was_begun(run: Path) -> bool:
     return local.read(_UPLOAD_BEGUN) == _stamp(local.read(MANIFEST) or b"")
 
 
+def copy_unsent(store: Path, destination: Path) -> int:
+    """Copy the runs whose upload failed into another store, and return their number."""
+    runs = [run for run in run_directories(store) if awaits_upload(run) and upload_was_begun(run)]
+    for run in runs:
+        try:
+            shutil.copytree(run, destination / "runs" / run.name, dirs_exist_ok=True)
+        except OSError as error:
+            raise WriteError(f"cannot copy run {run.name} to {destination}: {error}") from None
+    return len(runs)
+
+
 def upload(bucket: Bucket, run: Path, mark: bool = True) -> bool:
     """Send a run, and return whether the bucket lacked it.
 
