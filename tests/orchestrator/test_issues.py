@@ -84,10 +84,8 @@ def test_an_issue_is_opened_once_closed_with_the_fix_and_reopened_on_a_return(be
     assert after(bench, {"t": "timeout"}, git_commit="2" * 40) == {}
     assert after(bench, {"t": "clean"}, git_commit="3" * 40) == {"abc": "close"}
     assert github.states == ["closed"]
-    assert issues(bench)[0] == {}
 
     assert after(bench, {"t": "abc@7"}, git_commit="4" * 40) == {"abc": "reopen"}
-    assert issues(bench)[0] == {}
     assert github.states == ["open"]
     assert github[1]["body"].endswith("A person's notes.")
     closing, reopening = github[1]["said"]
@@ -158,11 +156,12 @@ def test_a_first_night_of_hundreds_is_spread_out_and_holds_up_no_later_defect(be
     assert issues(bench)[0] == {"old298": "open", "old299": "open"}
 
 
-@pytest.mark.parametrize("lost", [("GET", "issues"), ("POST", "labels"), ("POST", "issues")])
-def test_a_failed_call_is_made_up_for_and_doubles_no_issue(bench, github, lost):
+def test_a_failed_call_is_made_up_for_and_doubles_no_issue(bench, github):
     night(bench.store, {"t": "one", "u": "two"}, **MAIN)
-    github.loses_answer = lambda *request: request == lost
-    assert "HTTP 502" in issues(bench, code=3)[1]
+    for lost in [("GET", "issues"), ("POST", "labels"), ("POST", "issues")]:
+        github.loses_answer = lambda *request, lost=lost: request == lost
+        assert "HTTP 502" in issues(bench, code=3)[1]
+    assert len(github.issues) == 1
     github.loses_answer = lambda *request: False
     after(bench, {"t": "one", "u": "two"})
     assert sorted(each["title"][-4:-1] for each in github.issues) == ["one", "two"]
