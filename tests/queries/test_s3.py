@@ -1,5 +1,6 @@
 """Runners that keep nothing, against a real S3 server."""
 
+import contextlib
 import gzip
 import itertools
 import os
@@ -9,10 +10,13 @@ import pytest
 
 from cudasan_batch.orchestrator.api import Resources, SweepRequest, resume_sweep, run_sweep
 from cudasan_batch.orchestrator.events import BatchStarted
+from cudasan_batch.orchestrator.issues import github as api
 from cudasan_batch.queries import StoreError, connect
 from cudasan_batch.queries.store.files import bucket_of, store_directory
+from standins.actions import DEPLOY, Job, load
 from standins.bench import CLEAN, DATA, OVERRUN
 from standins.commands import command, rows
+from standins.gh import GitHub
 from standins.in_process import standing_in, sweep
 from standins.nights import night
 from standins.repository import Repository
@@ -225,3 +229,31 @@ def test_a_defect_that_one_runner_closes_is_closed_for_the_others(fleet):
     fleet.new_runner().command("close", found.fingerprint, "--reason", "Its kernel is gone")
     closed = fleet.new_runner().rows("sql", "SELECT status, closed_reason FROM defects")
     assert closed == [{"status": "closed", "closed_reason": "Its kernel is gone"}]
+
+
+def test_the_sharded_workflow_saves_a_run_whose_upload_failed_and_merges_it(fleet, monkeypatch):
+    monkeypatch.setattr(api, "PAUSE_SECONDS", 0)
+    bench = fleet.bench
+    bench.gtest(KNOWN, "build")
+    bench.env["AWS_MAX_ATTEMPTS"] = "1"
+    text = (DEPLOY / "github-sharded-night.yml").read_text()
+    workflow, artifacts = load(text.replace("--tool all", "")), {}
+    context = {
+        "github.sha": Repository(bench).commit(),
+        "strategy.job-total": "1",
+        "matrix.shard": "1",
+        "vars.CUDASAN_STORE": fleet.url,
+        "vars.CUDASAN_WRITE_ROLE": "writer",
+        "vars.AWS_REGION": "us-east-1",
+    }
+    fleet.relay.cuts = lambda piece: piece.startswith(b"PUT") and b"/runs/" in piece
+    shard = Job(bench, context, artifacts).run(workflow, "shard")
+    assert shard.codes == [1, 3] and "Saved 1 run" in shard.log
+
+    fleet.relay.cuts = lambda piece: False
+    with contextlib.closing(GitHub(bench)) as github:
+        merge = Job(bench, context, artifacts).run(workflow, "merge")
+    assert (merge.codes, github.states) == ([0, 1, 0], ["open"]), merge.log
+    assert merge.sarif_warnings == []
+    runs = {(run["source"], run["results"]) for run in fleet.runs_elsewhere()}
+    assert runs == {("sweep", 9), ("merge", 9)}
