@@ -48,7 +48,6 @@ class AwsSettings:
         self._path = _path("AWS_CONFIG_FILE", "~/.aws/config")
         self._config = _sections(self._path)
         credentials = _sections(_path("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"))
-        # The client looks in this order, so its keys and our endpoint are of one profile.
         name = os.environ.get("AWS_PROFILE") or os.environ.get("AWS_DEFAULT_PROFILE") or "default"
         sections = [
             self._config.get("default") if name == "default" else None,

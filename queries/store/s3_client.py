@@ -27,17 +27,27 @@ _variable_lock = threading.Lock()
 
 
 def _default_variables(settings: AwsSettings) -> dict[str, str]:
-    """Return the choices that the client takes only from variables, unless the user made them."""
+    """Return our defaults for the choices that the client takes only from variables."""
     variables = {}
     if not os.environ.get("AWS_EC2_METADATA_DISABLED"):
         # The client would ask the cloud's metadata address, even off a cloud.
         variables["AWS_EC2_METADATA_DISABLED"] = "true"
+    if os.environ.get("AWS_PROFILE"):
+        # Some releases of the client prefer this one, and would sign with another profile's keys.
+        variables["AWS_DEFAULT_PROFILE"] = os.environ["AWS_PROFILE"]
     if settings.endpoint:
         # Google's storage, among others, refuses an upload that ends with a checksum.
         for key in ("request_checksum_calculation", "response_checksum_validation"):
             if not settings.get(key):
                 variables[f"AWS_{key.upper()}"] = "when_required"
     return variables
+
+
+def _restore(variable: str) -> None:
+    if variable in os.environ:
+        os.putenv(variable, os.environ[variable])
+    else:
+        os.unsetenv(variable)
 
 
 @contextlib.contextmanager
@@ -59,7 +69,7 @@ def client_variables(settings: AwsSettings) -> Iterator[None]:
             for name in variables:
                 _variable_users[name] -= 1
                 if not _variable_users[name]:
-                    os.unsetenv(name)
+                    _restore(name)
 
 
 def _attempts(settings: AwsSettings) -> int:

@@ -170,12 +170,14 @@ def seen_by_the_client(name):
     return getenv(name.encode())
 
 
-@pytest.mark.parametrize(("stated", "seen"), [(None, b"true"), ("false", b"false")])
+@pytest.mark.parametrize(("stated", "seen"), [(None, b"true"), ("", b"true"), ("false", b"false")])
 def test_metadata_is_off_for_the_client_and_the_callers_variables_stay(
     aws, no_client, monkeypatch, stated, seen
 ):
     name = "AWS_EC2_METADATA_DISABLED"
-    monkeypatch.setenv(name, stated) if stated else monkeypatch.delenv(name)
+    monkeypatch.delenv(name)
+    if stated is not None:
+        monkeypatch.setenv(name, stated)
     aws(AWS_PROFILE="r2")
     before, during = dict(os.environ), []
 
@@ -187,7 +189,7 @@ def test_metadata_is_off_for_the_client_and_the_callers_variables_stay(
     Bucket(URL).write("file", b"")
     assert during == [(seen, True)] * 2, "as the client opens, and as it is called"
     assert os.environ == before
-    assert seen_by_the_client(name) == (stated and stated.encode())
+    assert seen_by_the_client(name) == (None if stated is None else stated.encode())
     assert seen_by_the_client("AWS_REQUEST_CHECKSUM_CALCULATION") is None
 
 
