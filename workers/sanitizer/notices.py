@@ -91,7 +91,10 @@ _HAZARD_COUNT = re.compile(r" \[(\d[\d,]{0,20}) hazards?\]$")
 
 
 def capped(total: int, cap: int | None) -> str | None:
-    """Say that racecheck has reached its cap, if this total of hazards does."""
+    """Say that racecheck has reached its cap, if this total of hazards does.
+
+    Releases 2025.3.1 and 2026.4 reached caps of 1 to 1,000 without saying so themselves.
+    """
     # Where the cap is unknown, a total beyond the default shows that it was raised.
     reached = total == DEFAULT_CAP if cap is None else total >= cap
     return f"racecheck reached its cap of {cap or total:,} hazards" if reached else None
