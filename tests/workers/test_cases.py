@@ -16,7 +16,7 @@ command = ["./runner", "--only={case}"]
 
 def test_names_reach_the_runner_as_text(bench):
     names = ["a b", "$(touch made); `touch made`", "'\"*", "{case} é\\"]
-    bench.write("names", "\n".join([*names, "", names[0]]))
+    bench.write("names", "\N{BYTE ORDER MARK}" + "\r\n".join([*names, "", names[0]]))
     bench.script("runner", 'echo @cuda; printf "%s\\n" "$#$1" >> given')
     swept = sweep(bench, settings=SUITE)
     assert swept.verdicts == dict.fromkeys(names, ("passed", "clean"))

@@ -55,6 +55,7 @@ def test_a_sweep_stores_a_failures_assertion_without_the_records_around_it(bench
         ),
         ("a.cu:7: Failure\nfirst\nb.cu:8: Failure\nsecond", "a.cu:7: first"),
         ("unknown file: Failure\nC++ exception thrown\n\nlater output", "C++ exception thrown"),
+        ("a.cu:9: Failure \nin a padded log ", "a.cu:9: in a padded log"),
         ("a.cu:7: Skipped\nno GPU\na.cu:9: Failure\nin TearDown", "a.cu:9: in TearDown"),
         ("status: Failure\nonly its own output", None),
     ],

@@ -191,7 +191,7 @@ class Reader:
         return event
 
     def _read_message(self, line: str) -> None:
-        place, _, word = line.rpartition(": ")
+        place, _, word = line.rstrip().rpartition(": ")
         if word in _HEADINGS and (place.endswith(_NO_PLACE) or _PLACE.fullmatch(place)):
             self._begin_message(_HEADINGS[word], place)
         elif self._open is None or not may_be_quoted(line):

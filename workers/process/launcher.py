@@ -197,7 +197,7 @@ class Processes:
             errors.seek(0)
             return (
                 status,
-                output.read().decode(errors="replace"),
+                output.read().decode("utf-8-sig", "replace"),
                 errors.read().decode(errors="replace"),
             )
 
