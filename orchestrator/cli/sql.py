@@ -46,6 +46,13 @@ def _owners_for(statement: str) -> "FindOwners | None":
     return _find_owners if "defects" in statement.lower() else None
 
 
+def _standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeError:
+        raise UsageError("standard input is not UTF-8 text") from None
+
+
 def _run_user_sql(
     store: Path, statement: str, parameters: dict[str, str], output: Path | None, format: Format
 ) -> None:
@@ -95,7 +102,7 @@ def sql(
     elif statement and statement.endswith(".sql") and " " not in statement:
         statement = read_sql(Path(statement))
     elif statement == "-" or (statement is None and not sys.stdin.isatty()):
-        statement = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
+        statement = _standard_input()
     _run_user_sql(store, statement or "", _parse_parameters(parameters), output, format)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
@@ -23,18 +24,38 @@ PROJECT_FILE = "pyproject.toml"
 #: Other tools name their table in pyproject.toml after their package, so people try these too.
 _OUR_NAMES = ("cudasan", "cudasan-batch", "cudasan_batch")
 _SINGLE_BRACKETS = re.compile(r"^[ \t]*\[((?:tool\.cudasan\.)?(\w+))\]", re.MULTILINE)
+_PLACE = re.compile(r"at line (?P<line>\d+), column (?P<column>\d+)")
+#: What TOML says of `timeout = 15m` and of `fail_on = new`.
+_BARE_TEXT = ("Expected newline", "Invalid value")
+
+
+def _syntax_mistake(message: str, text: str) -> Mistake:
+    """Add the likely cause to TOML's message. The line is not quoted, as it may hold a secret."""
+    # Of a second `[suite]`, TOML says only that it is declared twice.
+    for heading, name in _SINGLE_BRACKETS.findall(text):
+        if f"[[{name}]]" in headings():
+            return needs_two_brackets(heading)
+    place = _PLACE.search(message)
+    if not place:
+        return Mistake(message)
+    line = text.split("\n")[int(place["line"]) - 1]
+    character = line[int(place["column"]) - 1 :][:1]
+    if not character.isascii():
+        name = unicodedata.name(character, "character that is not ASCII").lower()
+        return Mistake(f"{message}: retype the {name} there")
+    if message.startswith(_BARE_TEXT):
+        return Mistake(
+            f'{message}: text needs quotes, as in "15m"; true and false are in lower case'
+        )
+    return Mistake(message)
 
 
 def _document(text: str) -> dict[str, Any]:
     try:
         # As a Decimal, 1.10 under `env` reaches the tests as it was written.
         return tomllib.loads(text, parse_float=Decimal)
-    except tomllib.TOMLDecodeError:
-        # Of a second `[suite]`, TOML says only that it is declared twice.
-        for heading, name in _SINGLE_BRACKETS.findall(text):
-            if f"[[{name}]]" in headings():
-                raise needs_two_brackets(heading) from None
-        raise
+    except tomllib.TOMLDecodeError as error:
+        raise _syntax_mistake(str(error), text) from None
 
 
 def _table_in_own_file(document: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +105,7 @@ class SettingsFile:
     def parse(self) -> Settings:
         try:
             return self._settings()
-        except (tomllib.TOMLDecodeError, Mistake, RecursionError) as error:
+        except (Mistake, RecursionError) as error:
             raise UsageError(f"{self.path}: {error}") from None
 
     def _settings(self) -> Settings:

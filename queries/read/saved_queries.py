@@ -56,7 +56,7 @@ def saved_queries(directories: Iterable[Path]) -> dict[str, SavedQuery]:
     return {
         path.stem: _read(path, built_in=directory is built_in)
         for directory in (built_in, *directories)
-        for path in sorted(directory.glob("*.sql"))
+        for path in sorted(directory.glob("[!.]*.sql"))  # Not the ._name.sql of macOS.
     }
 
 

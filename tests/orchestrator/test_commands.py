@@ -75,11 +75,18 @@ def test_sql_takes_files_standard_input_and_parameters_and_writes_files(bench):
     assert (bench.path / "rows.csv").read_text() == "test,verdict\nit's,findings\n"
 
 
+def test_sql_that_is_not_utf_8_is_refused_on_standard_input_too(tmp_path, monkeypatch):
+    latin_1 = io.BytesIO("SELECT 'café'".encode("latin-1"))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(latin_1))
+    assert "not UTF-8" in command(tmp_path, "sql", "-", code=2)[1]
+
+
 def test_users_add_their_own_queries(bench):
     bench.store.mkdir()
     bench.write(
         "cudasan-queries/mine.sql", "-- Doubles it.\n-- $n = 2\nSELECT 2 * $n::INTEGER AS twice"
     )
+    (bench.path / "cudasan-queries/._mine.sql").write_bytes(b"\0\5\x16\7\xff")
     assert {"name": "mine", "description": "Doubles it.", "parameters": ["n=2"]} in bench.json(
         "query"
     )

@@ -60,7 +60,11 @@ def parse(text):
         ("[[suppress]]\nkind = 'leak'", "suppress[1] needs reason"),
         ("[[suppress]]\nreason = 'all of them'", "suppress[1] needs fingerprint"),
         ("[[silence]]", "silence[1] needs call"),
-        ("label = “nightly”", "line 1"),
+        ("label = “nightly”", "line 1, column 9): retype the left double quotation mark"),
+        ("\nlabel =\N{NO-BREAK SPACE}'a'", "line 2, column 8): retype the no-break space"),
+        ("timeout = 15m", 'text needs quotes, as in "15m"'),
+        ("coverage = True", "true and false are in lower case"),
+        ("tools = [", "at end of document"),
     ],
 )
 def test_a_mistake_is_named(text, message):
