@@ -41,15 +41,22 @@ def notes(run: RunRow, topics: Container[Topic]) -> list[str]:
         is_wanted = note.kind not in _TOPICS or _TOPICS[note.kind] in topics
         if is_wanted and not is_said_above:
             lines.append(note.sentence)
-    for rule in run.suppressions or ():
-        if rule.expired:
-            lines.append(f"Expired suppression (on {rule.expires}): {rule.name}")
-        elif not (rule.uses or run.vary):  # A varied run leaves most defects to the ordinary one.
-            lines.append(f"Unused suppression: {rule.name}")
+    lines += _idle_suppressions(run)
     if Topic.TIME in topics:
         lines.append(" ".join(_timing(run.timing or ())))
         lines.append(" ".join(_concurrency(run.tuning or ())))
     return [line for line in lines if line]
+
+
+def _idle_suppressions(run: RunRow) -> Iterator[str]:
+    """A rule that matched nothing may still be needed for other tests, or under another tool."""
+    ran_every_test = not (run.filter or run.vary) and run.status == "finished"
+    tools = ", ".join(run.tools or ())
+    for rule in run.suppressions or ():
+        if rule.expired:
+            yield f"Expired suppression (on {rule.expires}): {rule.name}"
+        elif ran_every_test and not rule.uses:
+            yield f"Unused suppression (by these suites under {tools}): {rule.name}"
 
 
 def _timing(timing: Sequence[TimeSpent]) -> Iterator[str]:

@@ -59,8 +59,11 @@ def test_suppressions_pass_the_gate_and_idle_ones_are_named(bench, submit):
     submit({"A.T": [OVERRUN, "fail"]}, 0)
     printed = summary(bench)
     assert bench.latest("suppressed_by", "findings") == [("known",)]
-    assert "Unused suppression: kind=race" in printed
+    assert "Unused suppression (by these suites under memcheck): kind=race" in printed
     assert "Expired suppression (on 2020-01-01): kind=leak" in printed
+
+    submit({"A.T": CLEAN, "A.Other": CLEAN}, 0, filter=("A.Other",))
+    assert "Unused" not in summary(bench)
 
 
 @pytest.mark.parametrize("accepted", ["known", "suppressed", "never"])
