@@ -1,5 +1,6 @@
 """Tunes a Triton matrix product for an H100 with a cold cache, with and without compiling ahead.
 
+Last, two processes tune it at once, as two tests of one kernel would.
 It needs Triton, and no GPU. The argument is the number of configurations, at most 216.
 """
 
@@ -67,17 +68,21 @@ def tune(count):
 
 
 def main(count):
-    for cores in (1, usable_cores()):
-        print(f"With {cores} of the cores: ", end="", flush=True)
+    for processes, cores in [(1, 1), (1, usable_cores()), (2, usable_cores())]:
+        print(f"Processes: {processes}. Cores: {cores}.", flush=True)
         with tempfile.TemporaryDirectory() as cache:
             variables = {
                 "PYTHONPATH": f"{PLUGIN_DIRECTORY}:{os.environ.get('PYTHONPATH', '')}",
                 "TRITON_CACHE_DIR": cache,
                 "CUDASAN_AUTOTUNE": "all",
                 "CUDASAN_COMPILE_CORES": str(cores),
+                "CUDASAN_REPORT": os.devnull,
             }
             command = [sys.executable, __file__, count]
-            subprocess.run(command, env=os.environ | variables, check=True)
+            started = [
+                subprocess.Popen(command, env=os.environ | variables) for _ in range(processes)
+            ]
+            assert [each.wait() for each in started] == [0] * processes
 
 
 if __name__ == "__main__":

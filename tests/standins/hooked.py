@@ -11,7 +11,7 @@ from . import autotuners
 
 
 def our_modules():
-    ours = ("cudasan_autotune", "cudasan_launches", "cudasan_report")
+    ours = ("cudasan_autotune", "cudasan_compile", "cudasan_launches", "cudasan_report")
     return [name for name in sys.modules if name.startswith(ours)]
 
 

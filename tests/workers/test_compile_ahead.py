@@ -110,6 +110,15 @@ def test_configurations_that_are_left_out_are_not_compiled(tuning):
     assert tuning.compiled == ["launch", "thread", "thread"]
 
 
+def test_a_configuration_that_another_process_is_compiling_is_left_to_it(tuning):
+    def is_being_compiled(source, options):
+        return 64 in source.constants.values()
+
+    sys.modules["cudasan_compile_once"].is_being_compiled = is_being_compiled
+    tuning.run()
+    assert tuning.compiled == ["launch", "thread", "thread", "launch"]
+
+
 def test_cores_that_become_spare_during_a_round_are_used(tuning):
     tuning.run(pre_hook=lambda arguments: setattr(tuning, "spare", arguments["BLOCK"] // 16))
     assert tuning.compiled == ["launch", "launch", "thread", "thread"]

@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from . import cudasan_autotune_blocks as blocks
     from . import cudasan_autotune_room as room
     from . import cudasan_autotune_threads as threads
+    from . import cudasan_compile_once as once
 else:
     import cudasan_autotune_blocks as blocks
     import cudasan_autotune_room as room
     import cudasan_autotune_threads as threads
+    import cudasan_compile_once as once
 
 #: In these, the compiler can run in several threads, and only its front end calls CUDA.
 _RELEASES = ("3.5.", "3.6.", "3.7.", "3.8.", "3.9.")
@@ -59,12 +61,13 @@ class _Intercepted(Exception):
 def _compilation_for(
     kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> threads.Compilation | None:
-    """Return what a launch would compile, or None if the kernel has that in memory."""
+    """Return what a launch would compile, or None if that is in memory or is being compiled."""
     wanted = []
 
     def intercept(source: Any, **options: Any) -> None:
         source.fn = kernel
-        wanted.append(threads.Compilation(kernel.compile, source, options))
+        if not once.is_being_compiled(source, options.get("options")):
+            wanted.append(threads.Compilation(kernel.compile, source, options))
         raise _Intercepted
 
     stand_in = copy.copy(kernel)

@@ -42,6 +42,7 @@ cudasan_imports.go_first()
 cudasan_pools.install()
 if cudasan_report.PATH:
     cudasan_children.install()
+    _apply_patches_of("cudasan_compile_once")  # Its waits are then timed as compiling.
     cudasan_timing.install()
     cudasan_usage.install()
     _apply_patches_of("cudasan_launches")
