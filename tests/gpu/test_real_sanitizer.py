@@ -89,7 +89,10 @@ def test_overruns_inside_python_pools_are_found(real):
 
 def test_doctor_and_demo_use_the_gpu(real):
     assert sum(row["detail"] == "found its canary" for row in real.json("doctor")) >= 4
-    real.run("demo", "--store", real.store)
+    errors = real.run("demo", "--store", real.store)[1]
+    assert "runs on this machine's GPU" in errors
+    assert "found 5 of the 5" in errors
+    assert not real.sql("FROM findings WHERE command IS NOT NULL")
     assert real.latest("source", "runs") == [("sweep",)]
     assert len(real.latest("fingerprint", "findings")) == 5
 
