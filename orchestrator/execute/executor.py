@@ -64,6 +64,10 @@ class Executor(Protocol):
     def can_grow(self) -> bool:
         """Whether GPUs that do not exist yet could still join."""
 
+    @property
+    def largest_node(self) -> int:
+        """The most GPUs that any node has had, even if other jobs hold them."""
+
     def listen(self, timeout: float) -> list[WorkerEvent]:
         """Return as soon as something has happened, or after `timeout` seconds."""
 

@@ -44,7 +44,7 @@ class LocalExecutor:
         node_timeout: float,
     ) -> None:
         self._setup = setup
-        self._gpus_on_host = len(gpus)
+        self.largest_node = len(gpus)
         self._new_host = new_host
         self._node_timeout = node_timeout
         self._ids = itertools.count()
@@ -104,7 +104,7 @@ class LocalExecutor:
                 return self._lose(worker, cause) if died else self._leave_out(worker, cause)
             case WorkerInfo():
                 worker.last_heard = time.monotonic()
-                info = replace(report, gpus_on_host=self._gpus_on_host)
+                info = replace(report, gpus_on_host=self.largest_node)
                 return Joined(worker.id, worker.name, "here", info)
             case WorkerUpdate():
                 if report.unfit:

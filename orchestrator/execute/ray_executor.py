@@ -107,6 +107,7 @@ class RayExecutor:
         self._demand = Demand()
         self._last_counted = 0.0
         self._gpus_by_node: dict[str, int] = {}
+        self.largest_node = 0
         #: How many GPUs are ours or free.
         self._gpus_at_hand = len(placement.gpus)
         self._sending_threads: list[threading.Thread] = []
@@ -188,6 +189,7 @@ class RayExecutor:
         self._gpus_by_node = {
             node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in nodes if node["Alive"]
         }
+        self.largest_node = max([self.largest_node, *self._gpus_by_node.values()])
         if self._placement.address:
             free = int(ray.available_resources().get("GPU", 0))
             self._gpus_at_hand = self._count(*_ACTIVE) + free

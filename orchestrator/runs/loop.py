@@ -118,8 +118,6 @@ class Loop:
         self._on_cluster = on_cluster
         self._elastic = executor if on_cluster and isinstance(executor, Elastic) else None
         self._gpu_names: dict[int, str] = {}
-        #: The most GPUs that the node of any worker has had.
-        self._largest_node = 0
         self._with_fork_servers: set[int] = set()
         self._recent_demand = RecentDemand()
         self._last_busy = time.monotonic()
@@ -168,7 +166,6 @@ class Loop:
         match event:
             case Joined(id, name, node, worker):
                 self._gpu_names[id] = name
-                self._largest_node = max(self._largest_node, worker.gpus_on_host)
                 self._scheduler.add_gpu(id, worker, node, time.monotonic())
             case SendingFiles():
                 self._emit(event)
@@ -265,7 +262,7 @@ class Loop:
 
     def _gpus_are_joining(self, now: float) -> bool:
         """On a busy cluster, a GPU that has been asked for may never come."""
-        if self._largest_node < 2 or not self._executor.expecting:
+        if self._executor.largest_node < 2 or not self._executor.expecting:
             self._all_had_joined = now
             return False
         return now - self._all_had_joined < min(_JOINING_SECONDS, self._gpu_wait / 2)
@@ -338,9 +335,10 @@ class Loop:
         """Skip the tests that need more GPUs than any node has, and tell whether there were any."""
         if not self._scheduler.gpus or self._incidents:
             return False
-        too_wide = [work for work in self._scheduler.queues if work.gpus > self._largest_node]
+        largest = self._executor.largest_node
+        too_wide = [work for work in self._scheduler.queues if work.gpus > largest]
         for work in too_wide:
-            reason = f"it needs {work.gpus} GPUs, and the sweep has {self._largest_node} on a node"
+            reason = f"it needs {work.gpus} GPUs, and the sweep has {largest} on a node"
             self._trackers.skip(work, reason)
         return bool(too_wide)
 
@@ -348,7 +346,7 @@ class Loop:
         if self._scheduler.gpus and self._scheduler.queues:
             widest = max(self._scheduler.queues, key=lambda work: work.gpus)
             if widest.gpus > 1:
-                return f"{widest.suite} needs {widest.gpus} GPUs, and no node has that many"
+                return f"{widest.suite} needs {widest.gpus} GPUs of one node, and did not get them"
             return f"the tests of {widest.suite} wait for one another"
         if self._incidents:
             return f"no GPU is left: {self._incidents[-1]}"

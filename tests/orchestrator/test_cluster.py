@@ -73,14 +73,25 @@ def test_every_gpu_is_used_and_each_process_sees_only_its_own(bench, cluster):
     ]
     assert gpus_used(bench) == set("012")
 
+
+def test_a_test_for_two_gpus_is_not_skipped_because_another_job_holds_them(bench, cluster):
+    cluster.having([0, 1])
     bench.write("cudasan.toml", "[[suite]]\npath = 'pair'\ngpus = 2")
-    bench.gtest({"A.T": [CLEAN, "sh echo $CUDA_VISIBLE_DEVICES >both"]}, "pair")
-    bench.run("submit")
+    hold = "sh echo $CUDA_VISIBLE_DEVICES >both; until [ -e done ]; do sleep 0.1; done"
+    bench.gtest({"A.T": [CLEAN, hold]}, "pair")
+    with bench.start("submit", "--gpus", 2) as other_job:
+        try:
+            wait_until((bench.path / "both").exists)
+            cluster.having([0, 1], [2])
+            output, _ = bench.run("submit", "--gpus", 1, code=3)
+        finally:
+            bench.write("done", "")
+        assert other_job.wait(120) == 0
+    assert "pair needs 2 GPUs of one node, and did not get them" in output
     assert sorted((bench.path / "both").read_text().strip().split(",")) == [
         "GPU-00-standin",
         "GPU-11-standin",
     ]
-    assert "pair needs 2 GPUs" in bench.run("submit", "--gpus", 1, code=3)[0]
 
 
 def test_two_sweeps_share_a_store_and_never_a_gpu(bench, cluster):

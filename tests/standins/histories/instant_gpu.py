@@ -118,6 +118,7 @@ class InstantGpu:
 
     can_grow = False
     expecting = False
+    largest_node = 1
     sending_suites = False
     environment = os.environ
 
