@@ -102,12 +102,11 @@ def _check_host() -> Check:
     return Check("host", "ok", detail)
 
 
-def _check_optional_program(names: list[str], needed_for: str) -> Check:
-    """Look for a program that goes by any of these names."""
-    for name in names:
-        if path := shutil.which(name):
-            return Check(names[0], "ok", path)
-    return Check(names[0], "absent", f"needed only for {needed_for}")
+def _check_ctest() -> Check:
+    path = shutil.which("ctest")
+    if not path:
+        return Check("ctest", "absent", "needed only for CTest directories")
+    return Check("ctest", "ok", path)
 
 
 def check_up(stated_sanitizer: str | None, store: Path) -> Iterator[Check]:
@@ -126,5 +125,4 @@ def check_up(stated_sanitizer: str | None, store: Path) -> Iterator[Check]:
             yield from _check_gpu(gpu, sanitizer)
     except GpuError as error:
         yield Check("GPUs", "failed", str(error))
-    yield _check_optional_program(["ctest"], needed_for="CTest directories")
-    yield _check_optional_program(["cu++filt", "c++filt"], needed_for="mangled names")
+    yield _check_ctest()

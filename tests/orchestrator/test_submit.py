@@ -226,6 +226,9 @@ def test_doctor_names_what_does_not_work(bench):
         f"{tool} on {GPU[:12]}" for tool in ("memcheck", "racecheck", "initcheck", "synccheck")
     ]
     assert sum(row["detail"] == "found its canary" for row in checks) == 4
+    # It asks for no program that a sweep does not use.
+    others = {row["check"] for row in checks if "GPU-" not in row["check"]}
+    assert others == {"packages", "host", "store", "compute-sanitizer", "ctest"}
 
 
 def test_without_a_gpu_the_demo_replays_into_a_store_of_its_own(bench):
