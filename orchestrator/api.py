@@ -18,6 +18,7 @@ from cudasan_batch.orchestrator.settings.loading import find_settings
 from cudasan_batch.orchestrator.settings.request import LARGEST_SEED, Resources, SweepRequest
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.files import store_directory
+from cudasan_batch.queries.store.layout import run_directory
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.transfer import upload_was_begun
@@ -75,10 +76,8 @@ def _open(store: Path, on_event: Listener) -> Store:
 def _upload_and_return(
     store: Path, run_id: str, code: Exit, on_event: Listener, *, upload: bool
 ) -> RunResult:
-    failure = storing.upload(store, run_id) if upload else None
-    if failure:
-        on_event(Incident(failure))
-        code = storing.exit_after_failed_upload(code)
+    if upload:
+        code = storing.upload(store, run_id, code, lambda failure: on_event(Incident(failure)))
     return RunResult(store, run_id, code)
 
 
@@ -148,7 +147,7 @@ def resume_sweep(
     """Run what a run still lacks. For a run that has finished, only return its result."""
     store = store_directory(store)
     stored = _open(store, on_event).run(run)
-    directory = store.absolute() / "runs" / stored.run_id
+    directory = run_directory(store.absolute(), stored.run_id)
     if stored.status == "finished":
         code = Exit.UNCHECKED if stored.exit_code is None else Exit(stored.exit_code)
         upload = resources.upload and upload_was_begun(directory)

@@ -109,8 +109,12 @@ class Git:
     def resolve(self, revision: str) -> str | None:
         return self.ask("rev-parse", "--verify", "-q", "--end-of-options", f"{revision}^{{commit}}")
 
+    def resolve_here_or_at_origin(self, ref: str) -> str | None:
+        """Resolve a name, or else origin's branch of that name, as a CI job's checkout needs."""
+        return self.resolve(ref) or self.resolve(f"refs/remotes/origin/{ref}")
+
     @cached_property
-    def _has_whole_history(self) -> bool:
+    def has_whole_history(self) -> bool:
         return self.ask("rev-parse", "--is-shallow-repository") == "false"
 
     def commit(self, revision: str) -> Commit | None:
@@ -119,7 +123,7 @@ class Git:
             return None
         seconds_and_id = self.ask("rev-list", "--timestamp", "-1", id, "--") or "0"
         time = _utc(int(seconds_and_id.split()[0]))
-        depth = self.ask("rev-list", "--count", id, "--") if self._has_whole_history else None
+        depth = self.ask("rev-list", "--count", id, "--") if self.has_whole_history else None
         return Commit(id, time, int(depth) if depth else None)
 
     def parents(self, id: str) -> list[str]:
@@ -134,7 +138,7 @@ class Git:
         """
         lines = self.run("rev-list", "--timestamp", f"--max-count={limit}", id, "--").splitlines()
         times = {commit: int(seconds) for seconds, commit in map(str.split, lines)}
-        if self._has_whole_history and len(times) < limit:
+        if self.has_whole_history and len(times) < limit:
             return list(times), None
         oldest = next(reversed(times))
         return list(dict.fromkeys([*times, *self.parents(oldest)])), _utc(times[oldest])

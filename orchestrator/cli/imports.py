@@ -47,8 +47,5 @@ def import_logs(
     storing.prepare(store)
     run = store_logs(store, logs, run, settings, suite, tool)
     code = Exit(run.exit_code or 0)
-    failure = storing.upload(store, run.run_id)
-    if failure:
-        tell(f"error: {failure}")
-        code = storing.exit_after_failed_upload(code)
+    code = storing.upload(store, run.run_id, code, lambda failure: tell(f"error: {failure}"))
     report_and_exit(code, store, run.run_id, format, {})

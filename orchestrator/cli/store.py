@@ -76,8 +76,6 @@ def merge(
     storing.prepare(store, not no_upload)
     run = merging.merge(request, note)
     code = Exit(run.exit_code or 0)
-    failure = None if no_upload else storing.upload(store, run.run_id)
-    if failure:
-        tell(f"error: {failure}")
-        code = storing.exit_after_failed_upload(code)
+    if not no_upload:
+        code = storing.upload(store, run.run_id, code, lambda failure: tell(f"error: {failure}"))
     report_and_exit(code, store, run.run_id, format, files)

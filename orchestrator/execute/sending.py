@@ -15,7 +15,7 @@ from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.events import SendingFiles
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.orchestrator.settings.schema import Suite
-from cudasan_batch.workers.node.shipping.manifests import ProjectFiles, matches
+from cudasan_batch.workers.node.shipping.manifests import ProjectFiles, paths_matching
 from cudasan_batch.workers.node.shipping.model import (
     CacheSettings,
     FileChunk,
@@ -38,12 +38,12 @@ def _declared_files(request: ResolvedSettings, suite: Suite) -> list[str]:
     file = request.file
     paths = []
     for pattern in (*request.settings.data, *suite.data):
-        found = matches(file.root, pattern)
+        found = paths_matching(file.root, pattern)
         if not found:
             raise UsageError(f"{file.path}: data: {pattern} matches no file")
         paths += found
     for pattern in (*request.settings.libraries, *suite.libraries):
-        paths += [path for path in matches(file.root, pattern) if not is_installed(path)]
+        paths += [path for path in paths_matching(file.root, pattern) if not is_installed(path)]
     for tool in request.tools_of(suite):
         for name, value in request.checks(suite, tool).options:
             if name == "suppressions" and value and os.path.isabs(value):

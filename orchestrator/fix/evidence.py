@@ -156,7 +156,7 @@ def _add_stored_rows(evidence: Evidence, store: Store, run: RunRow) -> None:
     evidence.results = runs.results(store, run.run_id)
     evidence.findings = findings_of(store, run.run_id)
     if run.status != "finished":
-        evidence.problems = [note.sentence for note in run.remarks or () if note.is_problem]
+        evidence.problems = [note.sentence for note in run.problem_notes]
     evidence.missing_launches = list(_missing_launches(evidence, store, run))
     # A finding may get its final fingerprint only after it was printed, as with its host stack.
     for row in evidence.findings:

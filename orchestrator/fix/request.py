@@ -127,10 +127,8 @@ def _options(today: Checks, row: FindingRow) -> list[Option]:
 
 def _needs_library_kernels(defect: DefectInSuite) -> bool:
     """A stack does not always tell whose a kernel is, so the defect's run is asked too."""
-    left_them_out = any(
-        note.kind == NoteKind.LIBRARY_KERNELS_LEFT_OUT and defect.first.tool in note.names
-        for note in defect.run.remarks or ()
-    )
+    notes = defect.run.notes_of(NoteKind.LIBRARY_KERNELS_LEFT_OUT)
+    left_them_out = any(defect.first.tool in note.names for note in notes)
     return not left_them_out or is_in_library_kernel(defect.first.finding.record)
 
 

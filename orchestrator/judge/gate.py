@@ -173,8 +173,7 @@ def _exit_code(run: RunRow, tally: Tally, failing: Collection[str]) -> Exit:
     failed_before = set(run.failed_before or ())
     unexcused = [row for row in tally.own_failures if not is_excused(row, failed_before)]
     any_unchecked = tally.unchecked or any(not row.checked for row in unexcused)
-    any_problem = any(note.is_problem for note in run.remarks or ())
-    if any_unchecked or any_problem:
+    if any_unchecked or run.problem_notes:
         return Exit.UNCHECKED
     if tally.failed or unexcused or (run.fail_on_flaky and tally.flaky):
         return Exit.TEST_FAILED

@@ -121,13 +121,8 @@ def check_reference(git: Git, ref: str) -> None:
     A shallow checkout lacks most commits, so there every test runs instead.
     """
     git.require_trust()
-    has_all_commits = git.ask("rev-parse", "--is-shallow-repository") == "false"
-    if has_all_commits and not _resolve(git, ref):
+    if git.has_whole_history and not git.resolve_here_or_at_origin(ref):
         raise UsageError(f"--changed {ref}: git knows no such branch or commit")
-
-
-def _resolve(git: Git, ref: str) -> str | None:
-    return git.resolve(ref) or git.resolve(f"refs/remotes/origin/{ref}")
 
 
 def _changed_since(
@@ -135,7 +130,7 @@ def _changed_since(
 ) -> tuple[str | None, list[RunRow]]:
     """Return the commit to measure changes from, if git has it, and the runs up to that commit."""
     if ref:
-        commit = _resolve(git, ref)
+        commit = git.resolve_here_or_at_origin(ref)
         if not commit:
             return None, base_runs(store, run, retries=True)
         branch = git.branch_named(ref, run.main_branches or ())

@@ -259,9 +259,7 @@ class Coverage:
         notes = []
         if not is_whole(self.run):
             notes.append(_PARTIAL_RUN_NOTE)
-        for note in self.run.remarks or ():
-            if note.kind == NoteKind.UNREADABLE_KERNELS:
-                notes.append(note.sentence)
+        notes += [note.sentence for note in self.run.notes_of(NoteKind.UNREADABLE_KERNELS)]
         notes += [_JIT_NOTE, _ONE_LAUNCH_NOTE]
         if self.base:
             notes.append(f"The base is run {self.base.run_id}.")

@@ -9,6 +9,7 @@ from cudasan_batch.queries.history.branches import base_runs, has_main_history, 
 from cudasan_batch.queries.history.changes import Status
 from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.read.runs import BriefResult, ResultCount
+from cudasan_batch.queries.store.layout import run_directory
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import ResultRow, RunRow, Verdict
 from cudasan_batch.queries.store.transfer import awaits_upload
@@ -44,7 +45,7 @@ def flaky(results: Sequence[ResultRow]) -> Iterator[str]:
 
 
 def needed_earlier_tests(run: RunRow) -> Iterator[str]:
-    notes = (note for note in run.remarks or () if note.kind == NoteKind.NEEDED_EARLIER_TESTS)
+    notes = run.notes_of(NoteKind.NEEDED_EARLIER_TESTS)
     tests = sorted({test for note in notes for test in note.names})
     if tests:
         examples = listed(tests, EXAMPLES_SHOWN)
@@ -67,7 +68,7 @@ def left_out(run: RunRow) -> Iterator[str]:
         choices.append(f"{count(run.left_out, 'result')} left out")
     if choices:
         yield f"only a part of the tests ran ({', '.join(choices)})"
-    if any(note.kind == NoteKind.CONFIGS_LEFT_OUT for note in run.remarks or ()):
+    if run.notes_of(NoteKind.CONFIGS_LEFT_OUT):
         yield "only some autotune configurations were launched"
 
 
@@ -182,13 +183,13 @@ def _baseline_notes(store: Store, run: RunRow) -> Iterator[str]:
 
 
 def _upload_notes(store: Store, run: RunRow) -> Iterator[str]:
-    if store.bucket and awaits_upload(store.path / "runs" / run.run_id):
+    if store.bucket and awaits_upload(run_directory(store.path, run.run_id)):
         command = f"cudasan-batch upload {run.run_id} --store {shlex.quote(store.bucket.url)}"
         yield f"This run is on this machine alone. `{command}` sends it."
 
 
 def problems(run: RunRow) -> list[str]:
-    lines = [note.sentence for note in run.remarks or () if note.is_problem]
+    lines = [note.sentence for note in run.problem_notes]
     if run.status == "interrupted" and run.source == "sweep":
         lines.append(f"unfinished: `cudasan-batch resume {run.run_id}` runs the rest")
     return lines

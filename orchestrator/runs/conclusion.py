@@ -82,7 +82,7 @@ def conclude(run: RunRow, facts: RunFacts, history: History) -> RunRow:
     except WriteError as error:  # The history is on a server that cannot be reached.
         if not facts.can_resume:
             raise
-        run = _with_added_notes(run, Note(NoteKind.STOPPED, detail=str(error)))
+        run = run.with_further_remarks(Note(NoteKind.STOPPED, detail=str(error)))
         run = replace(run, status="interrupted")
         if only_new_defects_fail:
             failing = set()  # `resume` will work out which defects are new.
@@ -94,10 +94,6 @@ def conclude(run: RunRow, facts: RunFacts, history: History) -> RunRow:
 
 def _rules_of(run: RunRow) -> GateRules:
     return run.gate or GateRules()
-
-
-def _with_added_notes(run: RunRow, *notes: Note) -> RunRow:
-    return run.with_remarks([*(run.remarks or ()), *notes])
 
 
 def _with_status_and_notes(run: RunRow, facts: RunFacts) -> RunRow:
@@ -116,7 +112,7 @@ def _with_idle_suites(run: RunRow, facts: RunFacts) -> RunRow:
     if facts.obstacles:  # The tests that have not run yet may use the GPU.
         return run
     notes = [Note(NoteKind.UNEXERCISED_SUITE, suite) for suite in idle]
-    return _with_added_notes(run, *notes)
+    return run.with_further_remarks(*notes)
 
 
 def _with_less_checking(run: RunRow, facts: RunFacts, history: History) -> RunRow:
@@ -160,7 +156,7 @@ def _with_missing_suites(run: RunRow, lacking: Collection[str]) -> RunRow:
         if not any(matches(suite, glob) for glob in rules.removed_suites)
     ]
     if missing and rules.fail_on_missing_suites:
-        run = _with_added_notes(run, Note(NoteKind.MISSING_SUITES, names=missing))
+        run = run.with_further_remarks(Note(NoteKind.MISSING_SUITES, names=missing))
     return replace(run, missing_suites=missing)
 
 

@@ -72,7 +72,7 @@ def _still_owed(run: RunRow, baseline: Baseline) -> set[str]:
     """Return the suites that the last run lacked, if it failed for that or this is its retry."""
     owed: set[str] = set()
     for last in baseline.last_runs.values():
-        failed_for_it = any(note.kind == NoteKind.MISSING_SUITES for note in last.remarks or ())
+        failed_for_it = bool(last.notes_of(NoteKind.MISSING_SUITES))
         if failed_for_it or same_revision(last, run):
             owed.update(last.missing_suites or ())
     return owed

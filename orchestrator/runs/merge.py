@@ -85,7 +85,7 @@ def _first_row(request: MergeRequest, runs: Sequence[RunRow], store: Store) -> R
     if fail_on:
         run = replace(run, gate=replace(run.gate or GateRules(), fail_on=fail_on))
     merged_from = Note(NoteKind.MERGED, names=[part.run_id for part in runs])
-    run = run.with_remarks([*(run.remarks or ()), merged_from])
+    run = run.with_further_remarks(merged_from)
     return replace(run, label=varied_label(request.label or run.label, run.vary))
 
 
@@ -126,5 +126,4 @@ def _facts(
 
 def _outcome(run: RunRow) -> tuple[object, ...]:
     """Return what two merges of the same parts must share for the second to add nothing."""
-    problems = [note for note in run.remarks or () if note.is_problem]
-    return run.label, run.gate, run.against, run.base_commit, problems, run.failing
+    return run.label, run.gate, run.against, run.base_commit, run.problem_notes, run.failing

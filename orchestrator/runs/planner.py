@@ -82,7 +82,7 @@ class Planner:
         #: With `--changed` or `--budget`, this is set once every suite has been listed.
         self.chosen: ChosenTests | None = None
         self.build = LoadedBuild(resumed.loaded if resumed else {})
-        self._open_defects = find_open_defects(writer.directory.parents[1], writer.run)
+        self._open_defects = find_open_defects(writer.store, writer.run)
         self._contents = Contents()
         self._compiled = CompiledKernels()
         self._unplanned: list[Listing] = []

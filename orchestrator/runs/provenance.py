@@ -194,7 +194,8 @@ def against(run: RunRow, git: Git, ref: str, stored: Callable[[], Sequence[RunRo
 
     A shallow checkout lacks most branches and commits, so the store may know more than git.
     """
-    commit = git.commit(ref) or git.commit(f"refs/remotes/origin/{ref}")
+    id = git.resolve_here_or_at_origin(ref)
+    commit = git.commit(id) if id else None
     run = replace(run, against=ref)
     if name := git.branch_named(ref, run.main_branches or ()):
         return _with_base(run, name, commit or Commit())

@@ -146,7 +146,7 @@ class Sweep:
         self._emit(Incident(message))
 
     def _open_store(self) -> Store:
-        path = self._writer.directory.parents[1]
+        path = self._writer.store
         return Store(path, lambda text: self._report_incident(f"note: {text}"), refresh=False)
 
     def run(self) -> Exit:

@@ -54,13 +54,12 @@ def is_main(branch: str, globs: Iterable[str]) -> bool:
 
 def is_whole(run: RunRow) -> bool:
     """Tell whether a run finished, with all of its tests and no problem."""
-    has_problem = any(note.is_problem for note in run.remarks or ())
-    return run.status == "finished" and not (run.filter or has_problem)
+    return run.status == "finished" and not (run.filter or run.problem_notes)
 
 
 def is_finished(run: RunRow) -> bool:
     """Tell whether a run came to its verdict and, if it is a merge, so did all of its parts."""
-    problems = {note.kind for note in run.remarks or () if note.is_problem}
+    problems = {note.kind for note in run.problem_notes}
     # An old merge has only the sentences of its problems, any of which may be of a part.
     may_lack_a_part = run.source == "merge" and NoteKind.OLD_PROBLEM in problems
     return run.status == "finished" and not (may_lack_a_part or problems & _LACKS_A_PART)
@@ -169,7 +168,7 @@ def earlier_in_history(store: Store, run: RunRow) -> list[RunRow]:
 
 def _was_mistyped(run: RunRow) -> bool:
     """Tell whether a run's filters or names chose no test. In CI, such a job is still a failure."""
-    has_no_tests = any(note.kind == NoteKind.NO_TESTS for note in run.remarks or ())
+    has_no_tests = bool(run.notes_of(NoteKind.NO_TESTS))
     return has_no_tests and bool(run.filter) and not run.ci_run
 
 

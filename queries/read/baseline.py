@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cudasan_batch.queries.history.branches import base_runs, same_revision
 from cudasan_batch.queries.store import journal
 from cudasan_batch.queries.store.connection import sql_file
-from cudasan_batch.queries.store.layout import LAUNCH_TABLES
+from cudasan_batch.queries.store.layout import LAUNCH_TABLES, run_directory
 from cudasan_batch.queries.store.reader import Reader, Store
 from cudasan_batch.queries.store.records import ResultRow, RunRow
 from cudasan_batch.queries.store.sql_values import add_table
@@ -231,7 +231,7 @@ class Baseline:
         """Return the tests whose launches are all known, and each tool's launched kernels."""
         recorded: set[int] = set()
         launched: set[tuple[str, int]] = set()
-        directory = self._store.path / "runs" / self._run.run_id
+        directory = run_directory(self._store.path, self._run.run_id)
         for entry in journal.read_run(directory, launches=True):
             for row in entry.get("launch_lists", ()):
                 if row["complete"] and row["test"] is not None:

@@ -89,6 +89,10 @@ def check_format(store: Path) -> None:
         )
 
 
+def run_directory(store: Path, run_id: str) -> Path:
+    return store / "runs" / run_id
+
+
 def run_directories(store: Path) -> list[Path]:
     """Return the runs' directories, oldest first: an id starts with its time."""
     directories = (path for path in (store / "runs").glob("[0-9]*") if path.is_dir())

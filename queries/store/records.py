@@ -14,7 +14,7 @@ from cudasan_batch.workers.model.access import Access, Direction, Miss
 from cudasan_batch.workers.model.finding import ApiCall, Finding, Frame, Kind, Record, Severity
 from cudasan_batch.workers.model.invocation import Invocation
 from cudasan_batch.workers.model.kernel_launch import KernelLaunch
-from cudasan_batch.workers.model.note import Note
+from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.variation import Variation
 
 #: A tool, a suite and a test. The test is None for a finding of no single test.
@@ -203,6 +203,16 @@ class RunRow:
     #: The mode of `--vary`, and the seed with which it chose sizes.
     vary: str | None = None
     seed: int | None = None
+
+    @property
+    def problem_notes(self) -> list[Note]:
+        return [note for note in self.remarks or () if note.is_problem]
+
+    def notes_of(self, kind: NoteKind) -> list[Note]:
+        return [note for note in self.remarks or () if note.kind == kind]
+
+    def with_further_remarks(self, *remarks: Note) -> Self:
+        return self.with_remarks([*(self.remarks or ()), *remarks])
 
     def with_remarks(self, remarks: Iterable[Note]) -> Self:
         """Return this row with these notes in place of its own."""

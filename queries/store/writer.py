@@ -95,6 +95,10 @@ class RunWriter:
         self._kernels: set[tuple[int, str | None]] = set()
         lock_journal(self._files[JOURNAL])
 
+    @property
+    def store(self) -> Path:
+        return self.directory.parents[1]
+
     @classmethod
     def create(cls, store: Path, run: RunRow, secrets: Secrets | None = None) -> Self:
         check_format(store)

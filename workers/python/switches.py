@@ -126,8 +126,7 @@ def switches_for(
     program: Program, inherited: Mapping[str, str], pools: Pools, autotune: str | None
 ) -> Switches:
     """Choose what a process gets. A choice in `program.env` wins, and an inherited one does not."""
-    merged = {**inherited, **program.env}
-    environment = {name: value for name, value in merged.items() if value is not None}
+    environment = program.environment(inherited)
     libraries = tuple(
         _switches_of(library, program, environment, pools, autotune) for library in LIBRARIES
     )

@@ -50,7 +50,7 @@ def _most_demanding_last(entry: tuple[str, Dependency]) -> tuple[bool, bool, boo
     return dependency.required, dependency.has_paths, dependency.compared
 
 
-def matches(root: str, pattern: str) -> list[str]:
+def paths_matching(root: str, pattern: str) -> list[str]:
     """Return a path itself if it exists, and otherwise what it matches as a glob."""
     pattern = os.path.expanduser(pattern)
     if os.path.exists(os.path.join(root, pattern)):
@@ -69,7 +69,7 @@ def _paths_named_by(source: Source, environment: Mapping[str, str]) -> Iterator[
     path = source.path or ""
     for word in source.command or (path, *words_in(path)):
         file, _, _ = word.partition("::")
-        yield from matches(source.root, file)
+        yield from paths_matching(source.root, file)
         if "/" not in word and (program := shutil.which(word, path=environment.get("PATH"))):
             yield program
 
