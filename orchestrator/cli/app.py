@@ -28,6 +28,13 @@ from .sweeps import as_typer_takes_them, doctor, resume, submit
 from .upkeep import prune, upload
 
 
+def _point_to_suite_arguments(error: Any) -> None:
+    """An unknown option that is like none of ours, such as `-k`, is probably the suite's."""
+    # Typer does not export the class of this error.
+    if type(error).__name__ == "NoSuchOption" and not error.possibilities:
+        error.message += "\nPut an option of your tests after --, as in `submit tests -- -k name`."
+
+
 class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         try:
@@ -35,6 +42,10 @@ class _Commands(TyperGroup):
         except (EOFError, BrokenPipeError, SystemExit) as error:
             # Typer, or a library that exits, would give 1, which means findings.
             raise CommandFailed(error) from error
+        except Exception as error:
+            if ctx.invoked_subcommand == "submit":
+                _point_to_suite_arguments(error)
+            raise
 
 
 app = typer.Typer(

@@ -41,7 +41,7 @@ Repeat = Annotated[
 Timeout = Annotated[
     float | None,
     typer.Option(
-        parser=seconds, metavar="TIME", help="For each test. By default, as in the sweep."
+        parser=seconds, metavar="TIME", help="The limit for each test. By default, as in the sweep."
     ),
 ]
 Python = Annotated[
@@ -67,7 +67,7 @@ def verify(
     store: StorePath = DEFAULT_STORE,
     format: OutputFormat = Format.TABLE,
 ) -> None:
-    """Run a defect's tests on today's build, to see whether it is gone. Nothing is stored.
+    """Check whether a defect is gone from today's build. Nothing is stored.
 
     Exit codes: 0 gone, 1 still there, 2 bad usage, 3 cannot tell, 130 interrupted.
     """
@@ -149,7 +149,7 @@ def bisect(
     store: StorePath = DEFAULT_STORE,
     format: OutputFormat = Format.TABLE,
 ) -> None:
-    """Find the commit that brought a defect, in a git worktree of its own.
+    """Find the commit that brought a defect. It builds in a git worktree of its own.
 
     Exit codes: 0 found, 2 bad usage, 3 not narrowed to one commit, 130 interrupted.
     """

@@ -75,7 +75,7 @@ def issues(
     store: StorePath = DEFAULT_STORE,
     format: OutputFormat = Format.TABLE,
 ) -> None:
-    """Keep a GitHub issue open for each open defect of the main branches.
+    """Open a GitHub issue for each defect, and close it after the fix.
 
     It needs GitHub's CLI, gh, and is safe to repeat. It exits 3 if a request fails.
     """

@@ -66,7 +66,8 @@ Config = Annotated[
     ),
 ]
 Label = Annotated[
-    str | None, typer.Option(help="Names the series of runs that this one is compared with.")
+    str | None,
+    typer.Option(metavar="L", help="Names a series of runs. Each label has its own history."),
 ]
 SanitizerPath = Annotated[
     str | None, typer.Option(metavar="PATH", help="The compute-sanitizer to use.")
@@ -98,7 +99,9 @@ JsonFile = Annotated[Path | None, _report("the whole report as one JSON document
 Address = Annotated[
     str | None,
     typer.Option(
-        envvar="RAY_ADDRESS", help="A Ray cluster to use, instead of this machine's GPUs."
+        envvar="RAY_ADDRESS",
+        metavar="A",
+        help="A Ray cluster to use, instead of this machine's GPUs.",
     ),
 ]
 EngineFlag = Annotated[
@@ -116,7 +119,7 @@ MaxDuration = Annotated[
     ),
 ]
 Verbose = Annotated[
-    bool, typer.Option("--verbose", "-v", help="Log what the driver decides, and print every note.")
+    bool, typer.Option("--verbose", "-v", help="Log each decision, and print every note.")
 ]
 FailOnFlag = Annotated[
     Literal["any", "new", "never"] | None,

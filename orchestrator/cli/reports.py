@@ -153,12 +153,12 @@ def report_and_exit(
 
 def runs(
     limit: Annotated[
-        int, typer.Option(min=1, max=10**9, help="How many, from the latest back.")
+        int, typer.Option(min=1, max=10**9, metavar="N", help="List the latest N runs.")
     ] = 50,
     store: StorePath = DEFAULT_STORE,
     format: OutputFormat = Format.TABLE,
 ) -> None:
-    """The stored runs. One whose driver has died is shown as interrupted."""
+    """List the stored runs. A sweep that was killed is shown as interrupted."""
     from cudasan_batch.queries.read.runs import ListedRun, latest_runs
 
     columns = column_names(ListedRun)
@@ -220,7 +220,7 @@ def summary(
         bool, typer.Option("--suppressions", help="Print the settings that accept its defects.")
     ] = False,
 ) -> None:
-    """A run's verdict, and its defects in the order in which to fix them."""
+    """Print a run's verdict and defects. The defect to fix first is on top."""
     from cudasan_batch.orchestrator.reports.selection import Selection
     from cudasan_batch.orchestrator.reports.summary import NO_LIMITS, Limits, Request
 
@@ -263,7 +263,7 @@ def diff(
     store: StorePath = DEFAULT_STORE,
     format: OutputFormat = Format.TABLE,
 ) -> None:
-    """Which defects are new, reopened, persisting, fixed, closed or not-checked."""
+    """Tell which defects are new, known or fixed."""
     from cudasan_batch.queries.history import changes as history
 
     opened = open_store(store)
@@ -274,7 +274,7 @@ def diff(
 def show(
     fingerprint: Fingerprint, store: StorePath = DEFAULT_STORE, format: OutputFormat = Format.TABLE
 ) -> None:
-    """One defect: its stacks, source, tests and history, and how to repeat or suppress it.
+    """Print all that is known of one defect, and how to accept it.
 
     With --format markdown, it is ready to paste into an issue.
     """
@@ -341,7 +341,7 @@ def coverage(
     store: StorePath = DEFAULT_STORE,
     format: OutputFormat = Format.TABLE,
 ) -> None:
-    """The kernels that each tool checked, and those that no test launched."""
+    """List the kernels that were checked, and those that were not."""
     from cudasan_batch.orchestrator.reports.coverage import Coverage
 
     opened = open_store(store)

@@ -84,7 +84,7 @@ def _run_user_sql(
 
 def sql(
     statement: Annotated[
-        str | None, typer.Argument(metavar="[SQL]", help="Or - for standard input.")
+        str | None, typer.Argument(metavar="[SQL]", help="The statement, or - for standard input.")
     ] = None,
     file: Annotated[
         Path | None, typer.Option("--file", "-f", help="Read the SQL from this file.")

@@ -135,19 +135,26 @@ def submit(
         ),
     ] = None,
     tools: Annotated[
-        list[Tool] | None, typer.Option("--tool", help="Repeatable. [default: memcheck]")
+        list[Tool] | None,
+        typer.Option(
+            "--tool",
+            metavar="TOOL",
+            help="memcheck (the default), racecheck, initcheck, synccheck or all. Repeatable.",
+        ),
     ] = None,
     filter: Annotated[
         list[str] | None,
-        typer.Option(metavar="GLOB", help="Only tests with such names. Repeatable."),
+        typer.Option(metavar="GLOB", help="Only tests whose whole name matches. Repeatable."),
     ] = None,
     exclude: Annotated[
         list[str] | None,
-        typer.Option(metavar="GLOB", help="No tests with such names. Repeatable."),
+        typer.Option(metavar="GLOB", help="No tests whose whole name matches. Repeatable."),
     ] = None,
     timeout: Annotated[
         float | None,
-        typer.Option(parser=seconds, metavar="TIME", help="For each test. [default: 15m]"),
+        typer.Option(
+            parser=seconds, metavar="TIME", help="The limit for each test. [default: 15m]"
+        ),
     ] = None,
     isolate: Annotated[
         bool, typer.Option("--isolate", help="Give every test its own process.")
@@ -182,9 +189,10 @@ def submit(
         str | None, typer.Option(metavar="RUN", help="Fail only on what is new since this run.")
     ] = None,
     commit: Annotated[
-        str | None, typer.Option(help="The commit that is checked, if git and CI do not tell.")
+        str | None,
+        typer.Option(metavar="C", help="The commit that is checked, if git and CI do not tell."),
     ] = None,
-    branch: Annotated[str | None, typer.Option(help="Its branch.")] = None,
+    branch: Annotated[str | None, typer.Option(metavar="B", help="That commit's branch.")] = None,
     base: Annotated[
         str | None, typer.Option(metavar="COMMIT", help="Where that branch left a main branch.")
     ] = None,
@@ -199,7 +207,7 @@ def submit(
     budget: Annotated[
         float | None,
         typer.Option(
-            parser=seconds, metavar="TIME", help="Run the tests that tell most in this time."
+            parser=seconds, metavar="TIME", help="Run the most useful tests that fit in this time."
         ),
     ] = None,
     changed: Annotated[
@@ -207,7 +215,7 @@ def submit(
         typer.Option(
             metavar="[REF]",
             help="Run the tests that the changes since this branch or commit can touch."
-            " By default, since the run's base.",
+            " By default, since this branch left a main branch.",
         ),
     ] = None,
     vary: Annotated[
@@ -272,7 +280,7 @@ def resume(
     no_upload: NoUpload = False,
     format: OutputFormat = Format.TABLE,
 ) -> None:
-    """Run what an unfinished run still lacks, with the flags and settings that it began with."""
+    """Finish a stopped or killed sweep. It keeps the flags and settings that it began with."""
     from cudasan_batch.orchestrator.api import Resources, resume_sweep
 
     from .progress import progress_display
@@ -294,7 +302,7 @@ def doctor(
     store: StorePath = DEFAULT_STORE,
     format: OutputFormat = Format.TABLE,
 ) -> None:
-    """What this machine can check. Runs the canaries, and exits 3 if a sweep could not work."""
+    """Check this machine's GPUs and sanitizer. It exits 3 if a sweep could not work."""
     from cudasan_batch.orchestrator.runs.doctor import Check, check_up
 
     checks = list(check_up(sanitizer, store))

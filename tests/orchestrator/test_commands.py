@@ -13,6 +13,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
+from cudasan_batch.orchestrator.cli.app import run_command
 from cudasan_batch.queries.store.connection import VIEWS
 from standins.bench import DATA
 from standins.commands import command, rows
@@ -207,6 +208,24 @@ def test_help_imports_no_slow_library():
         "assert not slow, slow"
     )
     subprocess.run([sys.executable, "-c", program], stdout=subprocess.DEVNULL, check=True)
+
+
+def test_help_cuts_no_description_of_a_command_short(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert run_command(["--help"]) == 0
+    commands = capsys.readouterr().out.partition("Commands:")[2]
+    assert "bisect" in commands
+    assert "..." not in commands
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_told"),
+    [("submit tests -k name", True), ("submit --tools all", False), ("runs -k name", False)],
+)
+def test_an_option_of_the_tests_is_pointed_to_its_place(bench, arguments, is_told):
+    errors = bench.run(*arguments.split(), code=2)[1]
+    assert "No such option" in errors
+    assert ("after --" in errors) == is_told
 
 
 def test_the_orchestrator_holds_no_sql():
