@@ -202,6 +202,15 @@ def test_without_a_run_of_a_main_branch_every_defect_is_new_and_that_is_said(ben
     assert "every defect counts as new" in repo.summary()
 
 
+def test_a_branch_that_lacks_the_label_of_the_nightly_job_is_told_that_label(repo):
+    repo.commit(BAD)
+    assert repo.gate(label="nightly") == NEW
+    assert "no run of an earlier commit with the label nightly," in repo.summary()
+    repo.switch("-b", "one")
+    assert repo.gate() == NEW
+    assert "give their --label: nightly." in repo.summary()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
