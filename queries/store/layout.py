@@ -1,6 +1,7 @@
 """The files of a store.
 
 format                       the format's number
+.gitignore                   keeps a store with the default name out of git
 runs/ID/journal              every row so far, until the run has finished
 runs/ID/provisional          rows that final ones are to replace, until the run has finished
 runs/ID/plan.json            what was asked for, until the run has finished

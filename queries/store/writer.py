@@ -38,6 +38,7 @@ from .layout import (
     sync,
     written_aside,
 )
+from .location import STORE_NAME
 from .records import FindingRow, ResultRow, RunRow
 
 _ROW_GROUP = 100_000
@@ -110,6 +111,8 @@ class RunWriter:
                 if not (store / "format").exists():
                     with written_aside(store / "format") as aside:
                         aside.write_text(f"{FORMAT}\n")
+                    if store.name == STORE_NAME:  # Any other directory may hold the user's files.
+                        (store / ".gitignore").write_text("*\n")
                 writer = cls(hidden, secrets)
                 writer.update(replace(run, run_id=run_id))
                 writer.directory = hidden.rename(hidden.with_name(run_id))

@@ -56,6 +56,13 @@ def test_a_store_may_have_any_name(tmp_path):
     assert connect(path).sql("SELECT tool FROM results").fetchall() == [("memcheck",)]
 
 
+@pytest.mark.parametrize(("name", "untracked"), [(".cudasan", ""), ("results", "?? results/\n")])
+def test_git_ignores_a_store_with_the_default_name(tmp_path, name, untracked):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    night(tmp_path / name, {"t": "a"})
+    assert subprocess.check_output(["git", "status", "-s"], cwd=tmp_path, text=True) == untracked
+
+
 def test_the_format_1_store_opens_whole():
     assert counts(DATA / "store-format-1") == [2, 28, 6, 6]
     statuses = connect(DATA / "store-format-1").sql("SELECT status FROM runs ORDER BY run_id")
