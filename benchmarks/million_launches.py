@@ -17,7 +17,8 @@ from common import scratch_bench
 
 from cudasan_batch.orchestrator.plan.choice import Listed, choose
 from cudasan_batch.orchestrator.plan.work import Work
-from cudasan_batch.orchestrator.reports.coverage import Coverage, tables
+from cudasan_batch.orchestrator.reports.coverage import Coverage
+from cudasan_batch.orchestrator.reports.coverage_tables import tables
 from cudasan_batch.orchestrator.runs.chosen import ChosenTests
 from cudasan_batch.orchestrator.runs.rows import LaunchRows
 from cudasan_batch.orchestrator.settings.loading import SettingsFile

@@ -315,7 +315,7 @@ def _coverage_list(found: "Coverage", name: _CoverageList) -> tuple[Sequence[str
 
 
 def _print_coverage(found: "Coverage") -> None:
-    from cudasan_batch.orchestrator.reports.coverage import tables
+    from cudasan_batch.orchestrator.reports.coverage_tables import tables
 
     print_lines([(f"Kernels of run {found.run.run_id}", "bold")])
     print_lines((total, "") for total in found.totals)

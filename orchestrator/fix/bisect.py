@@ -16,6 +16,7 @@ from cudasan_batch.queries.read.returns import last_return
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.writer import utc_now
 from cudasan_batch.workers.model.secrets import Secrets
+from cudasan_batch.workers.model.wording import short_commit
 from cudasan_batch.workers.python.programs import is_python
 
 from .verify import Answer, Verification, Verifier
@@ -109,12 +110,14 @@ def commit_range(
     good = _resolve(repository, good, "--good")
     if not repository.run("rev-list", "-1", f"{good}..{bad}"):
         raise UsageError(
-            f"no commit lies after {good[:12]} and up to {bad[:12]}, so the defect may be"
-            " intermittent or come from outside the repository: give an earlier --good"
+            f"no commit lies after {short_commit(good)} and up to {short_commit(bad)}, so the"
+            " defect may be intermittent or come from outside the repository: give an earlier"
+            " --good"
         )
     ancestor = repository.ask("merge-base", good, bad)
     if not ancestor:
-        raise UsageError(f"{good[:12]} and {bad[:12]} have no common ancestor in this clone")
+        ends = f"{short_commit(good)} and {short_commit(bad)}"
+        raise UsageError(f"{ends} have no common ancestor in this clone")
     return ancestor, bad
 
 
@@ -166,18 +169,19 @@ class Bisector:
         bad_end = self._test(tree, bad)
         if bad_end.mark is not Mark.BAD:
             why = bad_end.reason or "it did not show"
-            return [], f"The defect must show at {bad[:12]} for the search to start, but {why}."
+            end = short_commit(bad)
+            return [], f"The defect must show at {end} for the search to start, but {why}."
         suspects = self._narrow(tree, good, bad)
         # With no good commit yet, the suite may not be the one that the command builds.
         if not self._marked(Mark.GOOD):
             good_end = self._test(tree, good)
             if good_end.mark is Mark.BAD:
                 return [], (
-                    f"The defect shows at {good[:12]} too. Give an earlier --good, or see that"
-                    " --build builds the suite inside its working directory."
+                    f"The defect shows at {short_commit(good)} too. Give an earlier --good, or see"
+                    " that --build builds the suite inside its working directory."
                 )
             if good_end.mark is Mark.SKIPPED:
-                remark = f"It may be older, since {good[:12]} could not be checked."
+                remark = f"It may be older, since {short_commit(good)} could not be checked."
                 return [*suspects, good], remark
         if len(suspects) > 1:
             return suspects, "All but the last of them were skipped."
@@ -217,7 +221,7 @@ class Bisector:
         return Suspect(commit=commit, subject=subject, author=author)
 
     def _test(self, tree: Git, commit: str) -> Step:
-        title = f"{commit[:12]} {self._describe(commit).subject}"
+        title = f"{short_commit(commit)} {self._describe(commit).subject}"
         self._say(self._secrets.mask(f"Building {title}"))
         self._log.append(f"\n== {title}")
         if failure := self._build(tree, commit):

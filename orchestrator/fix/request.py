@@ -90,8 +90,7 @@ def with_switches(work: Work) -> Program:
     program = work.program
     pools = Pools.OFF if work.checks.turns_pools_off else Pools.KEPT
     switches = switches_for(program, os.environ, pools, work.checks.autotune)
-    argv = (*program.argv, *switches.arguments)
-    return replace(program, argv=argv, env={**program.env, **switches.variables})
+    return program.with_arguments(*switches.arguments).with_variables(switches.variables)
 
 
 def _default_checks_as_much(today: Checks, option: Option) -> bool:

@@ -160,11 +160,17 @@ def _narrowed_to_files(request: DefectSettings, found: Candidate) -> DefectSetti
         if not os.path.isfile(file):
             return None
         files.append(os.path.relpath(file, program.cwd))
-    options = [word for word in program.argv if word not in program.targets]
-    command = (*options, *dict.fromkeys(files))
+    command = (*program.without_targets(), *dict.fromkeys(files))
     root, table = request.suites[found.source]
-    table = replace(table, path=None, command=command, args=(), name=found.name, kind=program.kind)
-    table = replace(table, launcher=program.launcher)
+    table = replace(
+        table,
+        path=None,
+        command=command,
+        args=(),
+        name=found.name,
+        kind=program.kind,
+        launcher=program.launcher,
+    )
     narrowed = request.with_tables([(root, table)], only=found.name)
     narrowed.flags = replace(request.flags, args=())  # The command has them already.
     narrowed.fallback = request

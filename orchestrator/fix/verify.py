@@ -21,7 +21,8 @@ from cudasan_batch.workers.node.gpus import visible_gpus
 from cudasan_batch.workers.sanitizer.checks import Checks
 
 from .checkout import Checkout, project_root
-from .evidence import Evidence, Sighting, doubts_about, gather_evidence
+from .doubts import doubts_about
+from .evidence import Evidence, Sighting, gather_evidence
 from .request import DefectSettings, checks_for_defect
 from .suites import requests_for
 

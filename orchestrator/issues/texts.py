@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 
 from cudasan_batch.orchestrator.reports.defect_text import entry_lines, explanation_of
-from cudasan_batch.orchestrator.reports.formatting import printable, short_commit
+from cudasan_batch.orchestrator.reports.formatting import printable
 from cudasan_batch.orchestrator.reports.markdown import code_block
 from cudasan_batch.orchestrator.reports.report import Report
 from cudasan_batch.queries.history.changes import DefectRow
@@ -17,7 +17,7 @@ from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.model.names import bare_name
 from cudasan_batch.workers.model.secrets import Secrets
-from cudasan_batch.workers.model.wording import shortened
+from cudasan_batch.workers.model.wording import short_commit, shortened
 
 from .marks import Mark
 

@@ -4,23 +4,17 @@ from collections.abc import Iterator
 
 from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.queries.store.records import FindingRow, RunRow
-from cudasan_batch.workers.model.finding import Frame
 
 from .explanation import Explanation, Site, explain
 from .formatting import Line, brought_by, tests_hit
 from .report import Report, repeat_command
-from .sources import is_installed, own_place, short_place, source_of
+from .sources import source_of
+from .stacks import caller_to_quote, short_place
 
 
 def explanation_of(defect: Defect) -> Explanation:
     """Explain the first of a defect's findings, which must have been filled in."""
     return explain(defect.findings[0].finding, defect.root)
-
-
-def caller_to_quote(finding: FindingRow) -> Frame | None:
-    """Return the user's line that led to a finding, unless the finding itself is on such a line."""
-    is_on_own_line = finding.file and not is_installed(finding.file)
-    return None if is_on_own_line else own_place(finding)
 
 
 def _quoted(site: Site, run: RunRow) -> Iterator[str]:

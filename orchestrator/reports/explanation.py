@@ -5,34 +5,22 @@ which differs from run to run and means nothing to a reader.
 """
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from cudasan_batch.workers.model.access import Access, Direction, Miss
+from cudasan_batch.workers.model.access import Miss
 from cudasan_batch.workers.model.finding import Finding, Frame, Kind, Record
 from cudasan_batch.workers.model.kernel_launch import Constant, KernelLaunch, Tensor
 from cudasan_batch.workers.model.variation import Variation
-from cudasan_batch.workers.model.wording import count, within
+from cudasan_batch.workers.model.wording import within
 from cudasan_batch.workers.sanitizer.ownership import device_site, is_inside_pytorch, name_of
-from cudasan_batch.workers.sanitizer.pytorch import operators, python_caller, uninitialized_use
+from cudasan_batch.workers.sanitizer.pytorch import python_caller, uninitialized_use
 
-_ADDRESS = re.compile(r"(?: (?:at|to|in allocation|with handle|address:?))* 0x[0-9a-fA-F]+\b")
+from .headlines import comma_separated, headline_of, operator_name
 
 #: A kernel with more constants than this gets a line of its own for them.
 _CONSTANTS_IN_PLACE = 4
 
-_SIDES = {
-    Miss.PAST_END: "past the end of",
-    Miss.ACROSS_END: "across the end of",
-    Miss.BEFORE_START: "before the start of",
-}
-
-_WITHOUT_BUFFER = {
-    Miss.NULL: "through a null pointer",
-    Miss.WILD: "through a wild pointer",
-    Miss.BETWEEN_BUFFERS: "outside every buffer",
-}
 
 _CAUSES = {
     Miss.WILD: (
@@ -67,151 +55,6 @@ class Explanation:
     details: tuple[str, ...] = ()
 
 
-def _buffer(access: Access) -> str:
-    return f"a buffer of {count(access.buffer_size or 0, 'byte')}"
-
-
-def _operation(access: Access) -> str:
-    """Such as "4-byte write"."""
-    direction = access.direction or "access"
-    return f"{access.size:,}-byte {direction}" if access.size else direction
-
-
-def _missed_buffer(access: Access, miss: Miss) -> str:
-    buffer = f"`{access.argument}`, {_buffer(access)}" if access.argument else _buffer(access)
-    if miss is Miss.ACROSS_END:
-        return f"{_SIDES[miss]} {buffer}"
-    how_far = count(abs(access.distance), "byte") if access.distance else "just"
-    return f"{how_far} {_SIDES[miss]} {buffer}"
-
-
-def _numbers(values: Sequence[int]) -> str:
-    return ", ".join(map(str, values))
-
-
-def _tensor_of(record: Record) -> Tensor | None:
-    return record.launch.tensor if record.launch else None
-
-
-def _argument(record: Record) -> str:
-    """Such as "`totals` (float32[1000])"."""
-    name = f"`{record.access.argument}`"
-    tensor = _tensor_of(record)
-    return f"{name} ({tensor.dtype}[{_numbers(tensor.shape)}])" if tensor else name
-
-
-def _at_element(record: Record) -> str:
-    tensor = _tensor_of(record)
-    return f", at element {tensor.element}" if tensor else ""
-
-
-def _memory(record: Record) -> str:
-    """Such as "shared memory"."""
-    space, _, _ = record.subtype.partition(" ")
-    return f"{space} memory"
-
-
-def _invalid_access(record: Record) -> str | None:
-    access = record.access
-    if access.miss is Miss.NULL and access.argument:
-        return f"{_operation(access)} through {_argument(record)}, which is a null pointer"
-    if access.miss in _SIDES and _tensor_of(record):
-        # Its width is the cause only if it began inside its buffer.
-        what = _operation(access) if access.miss is Miss.ACROSS_END else access.direction
-        return f"{what or 'access'} {_SIDES[access.miss]} {_argument(record)}{_at_element(record)}"
-    if access.miss in _WITHOUT_BUFFER:
-        return f"{_operation(access)} {_WITHOUT_BUFFER[access.miss]}"
-    if access.miss:
-        return f"{_operation(access)} {_missed_buffer(access, access.miss)}"
-    if record.message.endswith("out of bounds"):
-        return f"{_operation(access)} out of bounds in {_memory(record)}"
-    return None
-
-
-def _misaligned_access(record: Record) -> str | None:
-    access = record.access
-    if not access.size:
-        return None
-    if access.argument:
-        return f"misaligned {_operation(access)} in {_argument(record)}{_at_element(record)}"
-    where = _buffer(access) if access.buffer_size else _memory(record)
-    return f"misaligned {_operation(access)} in {where}"
-
-
-def _operator(record: Record) -> str:
-    """Name the outermost operator, which is the one that the user's code called."""
-    called = operators(record)
-    return f"PyTorch's `{called[-1].rpartition('::')[2]}`" if called else "PyTorch"
-
-
-def _uninitialized_read(record: Record) -> str:
-    access = record.access
-    if uninitialized_use(record):
-        return f"read of an uninitialised tensor by {_operator(record)}"
-    if not record.device_stack and record.subtype == "host api":
-        amount = f" of {count(access.size, 'byte')}" if access.size else ""
-        return f"copy{amount} that reads uninitialised memory"
-    if access.argument:
-        return f"read of uninitialised memory in {_argument(record)}{_at_element(record)}"
-    return f"{_operation(access)} of uninitialised {_memory(record)}"
-
-
-def _stream_order(record: Record) -> str:
-    access = record.access
-    buffer = _buffer(access) if access.buffer_size else "a buffer"
-    if record.subtype.startswith("free"):
-        return f"{buffer} may be freed before its stream has allocated it"
-    use = _operation(access) if access.direction else "use"
-    use += " to" if access.direction is Direction.WRITE else " of"
-    if "after" in record.subtype:
-        return f"{use} {buffer} that its stream may have freed"
-    return f"{use} {buffer} that its stream may not have allocated yet"
-
-
-def _race(record: Record) -> str | None:
-    if not record.other_access:
-        return None
-    first, _, second = record.subtype.partition(" ")
-    return f"race between a {first} and {'another' if first == second else 'a'} {second}"
-
-
-def _leak(record: Record) -> str | None:
-    size = record.access.buffer_size
-    if size is None:
-        return None
-    heap = " on the device heap" if record.subtype == "device heap" else ""
-    return f"leak of {count(size, 'byte')}{heap}"
-
-
-def _unused_memory(record: Record) -> str:
-    buffer = _buffer(record.access) if record.access.buffer_size else "a buffer"
-    return f"{buffer} has bytes that are never written"
-
-
-def _api_error(record: Record) -> str | None:
-    call = record.api
-    return f"{call.name} failed with {call.error} (error {call.code})" if call else None
-
-
-#: Each returns None for a record that it cannot word better than the sanitizer did.
-_HEADLINES = {
-    Kind.INVALID_ACCESS: _invalid_access,
-    Kind.MISALIGNED_ACCESS: _misaligned_access,
-    Kind.UNINITIALIZED_READ: _uninitialized_read,
-    Kind.STREAM_ORDER: _stream_order,
-    Kind.RACE: _race,
-    Kind.LEAK: _leak,
-    Kind.UNUSED_MEMORY: _unused_memory,
-    Kind.API_ERROR: _api_error,
-}
-
-
-def _headline(record: Record) -> str:
-    word = _HEADLINES.get(record.kind)
-    headline = word(record) if word else None
-    return headline or _ADDRESS.sub("", record.message).rstrip(" .:")
-
-
 def _where(frame: Frame, root: str | None) -> str:
     """Such as "in fill at fill.cu:12"."""
     function = f"in {frame.function}" if frame.function else ""
@@ -243,7 +86,7 @@ def _block(record: Record, launch: KernelLaunch) -> str | None:
     axes = max((axis + 1 for axis, size in enumerate(grid) if size > 1), default=1)
     if axes == 1:
         return f"{noun} {block[0]} of {grid[0]}"
-    return f"{noun} ({_numbers(block[:axes])}) of ({_numbers(grid[:axes])})"
+    return f"{noun} ({comma_separated(block[:axes])}) of ({comma_separated(grid[:axes])})"
 
 
 def _assigned(constants: Sequence[Constant]) -> str:
@@ -284,11 +127,11 @@ def _index(tensor: Tensor) -> list[int]:
 
 
 def _layout(name: str, tensor: Tensor) -> Iterator[str]:
-    strides = f"`{name}` has the strides ({_numbers(tensor.strides)})"
+    strides = f"`{name}` has the strides ({comma_separated(tensor.strides)})"
     if not _is_contiguous(tensor):
         yield f"{strides}. The element is counted in memory, from its first."
     elif len(tensor.shape) > 1 and 0 not in tensor.shape:
-        yield f"{strides}, so that element has the index [{_numbers(_index(tensor))}]."
+        yield f"{strides}, so that element has the index [{comma_separated(_index(tensor))}]."
 
 
 def _launch_details(record: Record, launch: KernelLaunch) -> Iterator[str]:
@@ -305,7 +148,7 @@ def _pytorch_details(record: Record, root: str | None) -> Iterator[str]:
     if uninitialized_use(record):
         yield "Look for a tensor from `torch.empty` that an earlier kernel left partly unwritten."
     elif caller:
-        yield f"{_operator(record)} was called {_where(caller, root)}."
+        yield f"{operator_name(record)} was called {_where(caller, root)}."
 
 
 def _size_details(variation: Variation) -> Iterator[str]:
@@ -338,7 +181,7 @@ def explain(finding: Finding, root: str | None = None) -> Explanation:
     """Explain a finding, such as `FindingRow.finding`. Paths under `root` are shortened."""
     sites = _sites(finding)
     return Explanation(
-        headline=_headline(finding.record),
+        headline=headline_of(finding.record),
         place=", ".join(filter(None, _place_parts(finding, sites, root))),
         sites=tuple(site for site in sites if site.frame.file),
         details=tuple(_details(finding, root)),

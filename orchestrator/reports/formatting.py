@@ -7,7 +7,7 @@ import re
 from typing import TYPE_CHECKING, Protocol
 
 from cudasan_batch.workers.model.finding import Frame
-from cudasan_batch.workers.model.wording import listed, within
+from cudasan_batch.workers.model.wording import listed, short_commit, within
 
 if TYPE_CHECKING:
     from cudasan_batch.queries.read.bisections import Suspect
@@ -58,10 +58,6 @@ def tests_hit(defect: "Defect") -> str:
     if not defect.tests:
         return f"no single test of {', '.join(defect.suites)}"
     return f"{listed(defect.tests, _TESTS_NAMED)} ({', '.join(defect.suites[:_TESTS_NAMED])})"
-
-
-def short_commit(commit: str) -> str:
-    return commit[:12]
 
 
 def describe_commit(suspect: "Suspect") -> str:

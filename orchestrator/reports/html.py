@@ -9,13 +9,14 @@ from cudasan_batch.queries.store.records import ResultRow, Verdict
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.model.wording import duration, shortened
 
-from .coverage import Coverage, tables
+from .coverage import Coverage
+from .coverage_tables import tables
 from .formatting import Json, printable
 from .page_defects import defects_data
 from .page_texts import Texts
 from .report import Report, repeat_command
-from .sentences import counted_as
 from .summary import Limits, Request, list_lines
+from .totals import counted_as
 
 #: A reader whose browser blocks scripts sees the summary's lists instead, with these limits.
 _WITHOUT_SCRIPTS = Request(
@@ -129,7 +130,7 @@ def _data(report: Report) -> Json:
         "testsExplainVerdict": report.run.exit_code in (Exit.UNCHECKED, Exit.TEST_FAILED),
         **defects_data(report, texts),
         **_results(report, texts),
-        "hasProblems": bool(report.problems or report.is_running),
+        "hasProblems": bool(report.obstacles),
         "coverage": _coverage(report.coverage, texts) if report.coverage else None,
         "texts": texts.all(),
     }

@@ -20,7 +20,9 @@ from .defect_text import explanation_lines, status_of
 from .explanation import explain
 from .formatting import Json, Located, brought_by
 from .report import DETAILED_DEFECTS, Report, repeat_command
-from .sources import own_frames, source_of
+from .result_groups import Category
+from .sources import source_of
+from .stacks import own_callers
 
 
 def _time(time: datetime | None) -> str | None:
@@ -62,7 +64,6 @@ def _where(where: Located, run: RunRow) -> Json:
 
 
 def _finding(finding: FindingRow, run: RunRow) -> Json:
-    callers = [*own_frames(finding.device_stack), *own_frames(finding.host_stack)]
     return {
         **_where(finding, run),
         "kernel": finding.kernel,
@@ -71,7 +72,7 @@ def _finding(finding: FindingRow, run: RunRow) -> Json:
         "source": source_of(finding, run).text_of(finding.line),
         **access_columns(finding),
         "message": finding.message,
-        "stack": [_where(frame, run) for frame in callers],
+        "stack": [_where(frame, run) for frame in own_callers(finding)],
         "suite": finding.suite,
         "test": finding.test,
         "repeat": repeat_command(finding, run.root),
@@ -85,7 +86,7 @@ def _sighting(run: RunRow) -> Json:
 def _defect(defect: Defect, came_back: Return | None, report: Report) -> Json:
     last_run = report.last_run_of(defect)
     findings = [_finding(finding, last_run) for finding in defect.findings]
-    group = report.order.groups.get(defect.fingerprint)
+    group = report.group_of(defect)
     return {
         "fingerprint": defect.fingerprint,
         "status": status_of(defect),
@@ -137,7 +138,7 @@ def _test(row: ResultRow, report: Report) -> Json:
     }
 
 
-def _tests(category: str, report: Report) -> list[Json]:
+def _tests(category: Category, report: Report) -> list[Json]:
     return [_test(row, report) for group in report.groups_of(category) for row in group.rows]
 
 

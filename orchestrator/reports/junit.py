@@ -120,9 +120,7 @@ def _add_top_notes(document: Element, report: Report) -> None:
 
 def _add_problems(document: Element, report: Report) -> None:
     """Add an error for the run itself if it has problems, or if no test explains its exit code."""
-    problems = list(report.problems)
-    if report.is_running:
-        problems.append("the run has not finished")
+    problems = report.obstacles
     has_failures = any(element.tag in ("failure", "error") for element in document.iter())
     is_unexplained = not report.passed and not has_failures
     if problems or is_unexplained:

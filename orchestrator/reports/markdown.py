@@ -7,7 +7,7 @@ from urllib.parse import quote
 from cudasan_batch.queries.read.defects import Defect
 from cudasan_batch.workers.model.wording import listed, shortened
 
-from .coverage import tables
+from .coverage_tables import tables
 from .defect_text import explanation_lines, explanation_of
 from .formatting import brought_by, markdown, place, printable, tests_hit
 from .report import Report, repeat_command
@@ -64,7 +64,7 @@ def _section(title: str, rows: Sequence[_Cells], total: int) -> Iterator[str]:
 
 
 def _defect_cells(defect: Defect, report: Report) -> _Cells:
-    group = report.order.groups.get(defect.fingerprint)
+    group = report.group_of(defect)
     return {
         "status": defect.status,
         "kind": defect.kind,
@@ -85,7 +85,7 @@ def _defect_cells(defect: Defect, report: Report) -> _Cells:
 def _defects(shown: Sequence[Defect], report: Report) -> Iterator[str]:
     rows = [_defect_cells(defect, report) for defect in shown]
     yield from _section("Defects", rows, len(report.unsuppressed_defects))
-    groups = filter(None, (report.order.groups.get(defect.fingerprint) for defect in shown))
+    groups = filter(None, map(report.group_of, shown))
     for sentence in dict.fromkeys(group.sentence for group in groups):
         yield f"\n{markdown(sentence)}."
 

@@ -12,7 +12,7 @@ from cudasan_batch.workers.model.finding import Frame, Kind, Severity
 from cudasan_batch.workers.model.names import bare_name, is_ambiguous
 from cudasan_batch.workers.model.wording import count, within
 
-from .sources import is_installed, own_frames
+from .stacks import is_installed, own_frames
 
 #: First the kinds that corrupt memory or end the program, then wrong results, then wasted memory.
 _MOST_SEVERE_FIRST = (

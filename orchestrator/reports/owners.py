@@ -21,7 +21,7 @@ from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.model.wording import within
 from cudasan_batch.workers.sanitizer.rules import Pattern
 
-from .sources import is_installed
+from .stacks import is_installed
 
 
 def _pattern(rule: Triage) -> Pattern:

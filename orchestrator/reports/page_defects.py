@@ -7,13 +7,15 @@ from cudasan_batch.queries.read.returns import Return
 from cudasan_batch.queries.store.records import FindingRow, RunRow
 from cudasan_batch.workers.model.access import Miss
 from cudasan_batch.workers.model.finding import Frame
+from cudasan_batch.workers.model.wording import short_commit
 
-from .defect_text import caller_to_quote, explanation_of, status_of
+from .defect_text import explanation_of, status_of
 from .explanation import Site, explain
-from .formatting import Json, brought_by, place, printable, short_commit
+from .formatting import Json, brought_by, place, printable
 from .page_texts import Texts
 from .report import DETAILED_DEFECTS, Report, repeat_command
-from .sources import own_frames, short_place, source_of, stretches
+from .sources import source_of
+from .stacks import caller_to_quote, own_frames, short_place, stretches
 
 _DISTANCES = {
     Miss.PAST_END: "{bytes:,} B past",
@@ -93,7 +95,7 @@ def _sections(defects: Sequence[Defect], faults: Mapping[str, str]) -> dict[str,
 
 def _defect(defect: Defect, report: Report) -> Json:
     first = defect.findings[0]
-    group = report.order.groups.get(defect.fingerprint)
+    group = report.group_of(defect)
     entry: Json = {
         "fingerprint": defect.fingerprint,
         "status": status_of(defect),

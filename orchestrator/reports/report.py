@@ -32,10 +32,12 @@ from cudasan_batch.workers.model.test import Outcome
 from . import notes, sentences
 from .coverage import Coverage
 from .notes import Topic
-from .order import Order, in_order
+from .order import Group, Order, in_order
 from .owners import Owners
-from .result_groups import ResultGroup, group_results
+from .result_groups import Category, ResultGroup, group_results
 from .rule_blocks import settings_in_use
+from .top_notes import top_notes
+from .totals import defect_totals, result_totals, verdict_counts
 
 #: Later defects come without their host stacks and records, so that a file stays small.
 DETAILED_DEFECTS = 2000
@@ -100,8 +102,8 @@ class Report:
             *sentences.left_out(self.run),
             *sentences.passed_over(self.unsuppressed_defects),
             *sentences.still_open(self.unseen_defects),
-            *sentences.excused(self.to_look_at["excused"]),
-            *sentences.flaky(self.to_look_at["flaky"]),
+            *sentences.excused(self.to_look_at[Category.EXCUSED]),
+            *sentences.flaky(self.to_look_at[Category.FLAKY]),
             *sentences.needed_earlier_tests(self.run),
         ]
 
@@ -128,7 +130,7 @@ class Report:
     @cached_property
     def top_notes(self) -> list[str]:
         """What a reader must know before trusting the verdict."""
-        return sentences.top_notes(self._store, self.run)
+        return top_notes(self._store, self.run)
 
     @property
     def problems(self) -> list[str]:
@@ -136,12 +138,17 @@ class Report:
         return sentences.problems(self.run)
 
     @property
+    def obstacles(self) -> list[str]:
+        """The run's problems, and for a run that is still going, a sentence that says so."""
+        return [*self.problems, sentences.UNFINISHED] if self.is_running else self.problems
+
+    @property
     def reasons(self) -> list[str]:
         """Why the run did not pass. The list is empty exactly when it did."""
         if self.passed:
             return []
         numbers = {category: len(rows) for category, rows in self.to_look_at.items()}
-        numbers["flaky"] = sum(map(is_unexpectedly_flaky, self.to_look_at["flaky"]))
+        numbers[Category.FLAKY] = sum(map(is_unexpectedly_flaky, self.to_look_at[Category.FLAKY]))
         reasons = sentences.failure_reasons(self.run, len(self.failing), numbers)
         return list(reasons) or [self.outcome]
 
@@ -186,6 +193,10 @@ class Report:
     def defects(self) -> Sequence[Defect]:
         """The defects that the run showed, in the order in which to fix them."""
         return self.order.defects
+
+    def group_of(self, defect: Defect) -> Group | None:
+        """Return the defects that may have the same cause as this one, if there are any."""
+        return self.order.groups.get(defect.fingerprint)
 
     @cached_property
     def known_false_reports(self) -> dict[str, str]:
@@ -264,19 +275,15 @@ class Report:
     # The results.
 
     @cached_property
-    def to_look_at(self) -> dict[str, list[ResultRow]]:
-        """The results that need attention for a reason other than a finding, by category.
-
-        "excused" has the failures that do not fail the run. A "flaky" result may be in another
-        category too.
-        """
+    def to_look_at(self) -> dict[Category, list[ResultRow]]:
+        """The results that need attention for a reason other than a finding, by category."""
         rows = runs.results_to_look_at(self._store, self.run.run_id)
         unexcused = [row for row in rows if not self.excuse_for(row)]
         return {
-            "unchecked": [row for row in unexcused if not row.checked],
-            "failed": [row for row in unexcused if row.checked and row.fails_run],
-            "flaky": [row for row in rows if row.flaky],
-            "excused": [
+            Category.UNCHECKED: [row for row in unexcused if not row.checked],
+            Category.FAILED: [row for row in unexcused if row.checked and row.fails_run],
+            Category.FLAKY: [row for row in rows if row.flaky],
+            Category.EXCUSED: [
                 replace(row, reason=self.excuse_for(row)) for row in rows if self.excuse_for(row)
             ],
         }
@@ -295,7 +302,7 @@ class Report:
     @property
     def failures_without_a_rule(self) -> list[ResultRow]:
         """The failures that have no `known_failure` in the settings, and that one would excuse."""
-        categories = ("unchecked", "failed", "excused")
+        categories = (Category.UNCHECKED, Category.FAILED, Category.EXCUSED)
         rows = (row for category in categories for row in self.to_look_at[category])
         return [row for row in rows if row.own_failure and not row.known_failure]
 
@@ -303,7 +310,7 @@ class Report:
     def result_groups(self) -> list[ResultGroup]:
         return group_results(self.to_look_at)
 
-    def groups_of(self, category: str) -> list[ResultGroup]:
+    def groups_of(self, category: Category) -> list[ResultGroup]:
         return [group for group in self.result_groups if group.category == category]
 
     @cached_property
@@ -344,16 +351,16 @@ class Report:
 
     @property
     def verdict_counts(self) -> dict[Verdict, int]:
-        return sentences.verdict_counts(self._result_counts)
+        return verdict_counts(self._result_counts)
 
     @property
     def result_totals(self) -> list[str]:
-        failed = len(self.to_look_at["failed"])
-        return sentences.result_totals(self.run, self._result_counts, failed)
+        failed = len(self.to_look_at[Category.FAILED])
+        return result_totals(self.run, self._result_counts, failed)
 
     @property
     def defect_totals(self) -> list[str]:
-        return sentences.defect_totals(self.defects, self.unseen_defects)
+        return defect_totals(self.defects, self.unseen_defects)
 
     @cached_property
     def coverage(self) -> Coverage | None:

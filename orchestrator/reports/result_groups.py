@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 from cudasan_batch.queries.store.records import ResultRow
 from cudasan_batch.workers.model.test import Outcome
@@ -12,12 +13,22 @@ from cudasan_batch.workers.model.test import Outcome
 _NUMBER = re.compile(r"(?<![\w.])(?<!\w:)-?(?:0x[0-9a-fA-F]+|\d+(?:\.\d*)?(?:e[-+]?\d+)?)")
 
 
+class Category(StrEnum):
+    """Why a result needs attention, apart from its findings. The JSON report's keys have these."""
+
+    UNCHECKED = "unchecked"
+    FAILED = "failed"
+    #: A flaky result may be in another category too.
+    FLAKY = "flaky"
+    #: The test failed, and that does not fail the run.
+    EXCUSED = "excused"
+
+
 @dataclass(frozen=True)
 class ResultGroup:
-    """The results of one category of `Report.to_look_at` that share an outcome and a reason."""
+    """The results of one category that share an outcome and a reason."""
 
-    #: "unchecked", "failed", "flaky" or "excused".
-    category: str
+    category: Category
     outcome: str
     rows: Sequence[ResultRow]
 
@@ -68,8 +79,8 @@ def _priority(group: ResultGroup) -> tuple[int, ...]:
     )
 
 
-def group_results(categories: Mapping[str, Sequence[ResultRow]]) -> list[ResultGroup]:
-    alike: dict[tuple[str, str, str | None], list[ResultRow]] = defaultdict(list)
+def group_results(categories: Mapping[Category, Sequence[ResultRow]]) -> list[ResultGroup]:
+    alike: dict[tuple[Category, str, str | None], list[ResultRow]] = defaultdict(list)
     for category, rows in categories.items():
         for row in rows:
             alike[category, row.outcome, _shape_of_reason(row)].append(row)

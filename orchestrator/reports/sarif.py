@@ -21,7 +21,10 @@ from .explanation import Explanation
 from .formatting import Json, Located, printable, tests_hit
 from .order import Group
 from .report import Report
-from .sources import is_installed, own_frames, short_place, source_of
+from .result_groups import Category
+from .sentences import UNEXPLAINED_FAILURE
+from .sources import source_of
+from .stacks import is_installed, own_callers, short_place
 
 #: GitHub keeps 5,000 results.
 MAX_RESULTS = 5000
@@ -117,14 +120,10 @@ def _location(where: Located, root: str | None, source: str | None = None) -> Js
     return location
 
 
-def _own_frames(finding: FindingRow) -> list[Frame]:
-    return [*own_frames(finding.device_stack), *own_frames(finding.host_stack)]
-
-
 def _alert_frame(finding: FindingRow, root: str | None) -> Frame:
     """Choose the line of an alert. GitHub rejects a whole file for one result that has none."""
     site = Frame(function=finding.function, file=finding.file, line=finding.line)
-    frames = [frame for frame in (site, *_own_frames(finding)) if frame.file]
+    frames = [frame for frame in (site, *own_callers(finding)) if frame.file]
     # GitHub can show only the repository's own lines.
     for frame in frames:
         if _is_in_repository(frame, root):
@@ -169,7 +168,7 @@ def _stacks(finding: FindingRow, root: str | None) -> list[Json]:
 
 def _code_flows(finding: FindingRow, root: str | None) -> list[Json]:
     """GitHub ignores stacks, and shows these: the repository's frames, from the test inwards."""
-    frames = [frame for frame in _own_frames(finding) if _is_in_repository(frame, root)]
+    frames = [frame for frame in own_callers(finding) if _is_in_repository(frame, root)]
     if len(frames) < 2:
         return []
     steps = [
@@ -211,7 +210,7 @@ def _description(defect: Defect, explanation: Explanation, group: Group | None) 
 def _result(defect: Defect, report: Report) -> Json:
     finding = defect.findings[0]
     explanation = explanation_of(defect)
-    group = report.order.groups.get(defect.fingerprint)
+    group = report.group_of(defect)
     properties: Json = {"status": defect.status, "failsRun": defect.fails_run}
     library = _nvidia_library(defect)
     if library:
@@ -249,17 +248,17 @@ def _open_defects(report: Report) -> list[Defect]:
 
 
 def _result_notifications(report: Report) -> Iterator[tuple[str, str]]:
-    unchecked = report.to_look_at["unchecked"]
+    unchecked = report.to_look_at[Category.UNCHECKED]
     if unchecked:
         yield "error", f"{count(len(unchecked), 'result')} went unchecked"
-    for group in report.groups_of("unchecked")[:_MAX_UNCHECKED_GROUPS]:
+    for group in report.groups_of(Category.UNCHECKED)[:_MAX_UNCHECKED_GROUPS]:
         tests = [f"{row.test} ({row.suite}, {row.tool})" for row in group.rows]
         reason = group.reason or group.outcome
         yield "warning", f"Unchecked: {reason}: {listed(tests, _TESTS_NAMED)}"
-    failed = report.to_look_at["failed"]
+    failed = report.to_look_at[Category.FAILED]
     if failed:
-        yield "error", f"{count(len(failed), 'result')} failed with no device fault to explain it"
-    flaky = report.to_look_at["flaky"]
+        yield "error", f"{count(len(failed), 'result')} {UNEXPLAINED_FAILURE}"
+    flaky = report.to_look_at[Category.FLAKY]
     if flaky:
         fails_run = report.run.fail_on_flaky and any(map(is_unexpectedly_flaky, flaky))
         level = "error" if fails_run else "warning"
@@ -269,9 +268,7 @@ def _result_notifications(report: Report) -> Iterator[tuple[str, str]]:
 def _notifications(report: Report, left_out: int) -> Iterator[tuple[str, str]]:
     """Yield the level and the text of each notification."""
     yield from (("warning", note) for note in report.top_notes)
-    yield from (("error", problem) for problem in report.problems)
-    if report.is_running:
-        yield "error", "the run has not finished"
+    yield from (("error", problem) for problem in report.obstacles)
     yield from _result_notifications(report)
     if left_out:
         yield "warning", f"{count(left_out, 'defect')} did not fit within GitHub's limits"

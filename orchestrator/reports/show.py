@@ -15,17 +15,18 @@ from cudasan_batch.queries.store.layout import Row
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import FindingRow
 from cudasan_batch.workers.model.finding import Frame
-from cudasan_batch.workers.model.wording import count
+from cudasan_batch.workers.model.wording import count, short_commit
 
 from .defect_rows import access_columns
 from .defect_text import explanation_lines
 from .explanation import explain
-from .formatting import Line, brought_by, describe_commit, markdown, place, short_commit
+from .formatting import Line, brought_by, describe_commit, markdown, place
 from .markdown import code_block, link
 from .owners import Owners
 from .report import repeat_command, verify_command
 from .rule_blocks import expect_blocks, suppress_block
-from .sources import Excerpt, short_place, source_of, stretches
+from .sources import Excerpt, source_of
+from .stacks import short_place, stretches
 
 _TESTS_SHOWN = 20
 _FRAMES_SHOWN = 30

@@ -72,7 +72,7 @@ def _top(defects: Sequence[Defect], report: Report, limits: Limits) -> list[Defe
     for defect in defects:
         if len(top) == limits.entries:
             break
-        group = report.order.groups.get(defect.fingerprint)
+        group = report.group_of(defect)
         taken[id(group)] += 1
         if not group or taken[id(group)] <= limits.of_one_group:
             top.append(defect)
@@ -85,7 +85,7 @@ def _entries(defects: Sequence[Defect], report: Report, request: Request) -> Ite
     shown = {defect.fingerprint for defect in top}
     last_group = None
     for defect in top:
-        group = report.order.groups.get(defect.fingerprint)
+        group = report.group_of(defect)
         if group and group is not last_group:
             yield f"{group.sentence}:", "bold"
             yield _BLANK_LINE

@@ -10,14 +10,13 @@ from functools import partial
 from pathlib import Path
 
 from cudasan_batch.orchestrator.git import Git
-from cudasan_batch.orchestrator.judge.facts import AttributedFinding
 from cudasan_batch.orchestrator.judge.gate import Tally
 from cudasan_batch.orchestrator.judge.results import most_severe, settle
 from cudasan_batch.orchestrator.settings.request import SweepRequest
 from cudasan_batch.orchestrator.settings.rules import Suppressions, expected_in, silencing_rules
 from cudasan_batch.orchestrator.settings.schema import Settings
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import Attribution, FindingRow, ResultRow, RunRow, TestId
+from cudasan_batch.queries.store.records import FindingRow, ResultRow, RunRow, TestId
 from cudasan_batch.queries.store.writer import RunWriter, utc_now
 from cudasan_batch.workers.model.attempt import Attempt, Observation, ProcessInfo
 from cudasan_batch.workers.model.finding import Kind
@@ -34,7 +33,7 @@ from .comparison import History
 from .conclusion import RunFacts, conclude, gate_rules, stated_silences
 from .log_files import LogFiles
 from .provenance import repository_root, with_provenance
-from .rows import LaunchRows, finding_row, folded, result_row
+from .rows import LaunchRows, as_printed, finding_row, folded, result_row
 
 _log = logging.getLogger(__name__)
 
@@ -91,9 +90,9 @@ class Imported:
         for occurrence in session.occurrences.values():
             if not checks.silences(occurrence.finding):
                 test = occurrence.test or only_test
-                attribution = Attribution.STREAM if test else Attribution.BATCH
-                found = AttributedFinding(occurrence.finding, occurrence.count, attribution)
-                row = finding_row(tool, suite, test, found, self.suppressions)
+                row = finding_row(
+                    tool, suite, test, as_printed(occurrence, test), self.suppressions
+                )
                 findings[test].append(replace(row, log=log))
 
         # Leaks print at exit, and a log cannot be run again to find whose they are.

@@ -14,6 +14,7 @@ from cudasan_batch.orchestrator.settings.schema import Settings
 from cudasan_batch.workers.model.errors import NotALog, Unreadable
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.secrets import Secrets
+from cudasan_batch.workers.model.wording import file_name_as_text
 from cudasan_batch.workers.process.saved_logs import read_log
 from cudasan_batch.workers.process.sessions import Log
 from cudasan_batch.workers.sanitizer.text import MAX_LINE_CHARS
@@ -44,17 +45,12 @@ def name_of(path: Path, *, sanitizer_only: bool) -> str:
     """Name a log after its file. The sanitizer expands `%p` only in the names of its own files."""
     if path == _STDIN:
         return "stdin"
-    name = _LOG_ENDINGS.sub("", _printable(path.name))
+    name = _LOG_ENDINGS.sub("", file_name_as_text(path.name))
     numbers = list(_PROCESS_ID.finditer(name))
     if not (sanitizer_only and numbers):
         return name
     start, end = numbers[-1].span()
     return f"{name[:start]}%p{name[end:]}"
-
-
-def _printable(path: Path | str) -> str:
-    """A file's name need not be valid text, and what is stored must be."""
-    return os.fsencode(path).decode(errors="replace")
 
 
 def _read(path: Path, secrets: Sequence[str]) -> Log:
@@ -131,7 +127,9 @@ class _Reader:
             self._add_problem(path, str(error))
 
     def _add_problem(self, path: Path, cause: str | None) -> None:
-        self.files.problems.append(Note(NoteKind.UNREADABLE_LOG, _printable(path), detail=cause))
+        self.files.problems.append(
+            Note(NoteKind.UNREADABLE_LOG, file_name_as_text(path), detail=cause)
+        )
 
 
 def read_logs(paths: Sequence[Path], settings: Settings, warn: Callable[[str], None]) -> LogFiles:

@@ -16,7 +16,7 @@ from cudasan_batch.orchestrator.plan.timings import load_history
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
-from cudasan_batch.queries.read.timings import last_sweep
+from cudasan_batch.queries.read.timings import LastSweep, last_sweep
 from cudasan_batch.queries.store.layout import PLAN
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import KernelRow, RunRow, TestId
@@ -53,6 +53,11 @@ def read_plan(run: Path) -> StoredPlan:
         raise UsageError(f"run {run.name} cannot be resumed, since {cause}") from None
 
 
+def expected_gpus(last: LastSweep | None) -> int:
+    """Guess from the last sweep how many GPUs a cluster will grant."""
+    return max(1, last.gpus) if last else 1
+
+
 class Planner:
     def __init__(
         self,
@@ -65,7 +70,7 @@ class Planner:
         resumed: StoredPlan | None,
         gpus: int | None,
         budget_left: Callable[[], float],
-        varied: "VariedRun | None" = None,
+        varied: "VariedRun | None",
     ) -> None:
         self._varied = varied
         self._request = request
@@ -185,7 +190,7 @@ class Planner:
 
         store = self._store()
         work = self.plan.withhold()
-        gpus = self._gpus or _gpus_of_last_sweep(store)
+        gpus = self._gpus or expected_gpus(last_sweep(store))
         groups = [group for listing in listings for group in listing.groups]
         choice = choose(self._request, Listed(work, groups, kernels), store, self._writer.run, gpus)
         return ChosenTests(choice, work, gpus, self._request.flags.budget, self._budget_left)
@@ -206,8 +211,3 @@ class Planner:
             return []
         histories = load_history(self._store(), {work.key for work in new_work})
         return [SuiteQueue(work, histories[work.key]) for work in new_work]
-
-
-def _gpus_of_last_sweep(store: Store) -> int:
-    last = last_sweep(store)
-    return max(1, last.gpus) if last else 1

@@ -14,13 +14,15 @@ from cudasan_batch.orchestrator.plan.plan import Plan
 from cudasan_batch.orchestrator.plan.timings import estimate_suite, load_history
 from cudasan_batch.orchestrator.plan.work import SuiteKey, Work
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
-from cudasan_batch.queries.read.timings import LastSweep, last_sweep
+from cudasan_batch.queries.read.timings import last_sweep
 from cudasan_batch.queries.store.layout import new_run_id
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.model.wording import count, duration
 from cudasan_batch.workers.suites.listing import Listing, in_order
+
+from .planner import expected_gpus
 
 
 @dataclass
@@ -54,12 +56,6 @@ def _list_here(request: ResolvedSettings) -> list[Listing]:
         while not lister.done:
             listings += lister.take(wait=0.02)
     return in_order(listings)
-
-
-def _gpus_to_expect(stated: int | None, last: LastSweep | None) -> int:
-    if stated:
-        return stated
-    return max(1, last.gpus) if last else 1
 
 
 def _empty_row(work: Work) -> PlannedSuite:
@@ -115,7 +111,7 @@ def _forecast(store: Store, rows: list[PlannedSuite], stated_gpus: int | None) -
     last = last_sweep(store) if costs else None
     if not last:
         return "No estimate: the store has no earlier sweep of these suites."
-    gpus = _gpus_to_expect(stated_gpus, last)
+    gpus = stated_gpus or expected_gpus(last)
     sentence = _estimate_text(last.fixed_seconds, costs, gpus)
     without_history = sum(row.tests for row in rows if row.estimate_s is None)
     if without_history:
@@ -173,7 +169,7 @@ def preview_choice(
     groups = [group for listing in listings for group in listing.groups]
 
     last = last_sweep(store)
-    gpus = _gpus_to_expect(gpus, last)
+    gpus = gpus or expected_gpus(last)
     fixed_seconds = last.fixed_seconds if last else 0
     run = replace(run, run_id=new_run_id(store.path, run.started_at))
     choice = choose(request, Listed(plan.work, groups, compiled.rows()), store, run, gpus)

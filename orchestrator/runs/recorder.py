@@ -17,89 +17,21 @@ from cudasan_batch.orchestrator.judge.results import Result, own_findings, settl
 from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.schedule.queue import BatchResult
 from cudasan_batch.orchestrator.settings.rules import Suppressions
-from cudasan_batch.queries.store.records import Attribution, FindingRow, ResultRow, TestId
+from cudasan_batch.queries.store.records import FindingRow, ResultRow, TestId
 from cudasan_batch.queries.store.writer import RunWriter
-from cudasan_batch.workers.model.attempt import Attempt, Condition, Doubt, Observation, ProcessInfo
+from cudasan_batch.workers.model.attempt import Attempt, Observation, ProcessInfo
 from cudasan_batch.workers.model.finding import Finding, Kind
-from cudasan_batch.workers.model.note import Note, NoteKind
+from cudasan_batch.workers.model.note import Note
 from cudasan_batch.workers.model.test import Outcome
 from cudasan_batch.workers.sanitizer.checks import Checks
-from cudasan_batch.workers.sanitizer.flags import filters_dropped
 
 from .command_line import absolute_command
-from .repeat import invocation_of, left_out_library_kernels
-from .rows import LaunchRows, attempt_of, finding_row, folded, result_row, tries_of
+from .repeat import invocation_of
+from .result_notes import ResultNotes
+from .rows import LaunchRows, as_printed, attempt_of, finding_row, folded, result_row, tries_of
 
 _UNATTRIBUTED = "the run stopped before it could be tried again, or its findings attributed"
 _WAITING = "it was waiting to be tried again, or for its findings to be attributed"
-
-#: The notes that name the suites in which a result came about under a condition, or has a doubt.
-_NOTES_ON_SUITES: dict[Condition | Doubt, NoteKind] = {
-    Condition.SMALL_PADDING: NoteKind.SMALL_PADDING,
-    Condition.NO_ALLOCATION_ORDER: NoteKind.ALLOCATION_ORDER_UNCHECKED,
-    Doubt.POOL_PICKED: NoteKind.POOL_PICKED,
-    Doubt.CONFIGS_LEFT_OUT: NoteKind.CONFIGS_LEFT_OUT,
-}
-#: The kinds of note that results give rise to, in the order in which they are shown.
-_NOTES_ON_RESULTS = (
-    NoteKind.LATE_LOSS,
-    NoteKind.POOLS_OFF,
-    NoteKind.POOLS_NEEDED,
-    NoteKind.LIBRARY_KERNELS_LEFT_OUT,
-    NoteKind.UNRECOGNISED_LIBRARY,
-    NoteKind.FILTERS_DROPPED,
-    *_NOTES_ON_SUITES.values(),
-    NoteKind.NEEDED_EARLIER_TESTS,
-    NoteKind.NEEDED_EMPTY_NODE,
-    NoteKind.CHILD_KILLED,
-)
-
-
-class _ResultNotes:
-    """Gathers one note of each kind on how the results came about."""
-
-    def __init__(self, stored: Sequence[Note]) -> None:
-        self._names = {n.kind: set(n.names) for n in stored if n.kind in _NOTES_ON_RESULTS}
-        self._last_process: ProcessInfo | None = None
-
-    @property
-    def notes(self) -> list[Note]:
-        kinds = (kind for kind in _NOTES_ON_RESULTS if kind in self._names)
-        return [Note(kind, names=sorted(self._names[kind])) for kind in kinds]
-
-    def _add(self, kind: NoteKind, *names: str) -> None:
-        self._names.setdefault(kind, set()).update(names)
-
-    def add(self, work: Work, test: str, result: Result) -> None:
-        if result.needs_earlier_tests:
-            self._add(NoteKind.NEEDED_EARLIER_TESTS, test)
-        if result.needs_empty_node:
-            self._add(NoteKind.NEEDED_EMPTY_NODE, test)
-        if result.lost_a_child:
-            self._add(NoteKind.CHILD_KILLED, test)
-        if result.needs_pools:
-            self._add(NoteKind.POOLS_NEEDED)
-        for doubt in result.attempt.observed.doubts:
-            self._add(_NOTES_ON_SUITES[doubt], work.suite)
-        if result.attempt.process is not self._last_process:
-            self._last_process = result.attempt.process
-            self._add_process(work, result.attempt.process)
-
-    def add_late_loss(self, where: str, message: str) -> None:
-        self._add(NoteKind.LATE_LOSS, f"{message} ({where})")
-
-    def _add_process(self, work: Work, process: ProcessInfo) -> None:
-        for library in process.libraries.pools_off:
-            self._add(NoteKind.POOLS_OFF, library)
-        for library in process.libraries.unrecognised:
-            self._add(NoteKind.UNRECOGNISED_LIBRARY, library)
-        for condition in process.conditions:
-            if condition in _NOTES_ON_SUITES:
-                self._add(_NOTES_ON_SUITES[condition], work.suite)
-        if left_out_library_kernels(process):
-            self._add(NoteKind.LIBRARY_KERNELS_LEFT_OUT, work.tool)
-        if process.flags and filters_dropped(work.checks, process.flags):
-            self._add(NoteKind.FILTERS_DROPPED)
 
 
 def _earlier_attempts(provisional: Sequence[ResultRow]) -> dict[TestId, list[Attempt]]:
@@ -128,7 +60,7 @@ class Recorder:
         self._announce = announce
         self._suppressions = suppressions
         self.tally = Tally()
-        self._notes = _ResultNotes(writer.run.remarks or ())
+        self._notes = ResultNotes(writer.run.remarks or ())
         self._stored_notes = self._notes.notes
         #: The tests that have their final result.
         self.done: set[TestId] = set()
@@ -163,9 +95,7 @@ class Recorder:
     def _on_finding(self, event: FindingSeen) -> None:
         occurrence = event.occurrence
         test = occurrence.in_test
-        attribution = Attribution.STREAM if test else Attribution.BATCH
-        found = AttributedFinding(occurrence.finding, occurrence.count, attribution)
-        row = self._finding_row(event.work, test, found)
+        row = self._finding_row(event.work, test, as_printed(occurrence, test))
         stored = self._printed[row.id].get(row.site)
         if stored is None or (row.host_stack and not stored.host_stack):
             self._printed[row.id][row.site] = row
@@ -236,11 +166,11 @@ class Recorder:
             self._writer.update(self._writer.run.with_remarks(self.notes))
 
     def store_unfinished(
-        self, work: Work, tests: Mapping[str, TestFacts], why: str, *, every: bool = True
+        self, work: Work, tests: Mapping[str, TestFacts], why: str, *, stores_every_test: bool
     ) -> None:
         """Store a provisional result for each test of this work that has no final one.
 
-        Without `every`, a test against which there is nothing is left out of the run.
+        Without `stores_every_test`, a test that has shown nothing wrong is left out of the run.
         """
         results: list[ResultRow] = []
         findings: list[FindingRow] = []
@@ -249,7 +179,7 @@ class Recorder:
             facts = tests.get(test) or TestFacts()
             if id in self.done or (id in self._earlier and not facts.counted):
                 continue
-            if not (every or facts.has_evidence or id in self._printed):
+            if not (stores_every_test or facts.has_evidence or id in self._printed):
                 continue
             if not facts.counted:
                 not_run = Attempt(Observation(unchecked_reason=why))

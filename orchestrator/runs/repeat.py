@@ -1,7 +1,6 @@
 """Makes the invocation that repeats a result or a finding."""
 
 import os
-from dataclasses import replace
 from functools import lru_cache
 
 from cudasan_batch.orchestrator.plan.work import Work
@@ -56,13 +55,10 @@ def invocation_of(
         return None
     secrets = _secrets_of(work)
     switches = process.libraries
-    program = replace(
-        work.program,
-        argv=(*work.program.argv, *switches.arguments, *repeat_arguments(variation)),
-        env={**work.program.env, **switches.variables},
-    )
+    program = work.program.with_arguments(*switches.arguments, *repeat_arguments(variation))
+    program = program.with_variables(switches.variables)
     directory = program.cwd
-    variables = {name: value for name, value in program.env.items() if value is not None}
+    variables = program.environment({})
     arguments = list(program.argv)
     if test:
         # The name is masked first, since its framework may escape it beyond recognition.
@@ -72,9 +68,8 @@ def invocation_of(
     unset: tuple[str, ...] = ()
     left_to_ctest: list[str] = []
 
-    if (
-        work.group.ctest_directory
-    ):  # An entry's variables are CTest's to give, and not ours to store.
+    if work.group.ctest_directory:
+        # An entry's variables are CTest's to give, and not ours to store.
         ours = work.stated_env | switches.variables.keys()
         variables = {name: value for name, value in variables.items() if name in ours}
         if _ctest_can_repeat(work.group.program, program):

@@ -8,6 +8,7 @@ from cudasan_batch.orchestrator.settings.rules import Suppressions
 from cudasan_batch.queries.store.layout import kernel_key
 from cudasan_batch.queries.store.records import (
     AttemptRow,
+    Attribution,
     FindingRow,
     KernelRow,
     LaunchListRow,
@@ -18,6 +19,7 @@ from cudasan_batch.workers.model.attempt import (
     Attempt,
     Condition,
     Observation,
+    Occurrence,
     ProcessInfo,
 )
 from cudasan_batch.workers.model.finding import Kind, Severity
@@ -28,6 +30,12 @@ from cudasan_batch.workers.sanitizer.follow_on import is_fault
 from cudasan_batch.workers.sanitizer.identity import FINGERPRINT_VERSION
 from cudasan_batch.workers.sanitizer.ownership import nvidia_library
 from cudasan_batch.workers.sanitizer.releases import known_false_report
+
+
+def as_printed(occurrence: Occurrence, test: str | None) -> AttributedFinding:
+    """Attribute a finding by when it was printed: during this test, or else outside any."""
+    attribution = Attribution.STREAM if test else Attribution.BATCH
+    return AttributedFinding(occurrence.finding, occurrence.count, attribution)
 
 
 def finding_row(

@@ -218,7 +218,9 @@ class Sweep:
             has_budget = bool(self._request.flags.budget)
             for work in self._planner.plan.work:
                 undecided = self._state.trackers.undecided(work)
-                self._recorder.store_unfinished(work, undecided, why, every=not has_budget)
+                self._recorder.store_unfinished(
+                    work, undecided, why, stores_every_test=not has_budget
+                )
         if self._is_resumed:
             self._writer.withdraw()
         results, findings = self._writer.standing()
@@ -273,18 +275,20 @@ class Sweep:
             notes += [note for note in self._writer.run.remarks or () if not note.is_problem]
         if finished and self._varied:
             findings = [row for _, rows in self._writer.rows() for row in rows]
-            verdicts = self._recorder.tally.verdicts
             # Other shards, or other changes, may have tests to vary.
             may_have_none = bool(self._request.shard or self._request.flags.changed)
-            any_ran = verdicts.total() > verdicts[Verdict.SKIPPED]
-            notes += self._varied.notes(findings, any_test_ran=any_ran or may_have_none)
+            any_ran = self._has_unskipped_result() or may_have_none
+            notes += self._varied.notes(findings, any_test_ran=any_ran)
         if finished and self._budget_was_too_short():
             notes.append(Note(NoteKind.BUDGET_TOO_SHORT))
         return notes
 
-    def _any_test_ran(self) -> bool:
+    def _has_unskipped_result(self) -> bool:
         verdicts = self._recorder.tally.verdicts
-        if verdicts.total() > verdicts[Verdict.SKIPPED]:
+        return verdicts.total() > verdicts[Verdict.SKIPPED]
+
+    def _any_test_ran(self) -> bool:
+        if self._has_unskipped_result():
             return True
         chosen = self._planner.chosen
         return chosen is not None and chosen.decided > 0

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from .access import Access
-from .kernel_launch import KernelLaunch
+from .kernel_launch import KernelLaunch, Tensor
 from .variation import Variation
 
 
@@ -69,6 +69,11 @@ class Record:
     allocation_line: int | None = None
     #: Every record of a run with `--vary` has one.
     variation: Variation | None = None
+
+    @property
+    def tensor(self) -> Tensor | None:
+        """The kernel's argument that the access was meant for."""
+        return self.launch.tensor if self.launch else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,11 @@ DRIVER_LOG_VARIABLE = "CUDA_LOG_FILE"
 _FIRST_WITH_LOG = (13, 0)
 
 
+def version_numbers(version: str) -> tuple[int, ...]:
+    """Return the numbers of one of NVIDIA's versions, or none if the version is unknown."""
+    return tuple(int(part) for part in version.split(".") if part.isdecimal())
+
+
 @dataclass(frozen=True)
 class Gpu:
     uuid: str
@@ -28,8 +33,7 @@ class Gpu:
     @property
     def driver_has_log(self) -> bool:
         """Whether its driver logs errors to the file that CUDA_LOG_FILE names."""
-        release = tuple(int(part) for part in self.cuda_version.split(".") if part.isdecimal())
-        return release >= _FIRST_WITH_LOG
+        return version_numbers(self.cuda_version) >= _FIRST_WITH_LOG
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +44,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """Where results come from."""
+    """The host, the GPU and the sanitizer of one worker."""
 
     host: str
     cores: int
@@ -48,5 +52,5 @@ class WorkerInfo:
     sanitizer: str
     sanitizer_version: str
     gpus_on_host: int = 1
-    #: When it joined.
+    #: The memory that was free when the worker joined.
     free: Memory = field(default=Memory(math.inf, math.inf), compare=False)

@@ -25,6 +25,8 @@ LARGE_PADDING = 2**20
 #: tests 25 times.
 NATIVE_LIMIT_FACTOR = 25
 
+DUMPS_LAUNCHES = "dump-kernel-launches"
+_STREAM_ORDER = "track-stream-ordered-races"
 _ON_FAULT = "destroy-on-device-error"
 _BLOCKING = "force-blocking-launches"
 
@@ -111,12 +113,12 @@ class Checks:
         return self.vary is not None and self.vary.mode is Mode.STREAMS
 
     def _streams_defaults(self) -> dict[str, str]:
-        defaults = {"dump-kernel-launches": "yes"}
+        defaults = {DUMPS_LAUNCHES: "yes"}
         # A kernel on the wrong stream then races with nothing, and its test ends as it always does.
         if Condition.CONCURRENT_LAUNCHES not in self.conditions:
             defaults[_BLOCKING] = "yes"
         if self.tool == "memcheck":  # Buffers from before the test are used on another stream.
-            defaults["track-stream-ordered-races"] = "no"
+            defaults[_STREAM_ORDER] = "no"
         return defaults
 
     def _memcheck_defaults(self) -> dict[str, str]:
@@ -127,7 +129,7 @@ class Checks:
         defaults = {
             "padding": str(LARGE_PADDING if large else SMALL_PADDING),
             "leak-check": "full" if leaks else "no",
-            "track-stream-ordered-races": "use-after-free" if any_order else "all",
+            _STREAM_ORDER: "use-after-free" if any_order else "all",
             "check-tensor-ops": "yes",
         }
         # A Python process is slow to replace. But a test that expects an error may be waiting for
@@ -203,15 +205,14 @@ class Checks:
     @property
     def can_ignore_allocation_order(self) -> bool:
         """Whether `Condition.NO_ALLOCATION_ORDER` would change what is checked."""
-        option = "track-stream-ordered-races"
-        return self.default_options.get(option) == "all" and not self._states(option)
+        return self.default_options.get(_STREAM_ORDER) == "all" and not self._states(_STREAM_ORDER)
 
     @property
     def skips_library_kernels(self) -> bool:
         wanted = self.library_kernels or Condition.LIBRARY_KERNELS in self.conditions
         # An exclusion would win over the kernels that the user names, and shift launch numbers.
         names = {name for name, _ in self.options}
-        chosen = names & {"kernel-name", "kernel-regex", "launch-count", "launch-skip"}
+        chosen = names.intersection(LAUNCH_FILTERS)
         return self.python and not (_ABILITIES[self.tool].tracks_buffers or wanted or chosen)
 
     @property

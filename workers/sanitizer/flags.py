@@ -11,7 +11,7 @@ from difflib import get_close_matches
 
 from cudasan_batch.workers.model.errors import OptionError, SanitizerError
 
-from .checks import LAUNCH_FILTERS, Checks, Option
+from .checks import DUMPS_LAUNCHES, LAUNCH_FILTERS, Checks, Option
 from .releases import leaks_stream_ordered_memory
 
 #: With these changed, the stream could not be read or a defect could pass unseen.
@@ -47,7 +47,6 @@ _FORMERLY = {"kernel-name": "kernel-regex", "kernel-name-exclude": "kernel-regex
 #: It came in 2026.4, with initcheck's tracking of what filtered kernels write.
 _TRACKS_FILTERED = "initcheck-track-filtered-global-memory"
 
-_DUMPS_LAUNCHES = "dump-kernel-launches"
 
 _HELP_OPTION = re.compile(r"^  (?:-\w \[ )?--([\w-]+)(?: \])?( arg)?", re.MULTILINE)
 
@@ -121,7 +120,7 @@ class Sanitizer:
 
     @property
     def dumps_launches(self) -> bool:
-        return _DUMPS_LAUNCHES in self.options
+        return DUMPS_LAUNCHES in self.options
 
     def leaks_stream_ordered_memory(self, checks: Checks) -> bool:
         """Tell whether this release never frees its own share of a stream-ordered buffer."""
@@ -166,7 +165,7 @@ class Sanitizer:
             ("launch-timeout", "0"),
         ]
         if checks.records_launches:
-            wanted.append((_DUMPS_LAUNCHES, "yes"))
+            wanted.append((DUMPS_LAUNCHES, "yes"))
         if checks.defers_host_stacks:
             wanted.append(("show-backtrace", "device"))
         usable = self.options.keys() - dict(checks.options) - checks.default_options.keys()

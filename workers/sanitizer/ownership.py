@@ -66,7 +66,10 @@ _INTERPRETER = re.compile(r"libjulia(?:-\w+)?")
 
 #: Our patches for autotuners and allocators stand between a test and its library.
 _OUR_HOOK = re.compile(r"cudasan_\w+\.py")
-_TEST_RUNNER = re.compile(r"(?:testing|Catch)::.*|pytest_pyfunc_call|call_fixture_func")
+#: pytest's functions that call the body of a test, and of a fixture.
+PYTEST_BODY_CALLER = "pytest_pyfunc_call"
+PYTEST_FIXTURE_CALLER = "call_fixture_func"
+_TEST_RUNNER = re.compile(rf"(?:testing|Catch)::.*|{PYTEST_BODY_CALLER}|{PYTEST_FIXTURE_CALLER}")
 
 
 def _matches(pattern: re.Pattern[str], text: str | None) -> bool:

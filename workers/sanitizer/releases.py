@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cudasan_batch.workers.model.finding import Finding, Kind, Record
-from cudasan_batch.workers.model.gpu import Gpu
+from cudasan_batch.workers.model.gpu import Gpu, version_numbers
 
 from .messages import is_use_before_allocation
 from .ownership import name_of
@@ -26,18 +26,13 @@ _CHECKS_FORKS = (2026, 4)
 _FIRST_UNREAD = (2026, 5)
 
 
-def _release(version: str) -> Release:
-    """Return the numbers of a version, or none if the version is unknown."""
-    return tuple(int(part) for part in version.split(".") if part.isdecimal())
-
-
 def _dotted(numbers: tuple[int, ...]) -> str:
     return ".".join(map(str, numbers))
 
 
 def why_unsupported(version: str, gpu: Gpu) -> str | None:
     """Say why this release cannot check this GPU. The canary finds what the notes leave out."""
-    release = _release(version)
+    release = version_numbers(version)
     if not release or not gpu.capability:
         return None
     refusal = (
@@ -54,7 +49,7 @@ def why_unsupported(version: str, gpu: Gpu) -> str | None:
 
 def remarks(version: str) -> list[str]:
     """Return what `doctor` says about this release."""
-    release = _release(version)
+    release = version_numbers(version)
     if not release:
         return []
     said = []
@@ -66,12 +61,12 @@ def remarks(version: str) -> list[str]:
 
 
 def checks_forks(version: str) -> bool:
-    return _release(version) >= _CHECKS_FORKS
+    return version_numbers(version) >= _CHECKS_FORKS
 
 
 def leaks_stream_ordered_memory(version: str) -> bool:
     """Tell whether initcheck leaks device memory with cudaMallocAsync. An unknown release may."""
-    return _release(version) < _FIXED_INITCHECK_LEAK
+    return version_numbers(version) < _FIXED_INITCHECK_LEAK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,7 +186,7 @@ _FALSE_REPORTS = [
 
 def known_false_report(version: str, finding: Finding) -> str | None:
     """Say when such a finding is false, if NVIDIA's notes say so of this release."""
-    release = _release(version)
+    release = version_numbers(version)
     if not release:
         return None
     covering = (each for each in _FALSE_REPORTS if each.covers(release, finding.record))

@@ -8,13 +8,15 @@ from cudasan_batch.workers.model.names import base_name, matches
 
 from .ownership import device_site, is_assert, name_of, nvidia_library
 
+# CUDA's numbers for two of its errors.
 OUT_OF_MEMORY = 2
+FAILED_ASSERT = 710
 
 #: The runtime's name and the driver's, for errors that come under either, or as a bare number.
 _NAMES = {
     OUT_OF_MEMORY: ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY"),
     700: ("cudaErrorIllegalAddress", "CUDA_ERROR_ILLEGAL_ADDRESS"),
-    710: ("cudaErrorAssert", "CUDA_ERROR_ASSERT"),
+    FAILED_ASSERT: ("cudaErrorAssert", "CUDA_ERROR_ASSERT"),
     715: ("cudaErrorIllegalInstruction", "CUDA_ERROR_ILLEGAL_INSTRUCTION"),
     716: ("cudaErrorMisalignedAddress", "CUDA_ERROR_MISALIGNED_ADDRESS"),
     719: ("cudaErrorLaunchFailure", "CUDA_ERROR_LAUNCH_FAILED"),
@@ -29,7 +31,7 @@ def error_names(record: Record) -> tuple[str, ...]:
     """Return every name of the CUDA error that a record stands for, the most familiar first."""
     if record.api:
         return record.api.error, *_spellings(record.api.code)
-    return _spellings(710) if is_assert(record) else ()
+    return _spellings(FAILED_ASSERT) if is_assert(record) else ()
 
 
 def is_out_of_memory(record: Record) -> bool:

@@ -171,7 +171,7 @@ class Copies:
         else:
             entries = [*copied, self._environment.get(LIBRARY_PATH)]
         library_path = ":".join(entry for entry in entries if entry)
-        return replace(program, env={**program.env, LIBRARY_PATH: library_path})
+        return program.with_variables({LIBRARY_PATH: library_path})
 
     def _own_library_directories(self, program: Program) -> list[str]:
         """Return where the submitter has the libraries of the files in a program's command."""

@@ -7,6 +7,8 @@ from dataclasses import replace
 from cudasan_batch.workers.model.finding import Frame, Record, Stack
 from cudasan_batch.workers.model.names import library_name
 from cudasan_batch.workers.sanitizer.ownership import (
+    PYTEST_BODY_CALLER,
+    PYTEST_FIXTURE_CALLER,
     is_inside_pytorch,
     name_of,
     nvidia_library,
@@ -16,7 +18,7 @@ from cudasan_batch.workers.sanitizer.ownership import (
 _COPY_OR_FILL = re.compile(r"cu(?:da)?Mem(?:set|cpy)\w*")
 
 _AUTOGRAD = "torch::autograd::Engine::"
-_PYTEST_CALLERS = ("pytest_pyfunc_call", "call_fixture_func", "runtestprotocol")
+_PYTEST_CALLERS = (PYTEST_BODY_CALLER, PYTEST_FIXTURE_CALLER, "runtestprotocol")
 
 #: These launch any kernel, on whichever stream their caller gives them.
 _LAUNCHER_PACKAGE = re.compile(
@@ -66,4 +68,4 @@ def is_made_by_the_test(stack: Stack) -> bool:
 
 
 def _calls_bodies(frame: Frame) -> bool:
-    return frame.function in ("pytest_pyfunc_call", "_callTestMethod")
+    return frame.function in (PYTEST_BODY_CALLER, "_callTestMethod")
