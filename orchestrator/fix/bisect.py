@@ -73,7 +73,10 @@ def _run_build(
 
 
 def _end_of(output: IO[bytes], secrets: Secrets) -> str:
-    """The text is masked before its last cut, which could leave a part of a secret."""
+    """Return the end of a build's output, with its secrets masked.
+
+    Masking comes before the last cut, which could leave a part of a secret.
+    """
     size = output.seek(0, os.SEEK_END)
     output.seek(max(0, size - 2 * _BUILD_LOG_CHARS))
     return secrets.mask(output.read().decode(errors="replace"))[-_BUILD_LOG_CHARS:]
@@ -122,7 +125,7 @@ def commit_range(
 
 
 class Bisector:
-    """`say` is told what is being done."""
+    """Builds and verifies commits in a worktree of its own. `say` is told of each step."""
 
     def __init__(
         self,

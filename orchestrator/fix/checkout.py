@@ -34,7 +34,10 @@ class Checkout:
         return self.moved(text) != text
 
     def interpreter(self, path: str) -> str | None:
-        """A virtual environment is not part of a commit, so that of any checkout will do."""
+        """Find a run's Python in one of the checkouts.
+
+        A virtual environment is not part of a commit, so that of any checkout will do.
+        """
         candidates = [self.moved(path), self._moved_home(path), path]
         return next(filter(os.path.exists, candidates), None)
 
@@ -48,7 +51,7 @@ class Checkout:
 
 
 def project_root(cwd: str) -> str:
-    """Outside git, a project starts where its settings are."""
+    """Return the root of the repository or, outside git, the directory of the settings."""
     return Git(cwd).root() or find_settings(None, Path(cwd)).root
 
 

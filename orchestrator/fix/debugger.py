@@ -26,7 +26,7 @@ def locate_debugger() -> str:
 
 
 def _preparations(finding: Finding) -> list[str]:
-    """cuda-gdb does not make the sanitizer's checks, so it has to be told where to stop."""
+    """Return the commands that stop cuda-gdb at a finding, since it makes no checks itself."""
     commands = ["set breakpoint pending on"]
     if finding.record.kind is Kind.API_ERROR:
         commands.append("set cuda api_failures stop")

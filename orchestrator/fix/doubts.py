@@ -72,7 +72,10 @@ def _why_inconclusive(row: ResultRow) -> str:
 
 
 def _pools_back_on(evidence: Evidence) -> Iterator[str]:
-    """A variable or an argument in today's settings wins over the sweep's switch for a pool."""
+    """Yield a doubt for each pool that was off when the defect showed, and is on now.
+
+    A variable or an argument in today's settings wins over the sweep's switch for a pool.
+    """
     were_off = recorded_without_pool(evidence.request.defect.first)
     for work in evidence.work:
         if not work.checks.turns_pools_off:
@@ -94,7 +97,10 @@ def _lost_padding(evidence: Evidence) -> Iterator[str]:
 
 
 def _possible_renames(evidence: Evidence) -> Iterator[str]:
-    """A defect gets another fingerprint when its function is renamed."""
+    """Yield a doubt for each new defect of the same kind.
+
+    A defect gets another fingerprint when its function is renamed.
+    """
     defect = evidence.request.defect
     for row in evidence.findings:
         if row.kind == defect.first.kind and row.fingerprint not in defect.known_fingerprints:

@@ -57,7 +57,10 @@ class Evidence:
     launches_unknown: bool = False
 
     def results_of(self, test: str | None) -> list[ResultRow]:
-        """A suite that the user named may have another name than the defect's, and still counts."""
+        """Return the results of one test, or with None of all. Those of the defect's suite win.
+
+        A suite that the user named may have another name than the defect's, and still counts.
+        """
         rows = [row for row in self.results if test is None or row.test == test]
         return [row for row in rows if row.suite == self.request.defect.first.suite] or rows
 

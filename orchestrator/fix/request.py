@@ -101,7 +101,7 @@ def _default_checks_as_much(today: Checks, option: Option) -> bool:
 
 
 def _options_for_import(today: Checks, needed: Option | None) -> list[Option]:
-    """An imported log does not tell its flags."""
+    """Choose the options for a defect from an imported log, which does not tell its flags."""
     wide = [(name, value) for name, value in today.options if not name.startswith(_NARROWING)]
     if not needed:
         return wide
@@ -125,14 +125,17 @@ def _options(today: Checks, row: FindingRow) -> list[Option]:
 
 
 def _needs_library_kernels(defect: DefectInSuite) -> bool:
-    """A stack does not always tell whose a kernel is, so the defect's run is asked too."""
+    """Tell whether the defect may be in a library's kernel, which must then be checked.
+
+    A stack does not always tell whose a kernel is, so the defect's run is asked too.
+    """
     notes = defect.run.notes_of(NoteKind.LIBRARY_KERNELS_LEFT_OUT)
     left_them_out = any(defect.first.tool in note.names for note in notes)
     return not left_them_out or is_in_library_kernel(defect.first.finding.record)
 
 
 def kernel_of(row: FindingRow) -> str | None:
-    """Some reports of a race name only a function, which may be the kernel."""
+    """Name a finding's kernel. Some reports of a race name only a function, which may be it."""
     return row.kernel or (row.function if row.kind == Kind.RACE else None)
 
 

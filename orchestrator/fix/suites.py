@@ -67,7 +67,7 @@ def requests_for(
 
 
 def _needs_whole_suite(defect: DefectInSuite) -> bool:
-    """A defect that no test has shown alone may need the tests that ran before it."""
+    """Tell whether no test has shown the defect alone, so that it may need the earlier tests."""
     shown_alone = any(row.attribution == Attribution.CONFIRMED for row in defect.findings)
     return not shown_alone or any(row.test is None for row in defect.findings)
 
@@ -131,7 +131,11 @@ def _candidates(request: DefectSettings, tables: list[Rooted]) -> list[Candidate
     """Return what the tables lead to that is the defect's suite, or may hold it."""
     name = _listed_name(request)
     found = find(request.with_tables(tables, only=name).sources(), os.environ)
-    return [c for c in found if c.name == name or Trait.NAMES_SUITES in traits(c.program.kind)]
+    return [
+        each
+        for each in found
+        if each.name == name or Trait.NAMES_SUITES in traits(each.program.kind)
+    ]
 
 
 def _narrowed_to_suite(request: DefectSettings) -> DefectSettings:
@@ -148,7 +152,10 @@ def _narrowed_to_suite(request: DefectSettings) -> DefectSettings:
 
 
 def _narrowed_to_files(request: DefectSettings, found: Candidate) -> DefectSettings | None:
-    """Listing a large Python suite takes minutes, and listing one of its files takes seconds."""
+    """Return a request that lists only the files of the defect's tests, if those are known.
+
+    Listing a large Python suite takes minutes, and listing one of its files takes seconds.
+    """
     program = found.program
     if Trait.TAKES_NODE_IDS not in traits(program.kind) or not program.targets:
         return None

@@ -43,11 +43,16 @@ class Answer(StrEnum):
 
     @property
     def exit_code(self) -> Exit:
-        return {Answer.GONE: Exit.OK, Answer.STILL_THERE: Exit.FINDINGS}.get(self, Exit.UNCHECKED)
+        codes = {
+            Answer.GONE: Exit.OK,
+            Answer.STILL_THERE: Exit.FINDINGS,
+            Answer.CANNOT_TELL: Exit.UNCHECKED,
+        }
+        return codes[self]
 
 
 class CannotCheck(Exception):
-    """This machine can check no build."""
+    """No build can be checked here, since a GPU, the sanitizer or a secret is missing."""
 
 
 @dataclass
@@ -95,7 +100,10 @@ class Verification:
 
 
 def _expected_rate(tests: DefectTests) -> float:
-    """The rate is halved if the defect's own sweep tried again, and did not see it."""
+    """Estimate the share of tries in which a defect shows.
+
+    The rate is halved if the defect's own sweep tried again, and did not see it.
+    """
     rows = [row for suite in tests.suites for row in suite.findings]
     repeated = any(row.attribution == Attribution.CONFIRMED or row.is_process_leak for row in rows)
     return tests.rate if repeated else tests.rate / 2
@@ -109,7 +117,7 @@ def usual_tries(kind: str, rate: float) -> int:
 
 
 class Verifier:
-    """`flags` holds what the user says about how to run the tests."""
+    """Tries builds for one defect. `flags` holds what the user says about how to run its tests."""
 
     def __init__(
         self,

@@ -48,7 +48,7 @@ class _Sighting:
 
 
 def _by_fingerprint(issues: Iterable[Issue]) -> dict[str, Issue]:
-    """If someone has copied an issue, the oldest one counts."""
+    """Return the issue of each defect. If someone has copied an issue, the oldest one counts."""
     found: dict[str, Issue] = {}
     for issue in issues:
         mark = mark_in(issue.body)
@@ -70,7 +70,7 @@ def _sightings(store: Store, rows: Iterable[DefectRow]) -> Iterator[_Sighting]:
 
 
 def _needs_an_issue(defect: Defect) -> bool:
-    """A `[[triage]]` rule may name one already. A leak of every process fails no run."""
+    """Tell whether a defect can fail a run, and has no issue from a `[[triage]]` rule yet."""
     return not (defect.issue or defect.is_process_leak)
 
 

@@ -122,7 +122,10 @@ def open_issue(title: str, body: str, label: str) -> Issue:
 
 
 def set_state(issue: Issue, *, is_open: bool, body: str, comment: str) -> None:
-    """The comment goes last, so that a repeat after a failure does not post it twice."""
+    """Close or reopen an issue, and comment on it.
+
+    The comment goes last, so that a repeat after a failure does not post it twice.
+    """
     state, reason = ("open", "reopened") if is_open else ("closed", "completed")
     _change("PATCH", f"issues/{issue.number}", state=state, state_reason=reason, body=body)
     if not issue.is_locked:

@@ -80,7 +80,7 @@ def _description(defect: Defect, report: Report) -> str:
 
 
 def body(defect: Defect, report: Report, label: str) -> str:
-    """The defect needs `Report.with_findings` and `Report.with_owners`."""
+    """Write a new issue's body. The defect must have its findings and its owner filled in."""
     return _paragraphs(
         str(Mark(defect.fingerprint)),
         _description(defect, report),

@@ -121,6 +121,8 @@ def _describe_count(counted: KernelCount) -> str:
 
 
 class Coverage:
+    """The kernels of one run, and what each tool checked of them."""
+
     def __init__(self, store: Store, run: RunRow) -> None:
         self._store = store
         self.run = run
@@ -219,7 +221,7 @@ class Coverage:
 
     @cached_property
     def _unchecked(self) -> list[UncheckedKernel]:
-        """The repository's kernels come before those of installed headers, changed ones first."""
+        """The kernels that no tool checked: the repository's first, and of those the changed."""
         under_each_tool: dict[tuple[object, ...], list[KernelCoverage]] = defaultdict(list)
         for each in self.kernels:
             under_each_tool[each.kernel, each.file, each.line, *each.libraries].append(each)

@@ -19,14 +19,14 @@ class Table:
 
 
 def _table(name: str, title: str, rows: Sequence[dict[str, str]]) -> Table:
-    """A column that is empty in every row is left out."""
+    """Make a table of these rows, without the columns that are empty in all of them."""
     all_columns = list(rows[0]) if rows else []
     columns = [column for column in all_columns if any(row[column] for row in rows)]
     return Table(name, title, columns, [[row[column] for column in columns] for row in rows])
 
 
 def _count_rows(heading: str, counts: Sequence[KernelCount]) -> list[dict[str, str]]:
-    """The repository's own come first, and of them those with the most unchecked kernels."""
+    """Return a row for each count: the repository's own first, by their unchecked kernels."""
     in_order = sorted(
         counts, key=lambda each: (each.name.startswith("/"), each.checked - each.kernels)
     )

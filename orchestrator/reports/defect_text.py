@@ -46,11 +46,18 @@ def status_of(defect: Defect) -> str:
     return defect.status or ""
 
 
+def _other_lines(defect: Defect) -> str | None:
+    numbers = [str(line) for line in defect.lines if line != defect.findings[0].line]
+    if not numbers:
+        return None
+    noun = "line" if len(numbers) == 1 else "lines"
+    return f"{noun} {', '.join(numbers)}"
+
+
 def _facts(defect: Defect, report: Report, *, here: bool) -> dict[str, str | None]:
-    other_lines = ", ".join(str(line) for line in defect.lines if line != defect.findings[0].line)
     fault = defect.after_fault
     return {
-        "also at": other_lines and f"line{'s' * (',' in other_lines)} {other_lines}",
+        "also at": _other_lines(defect),
         "after": fault and f"the fault {fault}, which may be its cause: fix that first",
         "inside": defect.nvidia_library and f"NVIDIA's {defect.nvidia_library}",
         "doubt": report.known_false_reports.get(defect.fingerprint),

@@ -56,7 +56,7 @@ class Explanation:
 
 
 def _where(frame: Frame, root: str | None) -> str:
-    """Such as "in fill at fill.cu:12"."""
+    """Word a frame, as in "in fill at fill.cu:12"."""
     function = f"in {frame.function}" if frame.function else ""
     source = f"at {within(root, frame.file)}:{frame.line}" if frame.file else ""
     return f"{function} {source}".strip()
@@ -77,7 +77,7 @@ def _sites(finding: Finding) -> list[Site]:
 
 
 def _block(record: Record, launch: KernelLaunch) -> str | None:
-    """Such as "program 7 of 8". Blocks are counted from 0, as the kernel counts them."""
+    """Word an access's block, as in "program 7 of 8". Like the kernel, this counts from 0."""
     block = record.access.block
     grid = launch.grid
     if not (block and grid):

@@ -30,7 +30,7 @@ def _buffer(access: Access) -> str:
 
 
 def _operation(access: Access) -> str:
-    """Such as "4-byte write"."""
+    """Word the size and the direction of an access, as in "4-byte write"."""
     direction = access.direction or "access"
     return f"{access.size:,}-byte {direction}" if access.size else direction
 
@@ -48,7 +48,7 @@ def comma_separated(values: Sequence[int]) -> str:
 
 
 def _argument(record: Record) -> str:
-    """Such as "`totals` (float32[1000])"."""
+    """Word the kernel's argument that was accessed, as in "`totals` (float32[1000])"."""
     name = f"`{record.access.argument}`"
     tensor = record.tensor
     return f"{name} ({tensor.dtype}[{comma_separated(tensor.shape)}])" if tensor else name
@@ -60,7 +60,7 @@ def _at_element(record: Record) -> str:
 
 
 def _memory(record: Record) -> str:
-    """Such as "shared memory"."""
+    """Word the kind of memory that was accessed, as in "shared memory"."""
     space, _, _ = record.subtype.partition(" ")
     return f"{space} memory"
 

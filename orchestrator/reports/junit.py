@@ -56,7 +56,10 @@ def _add_result(case: Element, tag: str, category: str, row: ResultRow, root: st
 def _fill_case(
     case: Element, result: ResultRow | None, findings: Sequence[FindingRow], report: Report
 ) -> None:
-    """`result` is None for findings of no single test, and of a test that has not ended."""
+    """Add a test's failure, error, skip and output to its case.
+
+    `result` is None for findings of no single test, and of a test that has not ended.
+    """
     root = report.run.root
     failing = [finding for finding in findings if finding.fingerprint in report.failing]
     passed_over = [finding for finding in findings if finding.fingerprint not in report.failing]
@@ -106,7 +109,7 @@ def _add_tests(document: Element, report: Report) -> None:
 
 
 def _add_top_notes(document: Element, report: Report) -> None:
-    """Each note becomes a skipped case, which CI systems list without failing the job."""
+    """Add a skipped case for each note, which CI systems list without failing the job."""
     verdict = [report.headline] if report.checked_less else []
     notes = [*verdict, *report.top_notes]
     if not notes:

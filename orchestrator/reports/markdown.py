@@ -53,7 +53,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[
 
 
 def _section(title: str, rows: Sequence[_Cells], total: int) -> Iterator[str]:
-    """`rows` are the first of `total` rows. A column that is empty in all of them is left out."""
+    """Lay out a titled table of the first of `total` rows, without its empty columns."""
     if rows:
         columns = [name for name in rows[0] if any(row[name] for row in rows)]
         cells = ([shortened(row[name] or "", _MAX_CELL_LENGTH) for name in columns] for row in rows)

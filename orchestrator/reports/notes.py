@@ -49,7 +49,10 @@ def notes(run: RunRow, topics: Container[Topic]) -> list[str]:
 
 
 def _idle_suppressions(run: RunRow) -> Iterator[str]:
-    """A rule that matched nothing may still be needed for other tests, or under another tool."""
+    """Yield a note for each rule that has expired, or that a whole run did not use.
+
+    An unused rule may still be needed for other suites, or under another tool.
+    """
     ran_every_test = not (run.filter or run.vary) and run.status == "finished"
     tools = ", ".join(run.tools or ())
     for rule in run.suppressions or ():

@@ -52,7 +52,7 @@ class _Rank(NamedTuple):
     is_suppressed: bool
     is_passed_over: bool
     is_known: bool
-    writes_nothing: bool
+    is_no_bad_write: bool
     kind: int
     is_warning: bool
     is_in_library: bool
@@ -91,7 +91,7 @@ def _rank(defect: Defect) -> _Rank:
         is_suppressed=defect.suppressed_by is not None,
         is_passed_over=not defect.fails_run,
         is_known=not defect.is_new,
-        writes_nothing=not (defect.access in _WRITING and defect.kind in _BAD_ACCESSES),
+        is_no_bad_write=not (defect.access in _WRITING and defect.kind in _BAD_ACCESSES),
         kind=_KIND_RANKS.get(defect.kind, _KIND_RANKS[Kind.OTHER]),
         is_warning=defect.severity != Severity.ERROR,
         is_in_library=_is_in_library(defect),

@@ -43,6 +43,8 @@ def _path_in_repository(file: str | None, root: str | None) -> str | None:
 
 
 class Owners:
+    """Finds the owner, the issue and the bisection of each of a run's defects."""
+
     def __init__(self, store: Store, run: RunRow) -> None:
         self._store = store
         #: Why something may be missing. A report is made all the same.

@@ -85,7 +85,10 @@ def _section(defect: Defect) -> str:
 
 
 def _sections(defects: Sequence[Defect], faults: Mapping[str, str]) -> dict[str, str]:
-    """A fault and the defects behind it share a heading, which is "new" if one of them is."""
+    """Return the heading under which each defect is listed, by fingerprint.
+
+    A fault and the defects behind it share a heading, which is "new" if one of them is.
+    """
     sections = {defect.fingerprint: _section(defect) for defect in defects}
     for follower, fault in faults.items():
         if sections[follower] == "new":

@@ -162,7 +162,7 @@ class Report:
 
     @property
     def notes_that_matter(self) -> list[str]:
-        """`notes`, without those on pools, leaks and time that explain nothing in this run."""
+        """The notes, without those on pools, leaks and time that explain nothing in this run."""
         outcomes = {group.outcome for group in self.result_groups}
         was_cut_short = self.run.status == "interrupted" or bool(self.run.left_out)
         matters = {

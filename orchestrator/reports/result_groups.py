@@ -60,7 +60,10 @@ def without_sanitizer(fails: bool) -> str:
 
 
 def _shape_of_reason(row: ResultRow) -> str | None:
-    """One assertion fails with other values in each case of a test, so those are masked."""
+    """Return a result's reason, without the values of a failed assertion.
+
+    One assertion fails with other values in each case of a test.
+    """
     if row.reason and row.outcome == Outcome.FAILED:
         return _NUMBER.sub("0", row.reason)
     return row.reason

@@ -26,7 +26,7 @@ class Selection:
 
     @property
     def description(self) -> str:
-        """Such as "with the status new and the owner @kernels"."""
+        """The selection in words, as in "with the status new and the owner @kernels"."""
         named = {"status": self.statuses, "owner": self.owners}
         parts = (f"the {name} {' or '.join(values)}" for name, values in named.items() if values)
         return f"with {' and '.join(parts)}"

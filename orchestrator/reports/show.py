@@ -250,7 +250,7 @@ def as_lines(report: DefectReport) -> Iterator[Line]:
 
 
 def as_markdown(report: DefectReport) -> str:
-    """The text holds nothing that only this machine can use."""
+    """Lay out a defect for an issue. The text holds nothing that only this machine can use."""
     defect = report.defect
     title = f"{defect.kind} in {place(defect, defect.root)}"
     lines = [

@@ -57,7 +57,7 @@ def _committed_lines(root: str, commit: str, name: str) -> list[bytes] | None:
 
 @lru_cache(maxsize=256)
 def _lines_on_disk(path: Path, written: datetime) -> list[bytes]:
-    """`written` keeps the cache from answering for a file that has changed."""
+    """Read a file. `written` keeps the cache from answering for a file that has changed."""
     return path.read_bytes().splitlines()
 
 

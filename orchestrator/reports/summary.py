@@ -57,9 +57,9 @@ class Request:
     here: bool = True
 
 
-def _more(number: int, noun: str) -> Iterator[Line]:
+def _more(number: int, noun: str, indent: str = "") -> Iterator[Line]:
     if number:
-        yield f"and {count(number, f'more {noun}')}, which `summary --all` lists", ""
+        yield f"{indent}and {count(number, f'more {noun}')}, which `summary --all` lists", ""
 
 
 # The defects.
@@ -80,7 +80,10 @@ def _top(defects: Sequence[Defect], report: Report, limits: Limits) -> list[Defe
 
 
 def _entries(defects: Sequence[Defect], report: Report, request: Request) -> Iterator[Line]:
-    """A group's defects are indented, and so is a defect that follows the fault before it."""
+    """Yield the entries of the first defects.
+
+    A group's defects are indented, and so is a defect that follows the fault before it.
+    """
     top = report.with_findings(report.with_owners(_top(defects, report, request.limits)))
     shown = {defect.fingerprint for defect in top}
     last_group = None
@@ -91,7 +94,8 @@ def _entries(defects: Sequence[Defect], report: Report, request: Request) -> Ite
             yield _BLANK_LINE
         last_group = group
         is_under_its_fault = report.order.faults.get(defect.fingerprint) in shown
-        indent = "    " * (bool(group) + is_under_its_fault)
+        depth = int(group is not None) + int(is_under_its_fault)
+        indent = "    " * depth
         for text, style in entry_lines(defect, report, here=request.here):
             yield indent + text, style
         yield _BLANK_LINE
@@ -105,7 +109,7 @@ def _known_defects(defects: Sequence[Defect], report: Report, limit: int) -> Ite
     for defect in report.with_findings(defects[:limit], whole=False):
         headline = explanation_of(defect).headline
         yield f"  {defect.fingerprint}  {headline}, in {place(defect, defect.root)}", ""
-    yield from ((f"  {text}", style) for text, style in _more(len(defects[limit:]), "defect"))
+    yield from _more(len(defects[limit:]), "defect", indent="  ")
     yield _BLANK_LINE
 
 
@@ -155,7 +159,7 @@ def _tests_to_look_at(report: Report, limit: int) -> Iterator[Line]:
         for group in groups[:limit]:
             yield from _group_lines(report, group)
         more = sum(len(group.tests) for group in groups[limit:])
-        yield from ((f"  {text}", style) for text, style in _more(more, "test"))
+        yield from _more(more, "test", indent="  ")
         yield _BLANK_LINE
 
 
@@ -167,7 +171,7 @@ def _skipped_tests(report: Report, limit: int) -> Iterator[Line]:
         names = [f"{test} ({each.suite})" for test in each.tests]
         yield _tests_line(names, each.tools, each.reason or "no reason given")
     more = sum(len(each.tests) for each in report.skips[limit:])
-    yield from ((f"  {text}", style) for text, style in _more(more, "test"))
+    yield from _more(more, "test", indent="  ")
     yield _BLANK_LINE
 
 

@@ -15,7 +15,7 @@ _VERDICTS = (Verdict.CLEAN, Verdict.FINDINGS, Verdict.UNCHECKED, Verdict.NO_CUDA
 
 
 def counted_as(result: ResultCount | BriefResult) -> Verdict:
-    """An unchecked result with findings counts once, as unchecked."""
+    """Return the verdict under which a result is counted. Unchecked wins over findings."""
     return result.verdict if result.checked else Verdict.UNCHECKED
 
 

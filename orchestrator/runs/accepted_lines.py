@@ -35,9 +35,10 @@ class FingerprintRules:
         return [self._stated[each] for each in matching if each in self._stated]
 
     def accepted_lines(self, tally: Tally, earlier: Mapping[str, int]) -> list[AcceptedLines]:
-        """A rule that states no number accepts as many lines as `earlier` has for its defect.
+        """Return on how many lines each suppressed defect showed, and how many are accepted.
 
-        A defect that did not show is listed too, so that its number reaches the next run.
+        A rule that states no number accepts as many lines as `earlier` has for its defect. A defect
+        that did not show is listed too, so that its number reaches the next run.
         """
         shown: dict[str, set[int]] = defaultdict(set)
         for (rule, fingerprint), lines in tally.suppressed_lines.items():

@@ -159,7 +159,8 @@ def _environment(invocation: Invocation, hook: str, quote: Callable[[str], str])
 def _needs_env(invocation: Invocation) -> bool:
     """Tell whether the shell's own `NAME=value` cannot make these changes."""
     names = (each.name for each in invocation.variables)
-    return bool(invocation.unset) or not all(n.isidentifier() and n.isascii() for n in names)
+    has_plain_names = all(name.isidentifier() and name.isascii() for name in names)
+    return bool(invocation.unset) or not has_plain_names
 
 
 def _comment(invocation: Invocation) -> str:
@@ -170,14 +171,14 @@ def _comment(invocation: Invocation) -> str:
 def _is_needed(flag: str, kind: str | None) -> bool:
     if flag in _SANITIZER_DEFAULTS:
         return False
-    return not kind or _KIND_FOUND_BY.get(flag, kind) == kind
+    finds_another_kind = flag in _KIND_FOUND_BY and _KIND_FOUND_BY[flag] != kind
+    return not (kind and finds_another_kind)
 
 
 def absolute_command(invocation: Invocation) -> str:
     """Return shell text that runs it from any directory of the machine that ran it."""
-    command = " ".join(
-        map(_quote, [invocation.sanitizer, *invocation.flags, *invocation.arguments])
-    )
+    words = [invocation.sanitizer, *invocation.flags, *invocation.arguments]
+    command = " ".join(map(_quote, words))
     environment = _environment(invocation, _quote(PLUGIN_DIRECTORY), _quote)
     if environment:
         command = " ".join(["env", *environment, command])
@@ -185,7 +186,7 @@ def absolute_command(invocation: Invocation) -> str:
 
 
 def relative_command(
-    invocation: Invocation, root: str | None, kind: str | None = None, here: bool = False
+    invocation: Invocation, root: str | None, kind: str | None = None, *, here: bool = False
 ) -> str:
     """Return shell text that runs it from the root of any checkout, for a defect of this kind.
 

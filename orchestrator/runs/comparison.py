@@ -15,7 +15,11 @@ from .less_checking import LessChecking, less_checking
 
 
 def _way_of_failing(row: ResultRow) -> tuple[object, ...]:
-    """Other reasons than a crash's hold values and times, which differ from night to night."""
+    """Return what two results must share to count as the same failure.
+
+    Only a crash's reason is compared. Others hold values and times, which differ from night to
+    night.
+    """
     own_reason = (row.reason or "").partition(f"; {ANOTHER_TRY}")[0]
     cause = own_reason if row.outcome == Outcome.CRASHED else None
     return row.test_key, row.outcome, bool(row.faulted), cause

@@ -64,7 +64,7 @@ def _attempts(session: Session, name: str) -> Iterator[tuple[str, Attempt]]:
 
 
 class Imported:
-    """Turns the sessions of some logs into rows."""
+    """Turns some logs into rows. A session is one run of the sanitizer within a log."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -85,7 +85,8 @@ class Imported:
             tool, silenced=self._silenced, expected=expected_in(self._settings.expect, suite)
         )
         # With one test or none, there is no doubt about whose a finding is.
-        only_test = None if len(session.tests) > 1 else next(iter(session.tests), name)
+        names = list(session.tests) or [name]
+        only_test = names[0] if len(names) == 1 else None
         findings: dict[str | None, list[FindingRow]] = defaultdict(list)
         for occurrence in session.occurrences.values():
             if not checks.silences(occurrence.finding):

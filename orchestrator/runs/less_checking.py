@@ -37,10 +37,10 @@ def less_checking(
     notes: list[Note] = []
     missing: set[str] = set()
     if expects_every_suite:
-        had = [(suite, binding) for tool, suite, binding in earlier if tool in (run.tools or ())]
-        owed = {suite for suite, binding in had if binding} | _still_owed(run, baseline)
+        had = [(suite, required) for tool, suite, required in earlier if tool in (run.tools or ())]
+        expected = {suite for suite, required in had if required} | _still_missing(run, baseline)
         if not any(_chose_other_suites(run, last) for last in baseline.last_runs.values()):
-            missing = owed - tally.suites
+            missing = expected - tally.suites
         gone = missing | ({suite for suite, _ in had} - tally.suites)
         if gone:
             notes.append(Note(NoteKind.SUITES_GONE, names=sorted(gone)))
@@ -68,14 +68,14 @@ def _chose_other_suites(run: RunRow, last: RunRow) -> bool:
     return any(leads_to_a_file(argument, cwd) for argument in dropped for cwd in directories)
 
 
-def _still_owed(run: RunRow, baseline: Baseline) -> set[str]:
+def _still_missing(run: RunRow, baseline: Baseline) -> set[str]:
     """Return the suites that the last run lacked, if it failed for that or this is its retry."""
-    owed: set[str] = set()
+    suites: set[str] = set()
     for last in baseline.last_runs.values():
         failed_for_it = bool(last.notes_of(NoteKind.MISSING_SUITES))
         if failed_for_it or same_revision(last, run):
-            owed.update(last.missing_suites or ())
-    return owed
+            suites.update(last.missing_suites or ())
+    return suites
 
 
 def _dropped_tools(run: RunRow, tally: Tally, earlier: _EarlierSuites) -> Iterator[Note]:

@@ -47,7 +47,10 @@ class Parts:
 
 
 def find_parts(sources: Sequence[Store], destination: Store, wanted: Wanted) -> Parts:
-    """Raises UsageError if there is no run to merge, or if the runs do not belong together."""
+    """Choose the runs that a merge joins, and the earlier tries whose findings still count.
+
+    Raises UsageError if there is no run to merge, or if the runs do not belong together.
+    """
     found: dict[str, JobRun] = {}
     notes = []
     for source in sources:
@@ -76,7 +79,7 @@ def find_parts(sources: Sequence[Store], destination: Store, wanted: Wanted) -> 
         if not is_settled or _is_last_in_its_store(job, candidates):
             notes.append(Note(objection, job.run.run_id, detail=job_name(job.run)))
 
-    tries = [*_tries_on_same_build(jobs), *_last_red_merge(destination, merges, jobs, wanted)]
+    tries = [*_tries_on_same_build(jobs), *_last_failed_merge(destination, merges, jobs, wanted)]
     unsettled = {each.run.run_id: each for each in tries if each.run.run_id not in settled}
     if any(has_other_files(one.run, other.run) for one, other in combinations(jobs, 2)):
         notes.append(Note(NoteKind.BUILT_SEPARATELY))
@@ -201,7 +204,7 @@ def _tries_on_same_build(jobs: Sequence[JobRun]) -> Iterator[JobRun]:
                 yield JobRun(job.store, run)
 
 
-def _last_red_merge(
+def _last_failed_merge(
     destination: Store, merges: Sequence[RunRow], jobs: Sequence[JobRun], wanted: Wanted
 ) -> list[JobRun]:
     """Return the last merge of these jobs that failed for a defect, if one has been retried since.
@@ -253,7 +256,7 @@ def _check_together(parts: Sequence[JobRun], *, label_stated: bool) -> None:
 
 
 def _check_same_files(parts: Sequence[JobRun]) -> None:
-    """Without a commit, parts that listed the same tests must have had the same files."""
+    """Raise UsageError if parts that name no commit listed the same tests from other files."""
     for one, other in combinations(parts, 2):
         if has_other_files(one.run, other.run):
             raise UsageError(

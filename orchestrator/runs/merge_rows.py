@@ -21,6 +21,7 @@ from cudasan_batch.queries.store.records import (
 )
 from cudasan_batch.queries.store.writer import RunWriter
 from cudasan_batch.workers.model.note import Note, NoteKind
+from cudasan_batch.workers.model.test import Outcome
 
 from .merge_jobs import joined_digest, missing_shards
 from .submitted import submitted_together
@@ -49,7 +50,7 @@ class _EarlierEvidence:
         """Take the evidence of a run that is older than those taken so far, and store its logs."""
         rows: list[ResultRow | FindingRow] = []
         for result in chain.from_iterable(run.batches("results")):
-            if result.outcome in ("failed", "crashed") and not result.faulted:
+            if result.outcome in (Outcome.FAILED, Outcome.CRASHED) and not result.faulted:
                 self.failed.add(result.test_key)
             if result.verdict == Verdict.FINDINGS and result.test_key not in self.with_findings:
                 self.with_findings[result.test_key] = result
@@ -67,7 +68,7 @@ class _EarlierEvidence:
     def apply_to(self, result: ResultRow) -> None:
         if result.test_key in self.with_findings:
             result.verdict = Verdict.FINDINGS
-        if result.test_key in self.failed and result.outcome == "passed":
+        if result.test_key in self.failed and result.outcome == Outcome.PASSED:
             result.flaky = True
 
 
@@ -136,7 +137,7 @@ def _union(lists: Iterable[Iterable[T] | None]) -> list[T]:
 
 
 def _union_if_known(lists: Sequence[Iterable[T] | None]) -> list[T] | None:
-    """Old runs have None, which does not mean that the list was empty."""
+    """Join the lists, or return None if no run recorded one, as an old run did not."""
     return None if all(each is None for each in lists) else _union(lists)
 
 
@@ -176,7 +177,10 @@ def _joined_reasons(runs: Sequence[RunRow]) -> list[ChosenCount]:
 
 
 def _least_trusted(runs: Sequence[RunRow]) -> RunRow:
-    """One part of a branch, or of a dirty tree, keeps the whole out of a main branch's history."""
+    """Return the part whose branch and commit the merged run gets.
+
+    One part of a branch, or of a dirty tree, keeps the whole out of a main branch's history.
+    """
     off_main = [run for run in runs if run.on_main is False] or runs
     dirty = [run for run in off_main if run.git_dirty] or off_main
     return dirty[0]

@@ -59,6 +59,8 @@ def expected_gpus(last: LastSweep | None) -> int:
 
 
 class Planner:
+    """Plans each suite as its listing arrives, and hands its queues to the sweep."""
+
     def __init__(
         self,
         request: ResolvedSettings,

@@ -23,7 +23,7 @@ _PROCESS_PARTS = (*Activity, _TESTS, _RERUNS)
 
 
 class Forecast:
-    """Real suites are uneven, so a time left is shown only while it falls as time passes."""
+    """Shows a time left only while it falls as time passes, since real suites are uneven."""
 
     def __init__(self, now: float) -> None:
         self._began = now
@@ -59,7 +59,7 @@ def seconds_by_part(process: ProcessResult) -> dict[str, float]:
 
 
 def cores_without_a_process(gpus: Iterable[GpuState]) -> float:
-    """Count those in the share of each GPU that it is this sweep's turn to use."""
+    """Count the idle cores that belong to the GPUs which this sweep may use just now."""
     return sum(
         max(0, gpu.worker.cores / gpu.worker.gpus_on_host - len(gpu.batches))
         for gpu in gpus
@@ -68,6 +68,8 @@ def cores_without_a_process(gpus: Iterable[GpuState]) -> float:
 
 
 class Timekeeper:
+    """Measures a sweep's progress, and adds up where its time goes."""
+
     def __init__(self) -> None:
         self._created = time.monotonic()
         self._forecast = Forecast(self._created)

@@ -115,7 +115,10 @@ def against(run: RunRow, git: Git, ref: str, stored: Callable[[], Sequence[RunRo
 
 
 def _checked_commit(git: Git, head: Commit | None, flags: SweepRequest, job: CiJob) -> Commit:
-    """Raises GitError if git refuses to read the checkout, and nothing else gives the commit."""
+    """Return the commit that the run checks: the stated one, git's, or the CI job's.
+
+    Raises GitError if git refuses to read the checkout, and nothing else gives the commit.
+    """
     if not head and not is_commit_id(flags.commit or job.commit or ""):
         git.require_trust()
     if flags.commit:
@@ -163,7 +166,7 @@ def with_provenance(
         checked_out = None  # `--commit` names another commit, which need not be of that branch.
     branch = flags.branch or checked_out or _main_branch_through(git, commit, mains)
 
-    # A build that patches its tree vouches for it by stating the commit.
+    # With `--commit`, the user says that the tree is that commit, even if the build patched it.
     if head and not flags.commit:
         run = _with_state_of_tree(run, git)
     # A pull request from a fork is often of a branch named main.

@@ -45,14 +45,17 @@ def _earlier_attempts(provisional: Sequence[ResultRow]) -> dict[TestId, list[Att
 
 
 class Recorder:
-    """Each finding is stored provisionally when it is printed, so nothing later can lose it."""
+    """Listens to a sweep's events, and writes its results and findings to the store.
+
+    Each finding is stored provisionally when it is printed, so nothing later can lose it.
+    """
 
     def __init__(
         self,
         writer: RunWriter,
         suppressions: Suppressions,
         announce: Listener,
-        why_set_aside: Callable[[Finding], str | None] | None = None,
+        why_set_aside: Callable[[Finding], str | None] | None,
     ) -> None:
         """Under `--vary`, `why_set_aside` suppresses findings as a rule would."""
         self._why_set_aside = why_set_aside
@@ -129,10 +132,12 @@ class Recorder:
             self._findings += result.findings
 
     def _add_launches(self, row: ResultRow, attempt: Attempt) -> None:
-        """The launches from outside the tests go with the first test of their process."""
+        """Add a test's launches. Those from outside any test go with its process's first test."""
         self._launches.add_test(row, attempt.observed.launches)
         outside = attempt.process.outside
-        self._launches.add_outside(row.tool, row.suite, outside.launches, not outside.troubled)
+        self._launches.add_outside(
+            row.tool, row.suite, outside.launches, checked=not outside.troubled
+        )
         outside.launches = None
 
     def store_late_loss(self, where: str, message: str) -> None:
@@ -160,7 +165,7 @@ class Recorder:
         self._findings = []
 
     def _store_notes(self) -> None:
-        """A run that is resumed must still say how its earlier results came about."""
+        """Store the notes at once, since a resumed run must still have those of its start."""
         if self.notes != self._stored_notes:
             self._stored_notes = self.notes
             self._writer.update(self._writer.run.with_remarks(self.notes))
@@ -190,12 +195,14 @@ class Recorder:
         self._writer.add(results, findings, final=False)
 
     def store_troubled(self, work: Work, tests: Mapping[str, TestFacts]) -> None:
-        """Store their tries, which must outlast a driver that is killed before the next."""
-        rows = [
-            self._settle(work, test, _unfinished(facts, _WAITING))[1]
-            for test, facts in tests.items()
-            if facts.counted and not work.unrecorded
-        ]
+        """Store the tries of tests that wait for a rerun, in case the driver is killed first."""
+        if work.unrecorded:
+            return
+        rows = []
+        for test, facts in tests.items():
+            if facts.counted:
+                _, row = self._settle(work, test, _unfinished(facts, _WAITING))
+                rows.append(row)
         if rows:
             self._writer.add(rows, [], final=False)
 

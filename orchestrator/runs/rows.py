@@ -237,13 +237,15 @@ class LaunchRows:
         )
 
     def add_test(self, result: ResultRow, launches: Launches | None) -> None:
-        """A test that launched nothing has a row too, which tells it from one with no record."""
+        """Add a test's row. An empty one tells that it launched nothing, and was recorded."""
         row = self._row(result.tool, result.suite, launches or {}, checked=bool(result.checked))
         row.test = result.test
         row.complete = result.complete and not result.ended_early
         self._lists.append(row)
 
-    def add_outside(self, tool: str, suite: str, launches: Launches | None, checked: bool) -> None:
+    def add_outside(
+        self, tool: str, suite: str, launches: Launches | None, *, checked: bool
+    ) -> None:
         if launches:
             self._lists.append(self._row(tool, suite, launches, checked=checked))
 

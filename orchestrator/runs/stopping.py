@@ -22,6 +22,8 @@ def _signals_to_handle() -> list[signal.Signals]:
 
 
 class Stop:
+    """Tells a sweep whether it must stop, and why."""
+
     def __init__(self, max_duration: float | None, asked: threading.Event | None) -> None:
         self._asked = asked
         self._began = time.monotonic()

@@ -81,6 +81,8 @@ def begin_run(store: Path, request: ResolvedSettings, run: RunRow | None = None)
 
 
 class Sweep:
+    """Wires a sweep's parts together, runs its tests, and publishes its run."""
+
     def __init__(
         self,
         writer: RunWriter,

@@ -23,6 +23,8 @@ def repeats_of(findings: Iterable[FindingRow]) -> tuple[tuple[str, Change], ...]
 
 
 class VariedRun:
+    """Tells which sizes to try again, and which findings an ordinary sweep has already."""
+
     def __init__(self, run: RunRow, store: Callable[[], Store], accepted: set[str]) -> None:
         """`accepted` holds the fingerprints that the settings suppress."""
         self._accepted = accepted

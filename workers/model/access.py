@@ -36,7 +36,7 @@ class Allocation:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Access:
-    """Any field is None where the record does not tell."""
+    """One access to memory. A field is None where the record does not tell it."""
 
     direction: Direction | None = None
     size: int | None = None

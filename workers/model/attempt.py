@@ -108,7 +108,7 @@ class Observation:
     timed_out_compiling: bool = False
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A batch sends thousands, and a dataclass with slots is slow to pickle by default."""
+        """Pickle by position. A batch sends thousands, and the default is slow with slots."""
         return Observation, (
             self.outcome,
             self.seconds,
@@ -170,7 +170,7 @@ class LibraryUse:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ProcessInfo:
-    """The process in which a try ran. A log or an earlier sitting of a run tells only a part."""
+    """The process in which a try ran. An imported log or a resumed run knows only a part."""
 
     conditions: Conditions = USUAL
     #: Whether it was given only one test.

@@ -1,4 +1,4 @@
-"""Each message names its cause, and is fit to show as it is."""
+"""The errors that the user is shown. Each message names its cause, and is shown as it is."""
 
 
 class NotFound(Exception):

@@ -22,7 +22,7 @@ class Tensor:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KernelLaunch:
-    """If several launches may have made the record, this holds only what they have in common."""
+    """The launch that made a record. If several may have, this holds what they have in common."""
 
     library: str
     grid: Sequence[int] | None = None

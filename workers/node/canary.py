@@ -91,18 +91,19 @@ class CanaryCheck:
         self._processes = processes
         self._exclusive = exclusive
         #: When the last canary that passed was started. It is 0 for one before this worker's time.
-        self._passed_at = 0.0 if has_passed else -1.0
+        self._passed_at: float | None = 0.0 if has_passed else None
         self._failure: str | None = None
         self._failed_batches = 0
         self._lock = threading.Lock()
 
     def has_passed(self) -> bool:
-        return self._passed_at >= 0 and not self._failure
+        return self._passed_at is not None and not self._failure
 
     def require_pass(self, since: float = 0.0) -> None:
         """Wait until a canary has passed that started no earlier than `since`."""
         with self._lock:
-            if self._passed_at < since and not self._failure:
+            is_due = self._passed_at is None or self._passed_at < since
+            if is_due and not self._failure:
                 self._failure = self._run_canaries()
         if self._failure:
             raise GpuError(self._failure)

@@ -30,9 +30,8 @@ def _nvml(failure: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except pynvml.NVMLError as error:
-        raise GpuError(
-            f"{failure} ({error}): {remedy}" if remedy else f"{failure}: {error}"
-        ) from None
+        message = f"{failure} ({error}): {remedy}" if remedy else f"{failure}: {error}"
+        raise GpuError(message) from None
 
 
 def _if_supported(query: Callable[..., T], *arguments: Any) -> T | None:

@@ -29,7 +29,7 @@ def _uuid_in_cuda(index: int, environment: Mapping[str, str], order: str) -> str
 
 
 class GpuNames:
-    """It asks CUDA about each GPU once."""
+    """Turns UUIDs into entries of CUDA_VISIBLE_DEVICES. It asks CUDA about each GPU once."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment

@@ -82,9 +82,8 @@ class Meter:
                 # In a container, NVML gives the host's process ids, which match none of ours.
                 even_share = max(0, self._gpu_free_when_idle - gpu.free) // len(groups)
                 on_gpu = Counter(dict.fromkeys(groups, even_share))
+        free_on_gpu = math.inf if gpu.free is None else gpu.free
         return Usage(
-            free=Memory(
-                gpu=math.inf if gpu.free is None else gpu.free, host=self._host.available()
-            ),
+            free=Memory(gpu=free_on_gpu, host=self._host.available()),
             held={group: Memory(gpu=on_gpu[group], host=on_host[group]) for group in groups},
         )

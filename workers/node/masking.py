@@ -66,7 +66,10 @@ class BatchMask:
         )
 
     def _masked(self, news: _T, tests: Iterable[Observation], *other_parts: object) -> _T:
-        """Only the parts that hold text are searched, so a clean test costs next to nothing."""
+        """Mask a batch's progress or result.
+
+        Only the parts that hold text are searched, so a clean test costs next to nothing.
+        """
         reasons = [each for each in tests if each.reason or each.unchecked_reason]
         searched = pickle.dumps([reasons, other_parts])
         if not (self._masked_names or self.secrets.may_be_in(searched)):

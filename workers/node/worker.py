@@ -111,8 +111,9 @@ class Worker:
         self._outbox = queue.SimpleQueue()
         self._unfit: str | None = None
 
-        for likely in setup.likely_batches if checks_forks(self._sanitizer.version) else ():
-            start_server_ahead(likely, self._sanitizer, own_name, self._processes, self._forks)
+        if checks_forks(self._sanitizer.version):
+            for likely in setup.likely_batches:
+                start_server_ahead(likely, self._sanitizer, own_name, self._processes, self._forks)
 
         self._early_canaries = setup.early_canaries and not self._gpu.exclusive
         self._canaries = self._canary_checks(setup)

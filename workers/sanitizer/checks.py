@@ -123,7 +123,9 @@ class Checks:
 
     def _memcheck_defaults(self) -> dict[str, str]:
         large = self.python and Condition.SMALL_PADDING not in self.conditions
-        leaks = not self.python if self.leak_check is None else self.leak_check
+        leaks = self.leak_check
+        if leaks is None:
+            leaks = not self.python
         # With its pools kept, a process allocates in stream order only by its own choice.
         any_order = Condition.NO_ALLOCATION_ORDER in self.conditions and self.turns_pools_off
         defaults = {
@@ -149,7 +151,7 @@ class Checks:
 
     @cached_property
     def _silenced_by_kind(self) -> dict[str, list[Pattern]]:
-        """A rule that names no kind is for API errors."""
+        """The rules that silence each kind of record. One without a kind is for API errors."""
         rules: dict[str, list[Pattern]] = {}
         for rule in self.silenced:
             if Condition.NO_HOST_STACKS in self.conditions and rule.call:

@@ -140,11 +140,15 @@ class Sanitizer:
 
     def flags(self, checks: Checks, kernel_exclusions: Sequence[str] = ()) -> list[str]:
         """Return the flags that say what is checked. Raises OptionError for a bad option."""
-        defaults = [each for each in checks.default_options.items() if each[0] in self.options]
+        defaults = [
+            (name, value) for name, value in checks.default_options.items() if name in self.options
+        ]
         stated = [(self._known(name), value) for name, value in checks.options]
         if checks.tracks_writes and _TRACKS_FILTERED not in self.options:
             # Memory that a filtered kernel has written would be reported as uninitialized.
-            stated = [each for each in stated if not each[0].startswith(LAUNCH_FILTERS)]
+            stated = [
+                (name, value) for name, value in stated if not name.startswith(LAUNCH_FILTERS)
+            ]
         exclusions = [("kernel-name-exclude", each) for each in kernel_exclusions]
         # The sanitizer refuses most options twice, so the last value of each wins.
         unique: dict[Option, Option] = {}
@@ -169,7 +173,7 @@ class Sanitizer:
         if checks.defers_host_stacks:
             wanted.append(("show-backtrace", "device"))
         usable = self.options.keys() - dict(checks.options) - checks.default_options.keys()
-        return self._as_flags(each for each in wanted if each[0] in usable)
+        return self._as_flags((name, value) for name, value in wanted if name in usable)
 
 
 def find_cuda_program(name: str, environment: Mapping[str, str]) -> str | None:

@@ -42,10 +42,10 @@ def is_fault(record: Record) -> bool:
         return record.api.code in STICKY_ERRORS
     if record.kind not in _FATAL_ON_DEVICE or record.severity is not Severity.ERROR:
         return False
-    # The same kinds are harmless in a call from the host, which has no device stack.
-    return (
-        bool(record.device_stack) or record.kind is Kind.HARDWARE_EXCEPTION or is_deadlock(record)
-    )
+    if record.kind is Kind.HARDWARE_EXCEPTION or is_deadlock(record):
+        return True
+    # The other kinds are harmless in a call from the host, which has no device stack.
+    return bool(record.device_stack)
 
 
 def is_memory_fault(record: Record) -> bool:
@@ -57,7 +57,7 @@ def is_memory_fault(record: Record) -> bool:
 
 
 class _Explanation(NamedTuple):
-    """From 2026.1, a failed call also gets a line of the driver's log, before or after it."""
+    """A line of the driver's log. From 2026.1, one comes before or after each failed call."""
 
     finding: Finding
     place: str | None

@@ -1,6 +1,6 @@
 """What the sanitizer says about its own run, as opposed to the program's defects.
 
-A message that is not in this table is a finding. docs/results.md says more.
+A message that is not in this table is a finding.
 """
 
 import re

@@ -96,7 +96,10 @@ class ExpectedError:
     pattern: Pattern
 
     def covers(self, test: str | None, evidence: Finding | int | str) -> bool:
-        """A number is an error in the driver's log, and a text is a signal that killed a child."""
+        """Tell whether this rule expects a finding, an error or a signal in this test.
+
+        A number is an error in the driver's log, and a text is a signal that killed a child.
+        """
         if isinstance(evidence, Finding):
             return self.pattern.matches(evidence, test=test)
         names = (evidence,) if isinstance(evidence, str) else _spellings(evidence)

@@ -58,6 +58,8 @@ class Listener(Sink, Protocol):
 
 
 class TextParser:
+    """Is fed a process's output in pieces, and tells its listener what each part is."""
+
     def __init__(
         self, listener: Listener, prefix: str = DEFAULT_PREFIX, past_faults: bool = False
     ) -> None:

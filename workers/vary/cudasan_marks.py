@@ -41,5 +41,5 @@ def report_as_skipped(item: Any, report: Any, reason: str) -> None:
 
 
 def keep_from_reruns(item: Any) -> None:
-    """The sweep tries a skipped test again after the tests before it, unless it has this mark."""
+    """Mark a skipped test, or the sweep would try it again after the tests before it."""
     item.add_marker("skip")

@@ -41,6 +41,8 @@ def _shared_library_directories(manifest: Manifest) -> list[str]:
 
 
 class Copies:
+    """Makes the copies, and translates sources, batches and listings to and from their paths."""
+
     def __init__(
         self, shipment: Shipment, environment: Mapping[str, str], known: KnownFiles
     ) -> None:
@@ -186,9 +188,8 @@ class Copies:
         """Return a source that names the copies."""
         if source.command:
             executable, *arguments = source.command
-            source = replace(
-                source, command=(self._executable(executable, source.root), *arguments)
-            )
+            executable = self._executable(executable, source.root)
+            source = replace(source, command=(executable, *arguments))
         copy = with_paths_changed(source, self._word_for_copies)
         if source.libraries:
             patterns = tuple(self._glob_for_copies(pattern) for pattern in source.libraries)

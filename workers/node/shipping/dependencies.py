@@ -194,9 +194,8 @@ class Dependencies:
         program = suite.program
         self._project = self._project.around(suite.origin)
         list_command = program.runner.list_command if program.runner else ()
-        files_run = files_run_by(program.argv, program.cwd) | files_run_by(
-            list_command, program.cwd
-        )
+        files_run = files_run_by(program.argv, program.cwd)
+        files_run = files_run | files_run_by(list_command, program.cwd)
         if program.kind == SCRIPT:
             files_run.update(map(str, scripts_in(Path(suite.origin))))
         for file in sorted(files_run):
@@ -277,7 +276,7 @@ class Dependencies:
         return libraries
 
     def _add_ctest_directory(self, directory: str, text: str, *, required: bool) -> None:
-        """`text` is that of the directory's CTestTestfile.cmake."""
+        """Add a build directory and those below it, given its CTestTestfile.cmake as `text`."""
         self._project = self._project.including(*_CTEST_SOURCE_DIRECTORY.findall(text))
         self.directories.add(directory)
         for subdirectory in _CTEST_SUBDIRECTORY.findall(text):

@@ -119,7 +119,7 @@ class ProjectFiles:
 
     @cached_property
     def manifests(self) -> tuple[Manifest, ...]:
-        """These have only the files that decide whether a node needs copies."""
+        """The manifests with only the files that decide whether a node needs copies."""
         return tuple(self._manifest(related) for related in self._related_sources)
 
     def complete_manifests(self, indices: Iterable[int], limit: float) -> tuple[Manifest, ...]:
@@ -128,9 +128,8 @@ class ProjectFiles:
         Raises ShippingError if the files have more than `limit` bytes.
         """
         chosen = sorted(indices)
-        _check_size(
-            {path for index in chosen for path in self._related_sources[index].files}, limit
-        )
+        paths = {path for index in chosen for path in self._related_sources[index].files}
+        _check_size(paths, limit)
         return tuple(self._complete_manifest(index) for index in chosen)
 
     def _suites_of(self, source: Source) -> list[Candidate]:

@@ -66,6 +66,8 @@ def _possible_name_ends(text: str, slash: int) -> Iterator[int]:
 
 
 class Paths:
+    """Rewrites the paths in any text, for the files and directories of some manifests."""
+
     def __init__(self, prefix: str, manifests: Iterable[Manifest]) -> None:
         self.prefix = prefix
         #: The files, and the directories that are the suites' own and not merely above them.

@@ -104,9 +104,8 @@ class Site:
             copies = self._copies_of(index)
             on_node.append(copies.source(source) if copies else source)
         try:
-            for listing in list_suites(
-                on_node, base, capture, self._with_library_path, self._known
-            ):
+            listings = list_suites(on_node, base, capture, self._with_library_path, self._known)
+            for listing in listings:
                 copies = self._copies_of(listing.source)
                 yield copies.original_listing(listing) if copies else listing
         except NotFound as error:

@@ -112,6 +112,8 @@ def _call_with(item: Any, size: str, new: int) -> str | None:
 
 
 class SearchPlugin:
+    """After a test has passed, calls its body again with each size that the worker names."""
+
     def __init__(self, answers: str) -> None:
         self._answers = open(answers, "rb")  # noqa: SIM115
         self._driver = cudasan_driver.Driver()
@@ -155,6 +157,8 @@ class SearchPlugin:
 
 
 class RepeatPlugin:
+    """Gives a test's one call the size that `--cudasan-size` states."""
+
     def __init__(self, change: str) -> None:
         self._size, _, new = change.partition("=")
         if not new.isdecimal():

@@ -1,4 +1,4 @@
-"""Tells the faults that a test causes itself, when one of its sizes no longer fits the rest."""
+"""Recognises a fault that a test causes itself, when a changed size does not fit its data."""
 
 import itertools
 

@@ -26,13 +26,15 @@ def _is_prime(number: int) -> bool:
 
 
 def other_sizes(old: int, chance: random.Random) -> list[int]:
-    """Return the sizes to try in place of one. None is larger than one more."""
+    """Return the sizes to try in place of `old`. The largest of them is `old + 1`."""
     below = chance.randint(old // 2, old)
     prime = next(filter(_is_prime, range(below, 1, -1)), old)
     alignment = chance.choice(_ALIGNMENTS)
     odd_multiples = range(alignment, old, 2 * alignment)
-    ragged = chance.choice(odd_multiples[len(odd_multiples) // 2 :] or [old])
-    return [each for each in dict.fromkeys([old - 1, old + 1, 1, prime, ragged]) if each != old]
+    upper_half = odd_multiples[len(odd_multiples) // 2 :]
+    aligned = chance.choice(upper_half or [old])
+    distinct = dict.fromkeys([old - 1, old + 1, 1, prime, aligned])
+    return [size for size in distinct if size != old]
 
 
 def changes_to_try(sizes: Mapping[str, int], seed: str) -> list[Change]:
@@ -43,7 +45,8 @@ def changes_to_try(sizes: Mapping[str, int], seed: str) -> list[Change]:
         others = [new for new in other_sizes(old, chance) if new or not _NEVER_ZERO.search(size)]
         chance.shuffle(others)
         turns += [(turn, chance.random(), Change(size, new)) for turn, new in enumerate(others)]
-    return [change for _, _, change in sorted(turns, key=lambda each: each[:2])][:MOST_CALLS]
+    turns.sort(key=lambda each: each[:2])
+    return [change for _, _, change in turns[:MOST_CALLS]]
 
 
 def _reduce(hit: Change, old: int, sought: frozenset[str], clean: set[Change]) -> Search:

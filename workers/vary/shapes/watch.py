@@ -92,10 +92,10 @@ class ShapesWatch(Watch):
         return search(sizes, possible, others, lambda: time.monotonic() < deadline)
 
     def _next_change(self) -> Change | None:
+        if not self._test.search:
+            return None
         try:
-            return (
-                self._test.search.send(frozenset(self._test.shown)) if self._test.search else None
-            )
+            return self._test.search.send(frozenset(self._test.shown))
         except StopIteration:
             return None
 
