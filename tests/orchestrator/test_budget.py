@@ -9,7 +9,6 @@ import pytest
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.plan.choice import Listed, choose
 from cudasan_batch.orchestrator.plan.pacing import Pacing
-from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.orchestrator.runs.rows import LaunchRows
 from cudasan_batch.orchestrator.runs.stopping import Stop
 from cudasan_batch.orchestrator.settings.loading import SettingsFile
@@ -18,9 +17,7 @@ from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.writer import utc_now
-from cudasan_batch.workers.model import test as model
 from cudasan_batch.workers.model.launches import Launched
-from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.launches import shape_bits
 from standins.bench import CLEAN, OVERRUN
 from standins.commands import command, command_on
@@ -28,6 +25,7 @@ from standins.in_process import resume, sweep
 from standins.launches import covered, launch
 from standins.nights import begin, finding, finish, result
 from standins.suites import ctest_directory
+from standins.work import work_of
 
 
 def store_run(store, tests, defects=(), **run):
@@ -44,12 +42,6 @@ def store_run(store, tests, defects=(), **run):
     findings = [finding(name, "f") for name in defects]
     writer.add_rows({"results": results, "findings": findings, **launches.take()})
     finish(writer)
-
-
-def work_of(names, **options):
-    program = model.Program("gtest", ("unit",), "/")
-    tests = {name: model.Test(name) for name in names}
-    return Work(model.Group("unit", program, ()), program, Checks("memcheck"), tests, **options)
 
 
 def choice_of(store, names, budget):

@@ -7,20 +7,12 @@ import pytest
 
 from cudasan_batch.orchestrator.plan.candidates import Candidates
 from cudasan_batch.orchestrator.plan.timings import SuiteHistory, estimate_suite, load_history
-from cudasan_batch.orchestrator.plan.work import Work
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import TuningRow
-from cudasan_batch.workers.model import test as model
-from cudasan_batch.workers.sanitizer.checks import Checks
 from standins.nights import begin, finish, result
+from standins.work import work_of
 
 KEY = ("unit", "memcheck")
-
-
-def work_of(names, **options):
-    program = model.Program("gtest", ("unit",), "/")
-    tests = {name: model.Test(name) for name in names}
-    return Work(model.Group("unit", program, ()), program, Checks("memcheck"), tests, **options)
 
 
 def store_results(store, *results, **run):

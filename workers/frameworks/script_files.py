@@ -1,9 +1,10 @@
 """Tells a Python script from a module and from a pytest file, by reading and never by running."""
 
 import ast
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
+
+from cudasan_batch.workers.python.syntax import parsed
 
 #: These files belong to a project's tools. So do those whose names start with "_" or ".".
 _NOT_SCRIPTS = ("setup.py", "conftest.py", "noxfile.py", "lit.cfg.py", "lit.site.cfg.py")
@@ -12,15 +13,6 @@ _NOT_A_SUITE = ("setup.py", "pyproject.toml", "__init__.py")
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef, ast.Lambda)
-
-
-def _parsed(file: Path) -> ast.Module | None:
-    """Return None for a file that this Python cannot read. The suite's own may be newer."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Such as for a bad escape in a string.
-            return ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return None
 
 
 def _is_main_guard(node: ast.AST) -> bool:
@@ -50,7 +42,7 @@ def _may_be_a_test(node: ast.AST) -> bool:
 
 def has_tests_for_pytest(file: Path) -> bool:
     """Tell whether a file may have a test that does not run as the file is imported."""
-    module = _parsed(file)
+    module = parsed(file)
     if module is None or file.stem.startswith("test_") or file.stem.endswith("_test"):
         return True
     at_import = list(_run_at_top(module, as_main=False))
@@ -72,7 +64,7 @@ def _is_script(file: Path) -> bool:
     """A file that only defines things, or that imports from its own package, is a module."""
     if file.name in _NOT_SCRIPTS or file.name.startswith(("_", ".")) or not file.is_file():
         return False
-    module = _parsed(file)
+    module = parsed(file)
     if module is None:
         return True  # Its own Python will say what is wrong with it.
     nodes = list(_run_at_top(module, as_main=True))

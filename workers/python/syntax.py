@@ -10,7 +10,7 @@ _FILE_NAME = "<a file of the tests>"
 warnings.filterwarnings("ignore", module=_FILE_NAME)
 
 
-def parsed(path: str) -> ast.Module | None:
+def parsed(path: str | Path) -> ast.Module | None:
     """Return None if the file is gone, or is written for a newer Python than ours."""
     try:
         return ast.parse(Path(path).read_bytes(), _FILE_NAME)
