@@ -5,6 +5,9 @@ import re
 import pytest
 
 from cudasan_batch.orchestrator.errors import UsageError
+from cudasan_batch.workers.frameworks.cases import Cases, with_runner
+from cudasan_batch.workers.frameworks.command import empty_program
+from cudasan_batch.workers.model.test import Runner
 from standins.in_process import request_for, sweep
 
 SUITE = """
@@ -23,6 +26,14 @@ def test_names_reach_the_runner_as_text(bench):
     given = (bench.path / "given").read_text().splitlines()
     assert sorted(given) == sorted(f"1--only={name}" for name in names)
     assert not (bench.path / "made").exists()
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_each_kind_of_line_end_separates_two_names(end):
+    names = ["one", "two\N{LINE SEPARATOR}lines"]
+    program = with_runner(empty_program("."), Runner(("list",)))
+    tests = Cases().list_tests(program, lambda _: (0, end.join([*names, ""]), ""))
+    assert [test.name for test in tests] == names
 
 
 def test_a_line_that_no_pattern_fits_is_not_dropped(bench):

@@ -17,6 +17,9 @@ CASES = "cases"
 #: This stands for a case's name in the command that runs it.
 PLACEHOLDER = "{case}"
 
+#: `str.splitlines` would also cut a name at a form feed or a Unicode separator.
+_LINE_END = re.compile(r"[\r\n]")
+
 
 def with_runner(program: Program, runner: Runner) -> Program:
     """Turn a command that runs one case into a suite of all the cases that a runner lists."""
@@ -33,7 +36,7 @@ class Cases(Framework):
         status, output, errors = capture(replace(program, argv=runner.list_command, launcher=()))
         if status:
             raise listing_failed(status, output + errors)
-        lines = [line for line in output.split("\n") if not _is_ignored(line, runner)]
+        lines = [line for line in _LINE_END.split(output) if not _is_ignored(line, runner)]
         # A name that is listed twice would run the same command twice.
         names = dict.fromkeys(_name_in(line, runner) for line in lines)
         return [Test(name) for name in names]
