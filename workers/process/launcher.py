@@ -234,7 +234,8 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
 
 def environment_of(program: Program, inherited: Mapping[str, str]) -> dict[str, str]:
     """Return a program's whole environment, in which Python finds our start-up hook."""
-    environment = program.environment(inherited)
+    # A set must have one order, or `test[case0]` may get other parameters in each process.
+    environment = {"PYTHONHASHSEED": "0"} | program.environment(inherited)
     # Any program may start Python: a wrapper script does.
     paths = [PLUGIN_DIRECTORY, environment.get("PYTHONPATH")]
     return environment | {"PYTHONPATH": ":".join(filter(None, paths))}
