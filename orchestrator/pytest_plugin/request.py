@@ -10,14 +10,12 @@ from cudasan_batch.orchestrator.runs.likely import batches_like
 from cudasan_batch.orchestrator.settings.loading import SettingsFile, find_settings
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.location import default_store, holds_store
-from cudasan_batch.workers.frameworks.pytests import Pytest
+from cudasan_batch.workers.frameworks.pytests import PYTEST, Pytest
 from cudasan_batch.workers.process.batch import Batch
 from cudasan_batch.workers.suites.model import Collect
 from cudasan_batch.workers.suites.search import find
 
 from .messages import Start
-
-_KIND = "pytest"
 
 
 def projects_store() -> Path | str | None:
@@ -30,7 +28,7 @@ def _suites(path: Path, file: SettingsFile) -> tuple[str, ...]:
     tables = []
     is_in_a_table = False
     for table in file.parse().suite:
-        if not table.path or table.kind not in (None, _KIND):
+        if not table.path or table.kind not in (None, PYTEST):
             continue
         for match in glob.glob(table.path, root_dir=file.root, recursive=True):
             found = Path(os.path.abspath(os.path.join(file.root, match)))
@@ -47,7 +45,7 @@ def settings_for(start: Start, collect: Collect) -> ResolvedSettings:
         suites=_suites(Path(start.path), file),
         args=start.args,
         tools=(start.tool,) if start.tool else (),
-        kind=_KIND,
+        kind=PYTEST,
         python=sys.executable,
         store=projects_store() or Path(start.scratch, "store"),
         engine="local",

@@ -84,6 +84,15 @@ def test_what_lies_beside_a_script_decides_what_its_directory_is(bench, beside, 
     assert [f"{each.name}: {each.program.kind}" for each in candidates] == found
 
 
+@pytest.mark.parametrize(
+    ("ending", "kind"), [("", "pytest"), ("if __name__ == '__main__': benchmark()", "script")]
+)
+def test_a_file_that_only_pytest_can_run_is_not_taken_for_a_script(bench, ending, kind):
+    bench.write("kernels/check_a.py", f"{CALLS}{TEST}{ending}")
+    [found] = find([Source(root=str(bench.path), path="kernels")], bench.env)
+    assert found.program.kind == kind
+
+
 def test_each_script_runs_as_a_command_with_the_arguments_and_verify_repeats_them(bench):
     bench.write("kernels/helper.py", "import sys\ndef cue(): return sys.argv[2]")
     bench.write("kernels/fails.py", f"print({CLEAN!r})\nraise ValueError('no such size')")

@@ -73,7 +73,14 @@ class WantsTests:
     """An open-ended process has run its tests, and waits for more."""
 
 
-TestEvent = Started | Ended | NativeLimit | SharedFixture | Trouble | GpuWait | WantsTests
+@dataclass(frozen=True, slots=True)
+class WantsAllFiles:
+    """A process could not collect its tests from their own files alone."""
+
+
+TestEvent = (
+    Started | Ended | NativeLimit | SharedFixture | Trouble | GpuWait | WantsTests | WantsAllFiles
+)
 
 #: Takes one line of a process's output, and returns the event that the line reports.
 EventReader = Callable[[str], TestEvent | None]

@@ -30,9 +30,12 @@ from .base import (
     Target,
     TestEvent,
     Trouble,
+    WantsAllFiles,
     WantsTests,
     listing_failed,
 )
+
+PYTEST = "pytest"
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 #: An event's word is followed by the test's name and perhaps a reason, as JSON strings.
@@ -40,7 +43,7 @@ _EVENT = re.compile(rf"##cudasan## (\w+) ({_STRING})(?: ({_STRING}))?\s*$")
 _LIMIT = re.compile(r"##cudasan## limit (\d{1,9}(?:\.\d+)?)\s*$")
 _FIXTURE = re.compile(r"##cudasan## fixture (begins|ends)\s*$")
 _WAIT = re.compile(r"##cudasan## wait (?:begins|ends (\d{1,4}))\s*$")
-_WANTS_TESTS = re.compile(r"##cudasan## wants tests\s*$")
+_WANTS = re.compile(r"##cudasan## wants (tests|all files)\s*$")
 _ENDINGS = {
     "passed": Ended(None, Outcome.PASSED),
     "flaky": Ended(None, Outcome.PASSED, failed_at_first=True),
@@ -179,8 +182,8 @@ def read_event(line: str) -> TestEvent | None:
         return SharedFixture(begins=fixture[1] == "begins")
     if wait := _WAIT.search(line):
         return GpuWait(int(wait[1]) if wait[1] else None)
-    if _WANTS_TESTS.search(line):
-        return WantsTests()
+    if wants := _WANTS.search(line):
+        return WantsTests() if wants[1] == "tests" else WantsAllFiles()
     match = _EVENT.search(line)
     if not match:
         return None
@@ -208,7 +211,11 @@ def _with_plugin(program: Program, scratch: Path, *options: str) -> Program:
         options += ("--cudasan-inherits-options",)
     # pytest-cov erases and merges the data files of all processes that share this path.
     own_files = {"COVERAGE_FILE": str(scratch / "coverage")}
-    return program.with_arguments("-p", "cudasan_pytest", *options).with_variables(own_files)
+    argv = program.argv
+    # pytest takes every word after "--" for a path. A wrapper may have a "--" of its own.
+    end = argv.index("--") if "--" in argv and Pytest().detects(argv) else len(argv)
+    argv = (*argv[:end], "-p", "cudasan_pytest", *options, *argv[end:])
+    return replace(program, argv=argv).with_variables(own_files)
 
 
 def _collect(program: Program, capture: Capture) -> _Collection | _FailedCollection:

@@ -27,7 +27,7 @@ from .command import COMMAND, Command
 from .ctest import CTest, is_ctest_repeat
 from .gtest import GoogleTest
 from .lit import Lit
-from .pytests import Pytest
+from .pytests import PYTEST, Pytest
 from .scripts import SCRIPT, Scripts
 
 ENTRY_POINTS = "cudasan_batch.frameworks"
@@ -46,7 +46,7 @@ def _built_in() -> dict[str, Framework]:
         "catch2-v2": Catch2(2),
         "catch2-v3": Catch2(3),
         SCRIPT: Scripts(),  # It comes before pytest, which claims any Python file.
-        "pytest": Pytest(),
+        PYTEST: Pytest(),
         "ctest": CTest(detect, framework),
         "lit": Lit(),
         CASES: Cases(),

@@ -45,6 +45,10 @@ def has_tests_for_pytest(file: Path) -> bool:
     module = parsed(file)
     if module is None or file.stem.startswith("test_") or file.stem.endswith("_test"):
         return True
+    return _has_uncalled_test(module)
+
+
+def _has_uncalled_test(module: ast.Module) -> bool:
     at_import = list(_run_at_top(module, as_main=False))
     if any(map(_may_be_a_test, at_import)):
         return True
@@ -58,6 +62,15 @@ def has_tests_for_pytest(file: Path) -> bool:
             called.add(name)
             waiting += ast.walk(functions[name])
     return any(name.startswith("test") for name in functions.keys() - called)
+
+
+def has_file_for_pytest(directory: Path) -> bool:
+    """Tell whether a file in a directory has tests, and no `__main__` block that may call them."""
+    modules = filter(None, map(_parsed, directory.glob("*.py")))
+    return any(
+        _has_uncalled_test(module) and not any(map(_is_main_guard, module.body))
+        for module in modules
+    )
 
 
 def _is_script(file: Path) -> bool:

@@ -20,6 +20,7 @@ from cudasan_batch.workers.frameworks.capabilities import (
 from cudasan_batch.workers.frameworks.cases import with_runner
 from cudasan_batch.workers.frameworks.command import empty_program
 from cudasan_batch.workers.frameworks.launchers import with_launcher_apart
+from cudasan_batch.workers.frameworks.pytests import PYTEST
 from cudasan_batch.workers.frameworks.registry import (
     detect,
     framework,
@@ -27,7 +28,11 @@ from cudasan_batch.workers.frameworks.registry import (
     is_recognised,
     traits,
 )
-from cudasan_batch.workers.frameworks.script_files import may_be_a_suite, scripts_in
+from cudasan_batch.workers.frameworks.script_files import (
+    has_file_for_pytest,
+    may_be_a_suite,
+    scripts_in,
+)
 from cudasan_batch.workers.frameworks.scripts import SCRIPT
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.test import Program
@@ -211,7 +216,8 @@ class _Finder:
         if not stated:
             found += self._opened(directory, _claiming(directory, sharing))
         if not (found or stated) and _is_suite_of_scripts(directory, at_top):
-            return self._opened(directory, [SCRIPT])
+            # As a script, a file for pytest would pass without running its tests.
+            return self._opened(directory, [PYTEST if has_file_for_pytest(directory) else SCRIPT])
         return found or [self._from_program(str(file)) for file in at_top]
 
     def _from_node_id(self, file: Path, node: str) -> list[Candidate]:
