@@ -59,6 +59,8 @@ class Condition(StrEnum):
     ALL_GPUS = "all-gpus"
     #: Nothing else runs on its node.
     EMPTY_NODE = "empty-node"
+    #: pytest collects every file of its suite, since its own file was not enough.
+    ALL_FILES = "all-files"
 
 
 Conditions = frozenset[Condition]
