@@ -51,7 +51,7 @@ MAX_CLEAN_CONTROLS = 3
 MAX_COMPARISONS = 20
 
 #: If one test needs such a condition, the other tests of its suite are likely to need it too.
-_FOR_WHOLE_SUITE = (Condition.NO_GPU_WAIT, Condition.NO_FORK)
+_FOR_WHOLE_SUITE = (Condition.NO_GPU_WAIT, Condition.NO_FORK, Condition.ALL_FILES)
 _NO_ENDING = (Outcome.CRASHED, Outcome.TIMEOUT, Outcome.NOT_RUN)
 _SHARED = "outside the tests of a process that it shared, and not again"
 

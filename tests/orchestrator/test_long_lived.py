@@ -280,6 +280,13 @@ def test_what_a_test_leaves_behind_does_not_change_how_a_later_file_is_imported(
     assert (short(swept.not_clean), processes(bench)) == ({"b": ("passed", "findings")}, expected)
 
 
+def test_a_test_that_removes_its_working_directory_is_not_flaky(bench):
+    suite(bench, a="os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')")
+    bench.write("tests/test_b.py", f"{CUDA_IN_PYTHON}def test_b(): ran('b')")
+    swept = sweep(bench, "tests", settings="fail_on_flaky = true")
+    assert (swept.code, processes(bench)) == (0, ["a", "b"])
+
+
 @pytest.mark.parametrize("later_file", [True, False])
 def test_a_fixture_that_fails_in_its_teardown_fails_its_test(bench, later_file):
     with_driver(bench, "tests", "@pytest.fixture(scope='module')\ndef bad(): yield; assert False")

@@ -1,12 +1,21 @@
 """Real pytest suites, listed and run."""
 
 import os
+import re
 import sys
+import time
+from contextlib import closing
+from types import SimpleNamespace
+from unittest.mock import patch
 
+import hypothesis.strategies
 import pytest
 
-from cudasan_batch.workers.frameworks.base import TOKENS, Ended, Started
-from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.frameworks.base import TOKENS, Ended, Started, WantsAllFiles
+from cudasan_batch.workers.frameworks.command import COMMAND
+from cudasan_batch.workers.model.test import Outcome, Program
+from cudasan_batch.workers.process.launcher import Processes
+from cudasan_batch.workers.python.hook import cudasan_limits
 from standins import suites
 from standins.bench import DATA
 from standins.in_process import sweep
@@ -86,6 +95,7 @@ def test_it(a, b): cuda("now memcheck.global_write" if (a, b) == ("1-2", "3") el
 
 OUTCOMES = """
 import pytest, unittest
+from unittest import mock
 def test_subtest_skips(subtests):
     with subtests.test(): pytest.skip()
 def test_subtest_fails(subtests):
@@ -106,12 +116,25 @@ def test_xfail_by_call(): pytest.xfail()
 @pytest.fixture
 def broken(): assert False
 def test_fixture_error(broken): pass
+def test_left_out_by_a_plugin(): pass
+@pytest.mark.parametrize("prompt", [1], ids=["word " * 8_000])
+def test_long_id(prompt): pass
+class TestWithoutFiles:
+    @pytest.fixture(scope="class", autouse=True)
+    @staticmethod
+    def no_writes():
+        with mock.patch("os.write", side_effect=OSError): yield
+    def test_os_is_replaced(self): pass
 """
+LEAVES_OUT = "def pytest_runtest_protocol(item): return 'left_out' in item.name or None"
 
 
 def test_outcomes_are_what_pytest_says_and_an_expected_failure_ends_early(bench):
     bench.write("test_a.py", OUTCOMES)
-    [group] = suites.listings(bench, "test_a.py")[0].groups
+    bench.write("conftest.py", LEAVES_OUT)
+    [group] = suites.groups(bench, f"{sys.executable} -m pytest -- test_a.py")
+    [long_id] = [test.name.rpartition("::test_")[2] for test in group.tests if test.shared_name]
+    assert re.fullmatch(r"long_id\[\w{16}\]", long_id)
     ends = [
         each
         for each in suites.run_natively(bench, group.program, group.tests)[1]
@@ -127,7 +150,46 @@ def test_outcomes_are_what_pytest_says_and_an_expected_failure_ends_early(bench)
         "xpass": ("passed", False),
         "xfail_by_call": ("passed", True),
         "fixture_error": ("failed", False),
+        "left_out_by_a_plugin": ("skipped", False),
+        long_id: ("passed", False),
+        "os_is_replaced": ("passed", False),
     }
+
+
+def test_a_set_of_parameters_has_one_order_in_every_process(bench):
+    prints_a_set = Program(COMMAND, (sys.executable, "-S", "-c", "print({*'abcdefghijkl'})"), ".")
+    bench.env.pop("PYTHONHASHSEED", None)
+    with closing(Processes(bench.env)) as processes:
+        assert processes.capture(prints_a_set) == processes.capture(prints_a_set)
+
+
+def test_a_test_that_is_chosen_by_its_place_among_all_files_is_found(bench):
+    hook = "def pytest_collection_modifyitems(items): del items[0]"
+    bench.write("tests/conftest.py", hook)
+    for name in "ab":
+        bench.write(f"tests/test_{name}.py", CUDA + "def test_it(): cuda()")
+    assert sweep(bench, "tests").verdicts == {"tests/test_b.py::test_it": PASSED}
+
+
+def test_a_file_that_cannot_be_imported_without_another_asks_for_all_files(bench):
+    bench.write("tests/a/helper.py", "")
+    bench.write("tests/a/test_a.py", "")
+    bench.write("tests/b/test_b.py", "import helper\ndef test_it(): pass")
+    [group] = suites.groups(bench, "tests")
+    assert suites.run_natively(bench, group.program, group.tests)[1] == [WantsAllFiles()]
+
+
+def test_the_limits_of_hypothesis_and_faulthandler_are_lifted():
+    @hypothesis.settings(deadline=1, max_examples=1)
+    @hypothesis.given(hypothesis.strategies.none())
+    def slow(_):
+        time.sleep(0.01)
+
+    config = SimpleNamespace(getini={"faulthandler_exit_on_timeout": True}.get)
+    with patch("faulthandler.cancel_dump_traceback_later") as cancel:
+        cudasan_limits.lift(SimpleNamespace(function=slow, config=config))
+    slow()
+    cancel.assert_called_once()
 
 
 @pytest.mark.parametrize("addopts", ["-n 2 -x", "-s", "--capture=sys -q"])

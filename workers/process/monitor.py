@@ -16,6 +16,7 @@ from cudasan_batch.workers.frameworks.base import (
     SharedFixture,
     Started,
     Trouble,
+    WantsAllFiles,
     WantsTests,
 )
 from cudasan_batch.workers.frameworks.capabilities import FindsTestsInStacks
@@ -203,6 +204,8 @@ class OutputMonitor:
                 self._read_gpu_wait(running, status)
             case WantsTests() if self._batch.is_open_ended and not (running or self.stopped):
                 self._ask_for_tests()
+            case WantsAllFiles():
+                self._ask_for_all_files()
             case Trouble(reason) if not running:
                 self.result.outside.outcome = Outcome.FAILED
                 self.result.outside.reason = reason
@@ -240,6 +243,12 @@ class OutputMonitor:
         self.clock.pause()
         self._news.append(WantsTests())
         self.on_waiting()
+
+    def _ask_for_all_files(self) -> None:
+        """After earlier tests, a fault or a lack of memory, the cause is likely another."""
+        has_other_cause = self._has_begun or self.result.outside.troubled or self._spoke_of_memory
+        if not has_other_cause and Condition.ALL_FILES not in self._checks.conditions:
+            self._interrupt(Interruption(Ending.WRONG_CONDITIONS, Condition.ALL_FILES))
 
     def _end_test(self, test: str, ended: Ended) -> None:
         failed = ended.outcome in (Outcome.FAILED, Outcome.CRASHED)

@@ -16,6 +16,7 @@ from cudasan_batch.workers.model.attempt import Condition
 from cudasan_batch.workers.model.gpu import DRIVER_LOG_VARIABLE
 from cudasan_batch.workers.model.test import Outcome, Program, Test
 from cudasan_batch.workers.python.hook.cudasan_driver import NO_WAIT_VARIABLE
+from cudasan_batch.workers.python.hook.cudasan_options import ALL_FILES_VARIABLE
 from cudasan_batch.workers.sanitizer.checks import Checks
 from cudasan_batch.workers.sanitizer.flags import Sanitizer
 from cudasan_batch.workers.sanitizer.notices import CAP_VARIABLE, DEFAULT_CAP
@@ -134,6 +135,8 @@ def _with_variables(
         env[CAP_VARIABLE] = str(hazard_cap)
     if Condition.NO_GPU_WAIT in batch.checks.conditions:
         env[NO_WAIT_VARIABLE] = "1"
+    if Condition.ALL_FILES in batch.checks.conditions:
+        env[ALL_FILES_VARIABLE] = "1"
     return replace(program, env=env)
 
 

@@ -1,10 +1,14 @@
-"""The options that leave tests out, which a sweep does not take from inherited variables."""
+"""The options that a sweep overrides, or does not take from inherited variables."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
+
+#: With this variable, pytest collects what its command names, and not only its tests' files.
+ALL_FILES_VARIABLE = "CUDASAN_ALL_FILES"
 
 
 class Selecting(NamedTuple):
@@ -40,6 +44,36 @@ LIT = Selecting(
     ),
     switches=("--filter-failed", "--exclude-xfail", "--no-execute"),
 )
+
+#: These options would hide tests, move them to other processes, or fail a part of the suite.
+NEUTRAL_IN_PYTEST: dict[str, object] = {
+    "numprocesses": 0,
+    "dist": "no",
+    "tx": [],
+    "maxfail": 0,
+    "lf": False,
+    "stepwise": False,
+    "stepwise_skip": False,
+    "usepdb": False,
+    "cov_fail_under": 0,
+    "fail_on_flaky": False,
+    "warn_unused_snapshots": True,
+    # These would order the tests by a cache that our own processes write.
+    "failedfirst": False,
+    "newfirst": False,
+    # pytest-timeout has no value that turns off a limit from the ini file.
+    "session_timeout": 10**9,
+    # With these, our processes would erase or overwrite each other's files.
+    "cacheclear": False,
+    "xmlpath": None,
+    "log_file": os.devnull,
+    "cov_report": {},
+    "htmlpath": None,
+    "report_log": None,
+    "json_report": False,
+    "update_snapshots": False,
+    "update_new_snapshots_only": False,
+}
 
 #: One word may hold switches, then -k, -m or -n, and then its value, as `-vkslow` does.
 _JOINED = re.compile(r"-([lqsvx]*)([kmn])(.*)", re.DOTALL)

@@ -5,6 +5,7 @@ This runs in the suite's interpreter, so it imports only its siblings and keeps 
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import os
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         cudasan_driver,
         cudasan_imports,
         cudasan_launches,
+        cudasan_limits,
         cudasan_options,
         cudasan_pools,
         cudasan_report,
@@ -33,6 +35,7 @@ else:
     import cudasan_driver
     import cudasan_imports
     import cudasan_launches
+    import cudasan_limits
     import cudasan_options
     import cudasan_pools
     import cudasan_report
@@ -44,40 +47,15 @@ else:
 cudasan_imports.go_first()
 
 # Taken before pytest starts to capture, so that events reach the sanitizer's pipe in any mode.
-_STREAM = os.dup(1)
-# Options that would hide tests, move them to other processes, or fail a part of the suite.
-_NEUTRAL = {
-    "numprocesses": 0,
-    "dist": "no",
-    "tx": [],
-    "maxfail": 0,
-    "lf": False,
-    "stepwise": False,
-    "stepwise_skip": False,
-    "usepdb": False,
-    "cov_fail_under": 0,
-    "fail_on_flaky": False,
-    # These would order the tests by a cache that our own processes write.
-    "failedfirst": False,
-    "newfirst": False,
-    # pytest-timeout has no value that turns off a limit from the ini file.
-    "session_timeout": 10**9,
-    # With these, our processes would erase or overwrite each other's files.
-    "cacheclear": False,
-    "xmlpath": None,
-    "log_file": os.devnull,
-    "cov_report": {},
-    "htmlpath": None,
-    "report_log": None,
-    "json_report": False,
-}
+# A file object keeps working while a test replaces `os.write`, as pyfakefs does.
+_STREAM = open(os.dup(1), "wb", buffering=0, closefd=False)  # noqa: SIM115
 _SEVERAL_PROCESSES = "several processes run these tests: give the suite their launcher as launcher"
 _INHERITS_OPTIONS = "--cudasan-inherits-options"
 _TRACEBACK_CHARS = 4_000
 
 
 def _write(text: str) -> None:
-    os.write(_STREAM, f"\n{text}\n".encode(errors="replace"))
+    _STREAM.write(f"\n{text}\n".encode(errors="replace"))
 
 
 cudasan_launches.announce_rounds_with(_write)
@@ -166,8 +144,10 @@ class ListingPlugin(Collector):
 class RunningPlugin:
     def __init__(self, selection: Selection, options: Any) -> None:
         self._selection = selection
-        tokens = options.cudasan_tokens
-        self._tokens = os.open(tokens, os.O_RDONLY | os.O_NONBLOCK) if tokens else None
+        self._tokens = None
+        if options.cudasan_tokens:
+            pipe = os.open(options.cudasan_tokens, os.O_RDONLY | os.O_NONBLOCK)
+            self._tokens = open(pipe, "rb", buffering=0, closefd=False)  # noqa: SIM115
         self._is_open_ended = options.cudasan_open_ended
         self._driver = cudasan_driver.Driver()
         self._waits_for_gpu = cudasan_driver.NO_WAIT_VARIABLE not in os.environ
@@ -178,10 +158,7 @@ class RunningPlugin:
         self._was_rerun = False
 
     def _take_token(self) -> bool:
-        try:
-            return self._tokens is None or bool(os.read(self._tokens, 1))
-        except BlockingIOError:
-            return False
+        return self._tokens is None or bool(self._tokens.read(1))
 
     def _wait_for_gpu(self) -> None:
         """Have the sanitizer report a test's last kernels while that test is still running."""
@@ -193,7 +170,8 @@ class RunningPlugin:
         if self._saves_reports_in:
             outcome = "passed" if self._outcome == "xfailed" else self._outcome
             directory = self._saves_reports_in
-            cudasan_saved_reports.save(item.config, directory, name, outcome, self._reports)
+            with contextlib.suppress(OSError):  # Without them, the test is shown in fewer words.
+                cudasan_saved_reports.save(item.config, directory, name, outcome, self._reports)
 
     def _run_test(self, name: str, item: Any, next_item: Any) -> None:
         self._outcome = "passed"
@@ -203,6 +181,9 @@ class RunningPlugin:
         _announce("started", name)
         with cudasan_report.running_test(name), cudasan_pools.watching_test():
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=next_item)
+        if self._outcome == "passed" and not any(each.when == "call" for each in self._reports):
+            self._outcome = "skipped"
+            self._reason = "pytest did not call it"
         self._save_reports(name, item)
         self._wait_for_gpu()
         if self._outcome == "skipped":
@@ -249,19 +230,27 @@ class RunningPlugin:
             return False
         return True
 
-    def _prepare_more_tests(self, session: Any) -> bool:
-        """Collect the next selection. What this process cannot collect is left to a new one."""
+    def _collect_more_tests(self, session: Any) -> bool:
+        """Collect the next selection, and tell whether that went well."""
         _, last_item = self._selection.tests()[-1]
+        try:
+            if self._selection.read():
+                if not self._tear_down_to(session, last_item.getparent(pytest.File).parent):
+                    return False
+                with self._selection.as_before_any_test():
+                    session.config.hook.pytest_collection(session=session)
+        except Exception:  # A test may have removed the working directory, for one.
+            return False
+        return not session.testsfailed and self._selection.is_as_listed()
+
+    def _prepare_more_tests(self, session: Any) -> bool:
+        """What this process cannot collect is left to a new one."""
         # The worker knows of every failure. At exit, it would not know which of them pytest means.
         session.testsfailed = 0
-        if self._selection.read():
-            if not self._tear_down_to(session, last_item.getparent(pytest.File).parent):
-                return False
-            with self._selection.as_before_any_test():
-                session.config.hook.pytest_collection(session=session)
+        is_collected = self._collect_more_tests(session)
         items = [item for _, item in self._selection.tests()]
         session.testscollected = len(items)  # With none, pytest would exit with an error.
-        if session.testsfailed or not self._selection.is_as_listed():
+        if not is_collected:
             session.testsfailed = 0
             return False
         session.items[:] = items
@@ -272,6 +261,10 @@ class RunningPlugin:
         """Keep pytest-timeout from starting its timer, and pass its limit on."""
         _write(f"##cudasan## limit {settings.timeout:f}")
         return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: Any) -> None:
+        cudasan_limits.lift(item)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Iterator[None]:
@@ -285,6 +278,19 @@ class RunningPlugin:
         yield
         _write("##cudasan## fixture ends")
         fixturedef.addfinalizer(lambda: _write("##cudasan## fixture begins"))
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.failed:
+            _write(end_of(report.longreprtext, _TRACEBACK_CHARS))
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection(self, session: Any) -> Iterator[None]:
+        """Tell the worker if its tests may need the files that they were listed with."""
+        ending: Any = yield
+        if self._selection.has_all_files:
+            session.testsfailed = 0  # A file with an error matters only to its own tests.
+        elif ending.excinfo or session.testsfailed or self._selection.has_deselected_test():
+            _write("##cudasan## wants all files")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: Any) -> bool | None:
@@ -310,7 +316,7 @@ class RunningPlugin:
             self._outcome = "failed"
             # pytest explains failures when it ends, and it may be stopped before then.
             _write(end_of(report.longreprtext, _TRACEBACK_CHARS))
-        elif report.outcome == "rerun":  # pytest-rerunfailures will try again.
+        elif report.outcome in ("rerun", "retried"):  # A plugin will try again.
             self._was_rerun = True
             _write(end_of(report.longreprtext, _TRACEBACK_CHARS))
         elif report.skipped and self._outcome in ("passed", "xfailed"):
@@ -368,7 +374,7 @@ def _share_base_directory(options: Any) -> None:
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: Any) -> Iterator[None]:
     for options in (config.option, config.known_args_namespace):
-        for name, value in _NEUTRAL.items():
+        for name, value in cudasan_options.NEUTRAL_IN_PYTEST.items():
             if hasattr(options, name):
                 setattr(options, name, value)
     _share_base_directory(config.option)
@@ -379,7 +385,8 @@ def pytest_configure(config: Any) -> None:
     if config.option.cudasan_list:
         config.pluginmanager.register(ListingPlugin(config.option.cudasan_list))
     elif config.option.cudasan_select:
-        selection = Selection(config)
+        has_all_files = bool(os.environ.pop(cudasan_options.ALL_FILES_VARIABLE, None))
+        selection = Selection(config, has_all_files=has_all_files)
         selection.read()
         config.pluginmanager.register(selection)
         config.pluginmanager.register(RunningPlugin(selection, config.option))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 from collections import Counter
@@ -10,6 +11,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pytest
+
+#: The worker reads lines of up to 32,768 characters, and a test's events carry its name.
+_LONGEST_NAME = 30_000
 
 
 def has_skip_mark(item: Any) -> bool:
@@ -29,6 +33,19 @@ def _locks_of(item: Any) -> list[str]:
     marks = item.iter_markers("xdist_group")
     names = (mark.args[0] if mark.args else mark.kwargs.get("name", "default") for mark in marks)
     return sorted({f"xdist_group {name}" for name in names})
+
+
+def _names_of(item: Any) -> dict[str, str]:
+    """A digest stands for parameters whose id is too long, as that of a whole prompt may be."""
+    if len(json.dumps(item.nodeid)) <= _LONGEST_NAME:
+        return {"name": item.nodeid}
+    digest = hashlib.sha256(ascii(item.nodeid).encode()).hexdigest()[:16]
+    return {"name": f"{item.nodeid.partition('[')[0]}[{digest}]", "shared_name": item.nodeid}
+
+
+def _place_of(item: Any) -> tuple[str, str]:
+    """Return an item's file, and the part of its node id that follows the file."""
+    return str(item.path), item.nodeid.partition("::")[2]
 
 
 class Identity(NamedTuple):
@@ -56,8 +73,7 @@ class Collector:
         counts: Counter[tuple[str, str]] = Counter()
         for item in sorted(items, key=lambda item: self._order.get(id(item), len(self._order))):
             if id(item) not in identities:
-                file = str(item.path)
-                name = item.nodeid.partition("::")[2]
+                file, name = _place_of(item)
                 identities[id(item)] = Identity(file, name, counts[file, name])
                 counts[file, name] += 1
         return identities
@@ -70,7 +86,7 @@ class Collector:
         for item in sorted(distinct, key=lambda item: identities[id(item)].occurrence):
             identity = identities[id(item)]
             fields = {
-                "name": item.nodeid,
+                **_names_of(item),
                 "file": identity.file,
                 "occurrence": identity.occurrence,
                 "has_skip_mark": has_skip_mark(item),
@@ -90,9 +106,13 @@ def _set_environment(variables: Mapping[str, str]) -> None:
 class Selection(Collector):
     """Holds the tests that the worker has chosen, and collects each file only when it must."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, *, has_all_files: bool) -> None:
         super().__init__()
         self._config = config
+        #: Whether it collects all that the listing did, at once.
+        self.has_all_files = has_all_files
+        #: The file and the name of each item, before any hook has deselected it.
+        self._collected: set[tuple[str, str]] = set()
         self._chosen: list[tuple[str, Identity]] = []
         #: The chosen tests that had a skip mark when they were listed.
         self._marked: set[str] = set()
@@ -105,11 +125,13 @@ class Selection(Collector):
         self._directory = ""
 
     def read(self) -> bool:
-        """Read the worker's choice, and tell whether pytest has files to collect for it."""
+        """Read the worker's choice, and tell whether it adds files for pytest to collect."""
         with open(self._config.option.cudasan_select) as file:
             rows = json.load(file)
         self._chosen = [(name, Identity(*identity)) for name, _, *identity in rows]
         self._marked = {name for name, is_marked, *_ in rows if is_marked}
+        if self.has_all_files:
+            return False
         files = dict.fromkeys(identity.file for _, identity in self._chosen)
         new_files = [file for file in files if file not in self._files]
         self._files.update(new_files)
@@ -131,10 +153,19 @@ class Selection(Collector):
             item = self._items.get(identity)
             if item is None:
                 return False
-            may_have_changed = identity.file not in self._first_files and name not in self._marked
-            if may_have_changed and has_skip_mark(item):
+            came_after_tests = not self.has_all_files and identity.file not in self._first_files
+            if came_after_tests and name not in self._marked and has_skip_mark(item):
                 return False
         return True
+
+    def has_deselected_test(self) -> bool:
+        """A hook may choose tests by their place among all files, as pytest-split does."""
+        missing = (identity for _, identity in self._chosen if identity not in self._items)
+        return any((each.file, each.name) in self._collected for each in missing)
+
+    def pytest_itemcollected(self, item: Any) -> None:
+        super().pytest_itemcollected(item)
+        self._collected.add(_place_of(item))
 
     @contextlib.contextmanager
     def as_before_any_test(self) -> Iterator[None]:
