@@ -1,6 +1,11 @@
 """What keeps two defects apart, and what must not split one."""
 
+import os
 import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -178,6 +183,17 @@ def test_a_mangled_name_needs_no_program_to_get_the_fingerprint_of_its_plain_nam
 def test_symbols_too_long_to_demangle_stay_apart():
     symbols = [f"_ZN3cub6reduceI{argument * 2000}EEvv" for argument in "if"]
     assert count(*(overrun(f"{each}+0x1") for each in symbols)) == 2
+
+
+def test_symbols_are_demangled_under_a_preloaded_allocator():
+    jemalloc = Path(find_spec("ray").origin).with_name("core") / "libjemalloc.so"
+    program = (
+        "from cudasan_batch.workers.sanitizer.demangle import name_of_kernel\n"
+        "print(name_of_kernel('_Z4fillIfEvPT_').kernel)"
+    )
+    env = os.environ | {"LD_PRELOAD": str(jemalloc.resolve(strict=True))}
+    output = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
+    assert output == "void fill<float>(float*)\n"
 
 
 def test_endless_nesting_is_cut_off():

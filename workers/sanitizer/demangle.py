@@ -37,13 +37,19 @@ def _runtime() -> Any:
     return library
 
 
+@cache
+def _program() -> Any:
+    """Return this program's symbols. Their `free` is that of a preloaded allocator, if any."""
+    return ctypes.CDLL(None)
+
+
 def _signature(symbol: str) -> str | None:
     """Return None for a symbol that is malformed, or longer than the runtime's 1,024 characters."""
     address = _runtime().__cxa_demangle(symbol.encode(), None, None, None)
     if not address:
         return None
     signature = ctypes.string_at(address).decode(errors="replace")
-    _runtime().free(ctypes.c_void_p(address))
+    _program().free(ctypes.c_void_p(address))
     return signature
 
 
