@@ -13,7 +13,7 @@ import typer
 
 from cudasan_batch.orchestrator.errors import Exit, UsageError
 from cudasan_batch.queries.store.layout import Row
-from cudasan_batch.workers.model.wording import shortened
+from cudasan_batch.workers.model.wording import short_commit, shortened
 
 from .failures import CommandFailed
 from .options import (
@@ -165,7 +165,7 @@ def runs(
     listed = latest_runs(open_store(store), limit)
     if format is Format.TABLE:
         columns.remove("finished_at")
-        listed = [replace(run, git_commit=(run.git_commit or "")[:10]) for run in listed]
+        listed = [replace(run, git_commit=short_commit(run.git_commit or "")) for run in listed]
     print_rows(columns, map(vars, listed), format)
 
 

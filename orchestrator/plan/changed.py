@@ -7,7 +7,7 @@ from cudasan_batch.queries.read.past_tests import Cause
 from cudasan_batch.queries.store.records import KernelRow
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.test import Group
-from cudasan_batch.workers.model.wording import listed
+from cudasan_batch.workers.model.wording import listed, short_commit
 
 from .candidates import Candidates, Reason, Why
 from .file_changes import FileChange, Reach, TestName, WorkingTree, reach_since
@@ -72,7 +72,7 @@ class ChangedTests:
         """
         reach = self._reach_since(commit)
         if reach is None:
-            self.everything(f"git cannot compare the checkout with {commit[:10]}")
+            self.everything(f"git cannot compare the checkout with {short_commit(commit)}")
             return
         changed_kernels = {name for change in reach.changes for name in change.kernels}
         by_cause = self._tests.past.compare(today, changed_kernels)

@@ -7,6 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from cudasan_batch.orchestrator.git import Git
+from cudasan_batch.orchestrator.source_files import (
+    COMPILED_ENDINGS,
+    HEADER_ENDINGS,
+    SOURCE_ENDINGS,
+    untracked_sources,
+)
 from cudasan_batch.workers.frameworks.capabilities import FindsTestsInSource
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.names import matches
@@ -15,9 +21,6 @@ from cudasan_batch.workers.model.test import Group
 from .cuda_source import read_source
 
 _UNRELATED = ("*.md", "*.rst", "doc/*", "docs/*", "LICENSE*", "*.gitignore", "*CODEOWNERS")
-_COMPILED = (".cu", ".cc", ".cpp", ".cxx", ".c")
-_INCLUDED = (".cuh", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc")
-_SOURCES = (*_COMPILED, *_INCLUDED, ".py")
 
 #: The name of a suite, and the name of one of its tests.
 TestName = tuple[str, str]
@@ -48,20 +51,19 @@ class WorkingTree:
         tracked = self.git.output("diff", *options, commit, "--")
         if tracked is None:
             return None
-        untracked = self.git.ask("ls-files", "-z", "--others", "--exclude-standard", "--directory")
         paths = {path for path in tracked.split("\0") if path}
-        paths |= {path for path in (untracked or "").split("\0") if path.endswith(_SOURCES)}
+        paths.update(untracked_sources(self.git))
         return sorted(paths)
 
     def is_used_elsewhere(self, path: str) -> bool:
         """Tell whether another source file may import or include this one."""
         file = PurePosixPath(path)
-        if file.suffix in _INCLUDED:
+        if file.suffix in HEADER_ENDINGS:
             return True
         if file.suffix == ".py":
             users = self._files_that_mention(file.stem, [".py"])
         else:
-            users = self._files_that_mention(file.name, _SOURCES)
+            users = self._files_that_mention(file.name, SOURCE_ENDINGS)
         return any(user != path for user in users)
 
     def _files_that_mention(self, word: str, suffixes: Sequence[str]) -> list[str]:
@@ -70,7 +72,7 @@ class WorkingTree:
         return [path for path in found.split("\0") if path]
 
     def change_in(self, path: str, commit: str) -> FileChange:
-        if not path.endswith(_COMPILED + _INCLUDED):
+        if not path.endswith(COMPILED_ENDINGS + HEADER_ENDINGS):
             return FileChange(path)
         try:
             new = read_source(os.fsdecode(Path(self.root, path).read_bytes()))

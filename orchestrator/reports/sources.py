@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from cudasan_batch.orchestrator.git import Git
+from cudasan_batch.orchestrator.source_files import is_source_file
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.model.wording import short_commit, within
 
@@ -17,8 +18,6 @@ from .formatting import Located
 _CONTEXT_LINES = 3
 _LINE_LENGTH = 200
 _MAX_FILE_BYTES = 20 * 2**20
-# An imported log may name any path, and a report must not quote, say, a private key.
-_SOURCE_FILE = re.compile(r"\.(?:cu|cuh|c|cc|cpp|cxx|h|hh|hpp|hxx|inl|py|cuf|f90)$", re.IGNORECASE)
 _COMMIT = re.compile(r"[0-9a-fA-F]{4,64}")
 
 
@@ -80,7 +79,8 @@ def _from_disk(path: Path, line: int, run: RunRow) -> Excerpt:
 
 def source_of(where: Located, run: RunRow) -> Excerpt:
     """Quote the run's commit if that is what it built, and else a file that has not changed."""
-    if not (where.file and where.line and _SOURCE_FILE.search(where.file)):
+    # An imported log may name any path, and a report must not quote, say, a private key.
+    if not (where.file and where.line and is_source_file(where.file)):
         return Excerpt()
     root = run.root or ""
     on_disk = _from_disk(Path(root, where.file), where.line, run)

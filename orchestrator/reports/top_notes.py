@@ -10,7 +10,7 @@ from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.transfer import awaits_upload
 from cudasan_batch.workers.model.note import EXAMPLES_SHOWN
-from cudasan_batch.workers.model.wording import count, listed
+from cudasan_batch.workers.model.wording import count, listed, short_commit
 
 _NAMES_IN_A_NOTE = 20
 
@@ -32,7 +32,7 @@ def _partial_run_notes(run: RunRow) -> Iterator[str]:
     noun = "result" if len(run.tools or ()) > 1 else "test"
     note = f"This run has {planned:,} of {count(planned + run.left_out, noun)}"
     if run.changed_since:
-        note += f", going by the changes since {run.changed_since[:10]}"
+        note += f", going by the changes since {short_commit(run.changed_since)}"
     if run.chosen:
         note += ": " + ", ".join(f"{each.results:,} {each.reason}" for each in run.chosen)
     note += "."

@@ -19,7 +19,7 @@ from cudasan_batch.queries.store.layout import new_run_id
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.model.test import Outcome
-from cudasan_batch.workers.model.wording import count, duration
+from cudasan_batch.workers.model.wording import count, duration, short_commit
 from cudasan_batch.workers.suites.listing import Listing, in_order
 
 from .planner import expected_gpus
@@ -180,7 +180,7 @@ def preview_choice(
     numbers = _with_fixtures(fitting, Slices(plan.work, choice.tests))
     rows = [_chosen_row(choice, number) for number in numbers]
 
-    since = f" since {choice.since[:10]}" if choice.since else ""
+    since = f" since {short_commit(choice.since)}" if choice.since else ""
     text = f"{len(rows):,} of {count(len(choice.tests), 'test')} chosen{since}."
     if rows and all(row.estimate_s is not None for row in rows):
         costs = (choice.tests.cost(number) for number in numbers)

@@ -10,13 +10,13 @@ from dataclasses import replace
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.orchestrator.git import Git
 from cudasan_batch.orchestrator.settings.request import SweepRequest
+from cudasan_batch.orchestrator.source_files import untracked_sources
 from cudasan_batch.queries.history.ancestry import ANCESTOR_DIGITS
 from cudasan_batch.queries.history.branches import USUAL_MAIN_BRANCHES, Commit, is_main
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.model.wording import file_name_as_text
 
 from .ci_run import CiJob, ci_job, is_commit_id
-from .untracked import untracked_sources
 
 #: How many of its commit's ancestors a run lists. Earlier runs list the ones before those.
 _ANCESTORS_LISTED = 200

@@ -68,6 +68,13 @@ def test_each_kind_of_change_runs_its_own_tests_and_says_why(repository, bench):
         repository.git("checkout", "--", ".")
 
 
+def test_a_source_file_in_a_new_directory_is_a_change_unless_a_build_made_it(repository, bench):
+    bench.write("build/generated.py", "")
+    assert reasons(bench, "suite", "other", "--changed")[0] == {}
+    bench.write("plugins/new/op.pyx", "")
+    assert set(reasons(bench, "suite", "other", "--changed")[0]) == ALL
+
+
 def test_a_part_says_so_and_closes_no_defect_of_the_tests_left_out(bench):
     repository = Repository(bench)
     repository.git("add", bench.write("kernels.cu", KERNELS))
@@ -88,7 +95,7 @@ def test_a_part_says_so_and_closes_no_defect_of_the_tests_left_out(bench):
     command(bench.store, "report", *files)
     reports = [(bench.path / each.partition("=")[2]).read_text() for each in files]
     for report in (repository.summary(), *reports):
-        assert f"This run has 1 of 2 tests, going by the changes since {since[:10]}" in report
+        assert f"This run has 1 of 2 tests, going by the changes since {since[:12]}" in report
     assert "Passed under memcheck, but only a part of the tests ran (" in repository.summary()
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from cudasan_batch.orchestrator import events
 from cudasan_batch.orchestrator.git import Git
-from cudasan_batch.orchestrator.runs.untracked import untracked_sources
+from cudasan_batch.orchestrator.source_files import untracked_sources
 from cudasan_batch.queries.history.ancestry import of_ancestors
 from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.workers.model.note import Note, NoteKind

@@ -1,4 +1,4 @@
-"""Tells the untracked files that a build may have used from those that it made."""
+"""Tells which files are source code, and which untracked ones a build may have used."""
 
 from fnmatch import fnmatchcase
 from functools import cache
@@ -6,14 +6,10 @@ from pathlib import Path
 
 from cudasan_batch.orchestrator.git import Git
 
-_SOURCE_ENDINGS = frozenset(
-    {
-        *(".cu", ".cuh", ".ptx"),
-        *(".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".hxx", ".inl", ".ipp", ".tpp"),
-        *(".py", ".pyx", ".pxd"),
-        *(".cuf", ".f90", ".jl", ".rs"),
-    }
-)
+COMPILED_ENDINGS = (".cu", ".c", ".cc", ".cpp", ".cxx")
+HEADER_ENDINGS = (".cuh", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc", ".ipp", ".tpp")
+_OTHER_ENDINGS = (".ptx", ".py", ".pyx", ".pxd", ".cuf", ".f90", ".jl", ".rs")
+SOURCE_ENDINGS = (*COMPILED_ENDINGS, *HEADER_ENDINGS, *_OTHER_ENDINGS)
 
 #: The names of directories that builds, installers and caches fill.
 _OUTPUT_DIRECTORIES = (
@@ -23,6 +19,10 @@ _OUTPUT_DIRECTORIES = (
 
 #: A directory of any name that holds one of these is a build, an environment or a cache.
 _OUTPUT_MARKERS = ("CMakeCache.txt", "build.ninja", "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+
+
+def is_source_file(path: str) -> bool:
+    return path.lower().endswith(SOURCE_ENDINGS)
 
 
 def untracked_sources(git: Git) -> list[str]:
@@ -37,8 +37,9 @@ def untracked_sources(git: Git) -> list[str]:
             return True
         return any(Path(root, directory, marker).exists() for marker in _OUTPUT_MARKERS)
 
-    def is_source(path: Path) -> bool:
-        below_root = path.parents[:-1]
-        return path.suffix.lower() in _SOURCE_ENDINGS and not any(map(is_output, below_root))
+    def was_generated(path: str) -> bool:
+        below_root = Path(path).parents[:-1]
+        return any(map(is_output, below_root))
 
-    return [name for name in Git(root).untracked_files() if is_source(Path(name))]
+    sources = filter(is_source_file, Git(root).untracked_files())
+    return [path for path in sources if not was_generated(path)]
