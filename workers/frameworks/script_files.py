@@ -66,7 +66,7 @@ def _has_uncalled_test(module: ast.Module) -> bool:
 
 def has_file_for_pytest(directory: Path) -> bool:
     """Tell whether a file in a directory has tests, and no `__main__` block that may call them."""
-    modules = filter(None, map(_parsed, directory.glob("*.py")))
+    modules = filter(None, map(parsed, directory.glob("*.py")))
     return any(
         _has_uncalled_test(module) and not any(map(_is_main_guard, module.body))
         for module in modules
