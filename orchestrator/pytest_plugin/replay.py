@@ -5,7 +5,7 @@ The terminal, `--junitxml`, `--lf`, `-x` and the exit code all follow from those
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -51,19 +51,33 @@ class _Subject:
     nodeid: str
     location: tuple[str, int | None, str]
     keywords: Mapping[str, Literal[1]]
+    #: What plugins have added to the test's own reports, and may expect on each of ours.
+    additions: Mapping[str, Any] = field(default_factory=dict)
 
     def report(
         self, when: _Phase, outcome: Any = "passed", longrepr: Any = None, **more: Any
     ) -> pytest.TestReport:
-        return pytest.TestReport(
+        report = pytest.TestReport(
             self.nodeid, self.location, self.keywords, outcome, longrepr, when, **more
         )
+        for name, value in self.additions.items():
+            vars(report).setdefault(name, value)
+        return report
+
+
+def _additions_to(ran: Sequence[pytest.TestReport]) -> dict[str, Any]:
+    """Return the attributes that all of a test's reports have. `wasxfail` would excuse a defect."""
+    if not ran:
+        return {}
+    shared = (name for name in vars(ran[-1]) if all(hasattr(each, name) for each in ran))
+    return {name: getattr(ran[-1], name) for name in shared if name != "wasxfail"}
 
 
 def _own_reports(
     subject: _Subject, decision: Decision, ran: Sequence[pytest.TestReport]
 ) -> list[pytest.TestReport]:
     """Make the reports of a test whose own do not tell its verdict. They keep its output."""
+    subject = replace(subject, additions=_additions_to(ran))
     last = ran[-1] if ran else None
     kept: dict[str, Any] = {
         "sections": list(last.sections) if last else [],

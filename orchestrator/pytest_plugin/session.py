@@ -11,12 +11,18 @@ import tempfile
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from cudasan_batch.workers.model.test import Test, numbered
 from cudasan_batch.workers.python.hook.cudasan_libraries import LIBRARIES
-from cudasan_batch.workers.python.hook.cudasan_options import Selecting, without_selection
+from cudasan_batch.workers.python.hook.cudasan_options import (
+    FOR_A_PART_OF_THE_TESTS,
+    Selecting,
+    override,
+    without_selection,
+)
 from cudasan_batch.workers.python.hook.cudasan_saved_reports import DIRECTORY_VARIABLE
 from cudasan_batch.workers.python.hook.cudasan_selection import Collector
 from cudasan_batch.workers.suites.model import Collection
@@ -32,8 +38,6 @@ _RUNS_NOTHING = (
     *("help", "version", "markers", "cacheshow", "collectonly"),
     *("showfixtures", "show_fixtures_per_test", "setuponly", "setupplan"),
 )
-#: The sweep chooses the number of processes, so pytest-xdist is turned off.
-_WITHOUT_XDIST = {"numprocesses": 0, "dist": "no", "tx": [], "distload": False}
 #: These options would be out of place in a command that repeats one test.
 _ONLY_FOR_THIS_PROCESS = Selecting(
     with_value=("-n", "--numprocesses", "--dist", "--maxfail", "--junitxml", "--junit-xml"),
@@ -118,6 +122,8 @@ class SanitizedSession(Collector):
         arguments = without_selection(words, _ONLY_FOR_THIS_PROCESS)
         self._command = (*_program(), *arguments)
         self._last_lines: list[str] = []
+        #: Whether pytest has tests for the sweep, and the run has yet to pass.
+        self._needs_a_pass = False
         self._driver: _Driver | None = None
         options = config.known_args_namespace
         if any(getattr(options, name, None) for name in _RUNS_NOTHING):
@@ -137,10 +143,15 @@ class SanitizedSession(Collector):
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
-        for name, value in _WITHOUT_XDIST.items():
-            if hasattr(config.option, name):
-                setattr(config.option, name, value)
-        yield
+        """Exit 0 only if the run has passed, whatever other plugins make of its tests."""
+        override(config, FOR_A_PART_OF_THE_TESTS)
+        ending: Any = yield
+        if self._needs_a_pass and not (ending.excinfo or ending.get_result()):
+            print(f"{OPTION}: the tests have not passed under the sanitizer", file=sys.stderr)
+            ending.force_result(pytest.ExitCode.TESTS_FAILED)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._needs_a_pass = bool(self._driver and session.items)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
@@ -192,6 +203,7 @@ class SanitizedSession(Collector):
                     raise pytest.UsageError(f"{OPTION}: {reason}")
                 case End() as end:
                     self._last_lines = list(end.lines)
+                    self._needs_a_pass = not end.passed
                     replay.report(end.decisions)
                     if not is_interrupted:
                         replay.conclude(end)

@@ -75,6 +75,32 @@ def test_each_test_is_reported_as_pytest_would_and_a_defect_fails_its_test(bench
     assert " passed" not in output and " error" not in output.splitlines()[-1]
 
 
+#: It has an option of syrupy's, adds to each report as pytest-html's users do, and always exits 0.
+PLUGIN = """
+import pytest
+def pytest_addoption(parser):
+    parser.addoption("--snapshot-update", action="store_true", dest="update_snapshots")
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    (yield).get_result().description = "of the test"
+def pytest_runtest_logreport(report):
+    assert report.description == "of the test"
+def pytest_sessionfinish(session):
+    session.exitstatus = 0
+    if session.config.option.update_snapshots:
+        open("snapshots deleted", "w")
+"""
+
+
+def test_another_plugin_neither_hides_a_defect_nor_deletes_snapshots(bench):
+    bench.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    bench.write("conftest.py", PLUGIN)
+    bench.write("test_a.py", CUDA_IN_PYTHON + OVERRUNS)
+    output = run_pytest(bench, "-p", "cudasan", "--cudasan", "--snapshot-update", code=1)
+    assert "1 failed" in output and "have not passed under the sanitizer" in output
+    assert not (bench.path / "snapshots deleted").exists()
+
+
 #: The import in pytest's own process ends only once the sanitized one has begun.
 TORCH = """
 import os, time

@@ -192,7 +192,9 @@ def test_the_limits_of_hypothesis_and_faulthandler_are_lifted():
     cancel.assert_called_once()
 
 
-@pytest.mark.parametrize("addopts", ["-n 2 -x", "-s", "--capture=sys -q"])
+@pytest.mark.parametrize(
+    "addopts", ["-n 2 -x", "-s --continue-on-collection-errors", "--capture=sys -q"]
+)
 def test_verdicts_do_not_depend_on_the_projects_addopts(bench, addopts):
     swept = sweep(bench, suites.pytest_suite(bench, addopts))
     assert swept.verdicts == suites.PYTEST_VERDICTS

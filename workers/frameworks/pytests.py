@@ -58,8 +58,10 @@ _SCRIPTS = ("pytest", "py.test")
 #: A path after one of these is the option's value, and not a target.
 _OPTIONS_WITH_PATHS = ("-c", "-m", "--rootdir", "--ignore", "--deselect")
 
-#: pytest's exit statuses. A run that met collection errors counts as interrupted.
+#: pytest's exit statuses. A run that met collection errors counts as interrupted, or as failed if
+#: it was told to go on. A plugin may also fail a run in which no test ran.
 _OK = 0
+_FAILED = 1
 _INTERRUPTED = 2
 _NO_TESTS = 5
 
@@ -234,7 +236,7 @@ def _collect_into(scratch: Path, program: Program, capture: Capture) -> _Collect
     )
     status, output, errors = capture(collecting)
     listing = scratch / "tests.json"
-    if status not in (_OK, _INTERRUPTED, _NO_TESTS) or not listing.exists():
+    if status not in (_OK, _FAILED, _INTERRUPTED, _NO_TESTS) or not listing.exists():
         raise listing_failed(status, output + errors)
     found = json.loads(listing.read_bytes())
     tests = [(path, Test(**fields)) for path, fields in found["tests"]]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 #: With this variable, pytest collects what its command names, and not only its tests' files.
 ALL_FILES_VARIABLE = "CUDASAN_ALL_FILES"
@@ -45,19 +45,27 @@ LIT = Selecting(
     switches=("--filter-failed", "--exclude-xfail", "--no-execute"),
 )
 
-#: These options would hide tests, move them to other processes, or fail a part of the suite.
-NEUTRAL_IN_PYTEST: dict[str, object] = {
+#: The sweep chooses the processes, and none of them runs every test. So none can judge the suite's
+#: coverage, or tell which snapshots are unused and may be deleted.
+FOR_A_PART_OF_THE_TESTS: dict[str, object] = {
     "numprocesses": 0,
     "dist": "no",
     "tx": [],
+    "distload": False,
+    "cov_fail_under": 0,
+    "warn_unused_snapshots": True,
+    "update_snapshots": False,
+    "update_new_snapshots_only": False,
+}
+#: The first of these would hide tests, or fail a part of the suite.
+FOR_OUR_PROCESSES: dict[str, object] = {
+    **FOR_A_PART_OF_THE_TESTS,
     "maxfail": 0,
     "lf": False,
     "stepwise": False,
     "stepwise_skip": False,
     "usepdb": False,
-    "cov_fail_under": 0,
     "fail_on_flaky": False,
-    "warn_unused_snapshots": True,
     # These would order the tests by a cache that our own processes write.
     "failedfirst": False,
     "newfirst": False,
@@ -71,12 +79,18 @@ NEUTRAL_IN_PYTEST: dict[str, object] = {
     "htmlpath": None,
     "report_log": None,
     "json_report": False,
-    "update_snapshots": False,
-    "update_new_snapshots_only": False,
 }
 
 #: One word may hold switches, then -k, -m or -n, and then its value, as `-vkslow` does.
 _JOINED = re.compile(r"-([lqsvx]*)([kmn])(.*)", re.DOTALL)
+
+
+def override(config: Any, values: Mapping[str, object]) -> None:
+    """Set those of these options that pytest has. Some plugins read its first, early parse."""
+    for options in (config.option, config.known_args_namespace):
+        for name, value in values.items():
+            if hasattr(options, name):
+                setattr(options, name, value)
 
 
 def _separated(word: str) -> list[str]:

@@ -373,10 +373,7 @@ def _share_base_directory(options: Any) -> None:
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: Any) -> Iterator[None]:
-    for options in (config.option, config.known_args_namespace):
-        for name, value in cudasan_options.NEUTRAL_IN_PYTEST.items():
-            if hasattr(options, name):
-                setattr(options, name, value)
+    cudasan_options.override(config, cudasan_options.FOR_OUR_PROCESSES)
     _share_base_directory(config.option)
     yield
 
