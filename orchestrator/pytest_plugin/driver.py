@@ -7,10 +7,10 @@ import gc
 import os
 import sys
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing.connection import Connection
 
 from cudasan_batch.orchestrator import events
@@ -29,8 +29,10 @@ from cudasan_batch.workers.suites.masking import as_listed
 from cudasan_batch.workers.suites.model import Collection
 
 from .decisions import Decider, as_it_ran
-from .messages import Decision, End, Refusal, Remark, Selection, Start
-from .request import likely_batches, projects_store, settings_for
+from .messages import Decision, End, Refusal, Remark, Selection, Showing, Start
+from .request import likely_batches, projects_store, result_counts, settings_for
+
+_OTHER_TOOLS = "its suite is only for other tools"
 
 
 def _is_plain(row: ResultRow) -> bool:
@@ -73,6 +75,10 @@ class _Sweep:
     def _collection(self) -> Collection:
         return self._selection.result().collection
 
+    @cached_property
+    def _result_counts(self) -> Counter[str]:
+        return result_counts(self._settings, self._collection())
+
     def _send(self, message: list[Decision] | Remark) -> None:
         with suppress(OSError):  # pytest is gone, and `_listen` is stopping the sweep.
             self._connection.send(message)
@@ -108,7 +114,7 @@ class _Sweep:
             test = self._name_of(row.test)
             rows = self._rows[test]
             rows.append(row)
-            if len(rows) == len(self._settings.tools) and all(map(_is_plain, rows)):
+            if len(rows) == self._result_counts[test] and all(map(_is_plain, rows)):
                 decisions.append(as_it_ran(test, rows))
                 self._announced.add(test)
         if decisions:
@@ -150,6 +156,11 @@ class _Sweep:
                 rows = self._troubled_before_the_stop(test)
             if rows and test not in self._announced:
                 decisions.append(decider.decide(test, rows))
+        decisions += [
+            Decision(test.name, Showing.AS_IT_RAN, Outcome.SKIPPED, _OTHER_TOOLS)
+            for test in self._collection().tests
+            if not self._result_counts[test.name]
+        ]
         run = f" (run {result.run_id})" if self._is_stored else ""
         lines = [*report.top_notes, *report.totals, report.headline + run]
         passed = not result.exit_code

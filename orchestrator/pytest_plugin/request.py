@@ -3,6 +3,7 @@
 import glob
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 
 from cudasan_batch.orchestrator.api import SweepRequest
@@ -12,7 +13,8 @@ from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.queries.store.location import default_store, holds_store
 from cudasan_batch.workers.frameworks.pytests import PYTEST, Pytest
 from cudasan_batch.workers.process.batch import Batch
-from cudasan_batch.workers.suites.model import Collect
+from cudasan_batch.workers.suites.collected import collected_groups
+from cudasan_batch.workers.suites.model import Candidate, Collect, Collection
 from cudasan_batch.workers.suites.search import find
 
 from .messages import Start
@@ -54,9 +56,29 @@ def settings_for(start: Start, collect: Collect) -> ResolvedSettings:
     return ResolvedSettings(request, file, collect)
 
 
+def _tools_of(found: Candidate, settings: ResolvedSettings) -> list[str]:
+    _, suite = settings.suites[found.source]
+    return settings.tools_of(suite)
+
+
+def result_counts(settings: ResolvedSettings, collection: Collection) -> Counter[str]:
+    """Return how many results each test will have. Several suites may hold one test."""
+    candidates = find(settings.sources(), os.environ)
+    results = {
+        (test.name, found.name, tool)
+        for found in candidates
+        for group in collected_groups(found, candidates, collection)
+        for test in group.tests
+        for tool in _tools_of(found, settings)
+    }
+    return Counter(test for test, _, _ in results)
+
+
 def likely_batches(start: Start, settings: ResolvedSettings, most: int) -> tuple[Batch, ...]:
     """Guess the first batches, so that their processes import their libraries while pytest does."""
     found = find(settings.sources(), os.environ)[0]
+    if not _tools_of(found, settings):
+        return ()
     path = Path(start.path)
     tests = path if path.is_relative_to(found.origin) else Path(found.origin)
     return batches_like(found, [tests], settings, most)

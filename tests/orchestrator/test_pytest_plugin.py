@@ -164,6 +164,23 @@ def test_variable(token): cuda(); print("it is", os.environ["FROM_THE_TABLE"])
     assert len(rows(bench.store, "runs")) == 1
 
 
+def test_a_test_is_shown_once_every_suite_that_holds_it_has_run_it(bench):
+    settings = """
+        suite = [
+            { name = "for races", path = "a", tools = ["racecheck"] },
+            { name = "fine", path = "b", env = { CUE = "" } },
+            { name = "overruns", path = "b", env = { CUE = "now memcheck.global_write" } },
+        ]
+    """
+    bench.write("cudasan.toml", settings)
+    bench.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    for name in "ab":
+        test = "def test_it(): cuda(os.environ['CUE'])"
+        bench.write(f"{name}/test_{name}.py", CUDA_IN_PYTHON + test)
+    output = run_pytest(bench, "-p", "cudasan", "--cudasan=memcheck", code=1)
+    assert "1 failed, 1 skipped in" in output
+
+
 def test_tests_that_never_call_cuda_do_not_pass(bench):
     bench.write("test_a.py", "def test_a(): pass")
     output = run_pytest(bench, "--cudasan=racecheck", code=1)
