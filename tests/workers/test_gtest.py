@@ -130,3 +130,14 @@ def test_a_case_knows_its_place_among_those_that_its_filter_picks(names, places)
     program = Program("gtest", ("suite",), "/")
     tests = framework("gtest").list_tests(program, lambda _: (0, printed, ""))
     assert [(test.occurrence, test.among) for test in tests] == places
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "runs"),
+    [([""], None, True), (["=1"], None, True), (["", "=false"], "1", False), ([], "1", True)],
+)
+def test_disabled_cases_run_however_the_suite_asks_for_them(flags, variable, runs):
+    argv = ("suite", *(f"--gtest_also_run_disabled_tests{flag}" for flag in flags))
+    program = Program("gtest", argv, "/", {"GTEST_ALSO_RUN_DISABLED_TESTS": variable})
+    [test] = framework("gtest").list_tests(program, lambda _: (0, "A.\n  DISABLED_B\n", ""))
+    assert test.is_disabled != runs

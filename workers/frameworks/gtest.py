@@ -32,6 +32,7 @@ from .reasons import may_be_quoted
 _FILTER = "--gtest_filter="
 _FLAG_FILE = "--gtest_flagfile="
 _RUN_DISABLED = "--gtest_also_run_disabled_tests"
+_RUN_DISABLED_VARIABLE = "GTEST_ALSO_RUN_DISABLED_TESTS"
 
 #: Linux refuses a single argument of 128 KiB.
 _MAX_ARGUMENT_BYTES = 100_000
@@ -91,8 +92,9 @@ class GoogleTest(Framework):
 
     def list_tests(self, program: Program, capture: Capture) -> list[Test]:
         def is_disabled(name: str) -> bool:
-            return bool(_DISABLED.search(name)) and _RUN_DISABLED not in program.argv
+            return not runs_disabled and bool(_DISABLED.search(name))
 
+        runs_disabled = _runs_disabled_tests(program)
         plain = _without_hiding(program)
         names = _list_names(plain, capture)
         all_names = names
@@ -208,6 +210,15 @@ class Reader:
         names_place = outcome is Outcome.FAILED and not place.endswith(_NO_PLACE)
         self._open = [f"{base_name(place)}:"] if names_place else []
         self._messages[outcome] = self._open
+
+
+def _runs_disabled_tests(program: Program) -> bool:
+    """The last flag wins over the variable. GoogleTest takes most values for true."""
+    for word in reversed(program.argv):
+        flag, _, value = word.partition("=")
+        if flag == _RUN_DISABLED:
+            return not value.startswith(("0", "f", "F"))
+    return program.env.get(_RUN_DISABLED_VARIABLE) not in (None, "0")
 
 
 def _without_hiding(program: Program) -> Program:
