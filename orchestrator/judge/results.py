@@ -213,7 +213,10 @@ def _disagreement(attempts: Sequence[Attempt], chosen: Attempt, *, faulted: bool
         observed = attempt.observed
         # Two attempts that both faulted agree, even if one then failed and the other crashed.
         both_faulted = faulted and observed.fault
-        if observed.outcome in disagreeing and not both_faulted:
+        # So do two whose processes ended badly after the test, as when a global teardown fails.
+        passed = observed.outcome is Outcome.PASSED
+        ended_alike = passed and attempt.missing and attempt.missing == chosen.unchecked_reason
+        if observed.outcome in disagreeing and not (both_faulted or ended_alike):
             detail = observed.reason or observed.unchecked_reason
             return f"{ANOTHER_TRY}{observed.outcome}" + (f" ({detail})" if detail else "")
     return None

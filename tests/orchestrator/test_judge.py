@@ -26,6 +26,8 @@ def attempt(spec):
         observed.reason = "it died"
     if outcome == "timeout" or "unwatched" in words:
         observed.unchecked_reason = "it was not watched"
+    if "after-it" in words:
+        observed.unchecked_reason = "its process ended early"
     observed.ended_early = "xfail" in words
     observed.timed_out_compiling = "compiling" in words
     observed.skipped_by_mark = "marked" in words
@@ -72,6 +74,7 @@ RESULTS = [
     ("failed, passed pools-kept, passed other-allocator", "", "passed clean", WHOLE),
     ("failed, failed pools-kept", "", "failed clean", "checked complete fails_run"),
     ("crashed, failed cut", "", "crashed unchecked", "flaky"),
+    ("passed cut, failed after-it", "", "failed unchecked", "fails_run"),
     ("passed concurrent-launches", "", "passed clean", "checked"),
     ("passed pool-picked", "", "passed clean", "checked"),
     ("passed configs-left-out", "", "passed clean", "checked"),
