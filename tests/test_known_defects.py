@@ -46,6 +46,7 @@ def sections(output):
     return {title: [row.strip() for row in rows.splitlines()] for title, rows in found}
 
 
+@pytest.mark.slow
 def test_a_pytest_suite_is_compared_with_its_list_and_with_plain_pytest(project):
     project.write("tests/test_a.py", CUDA + SUITE)
     places = "[places]\n'src/zoo.cu:13' = 'found'\n'src/zoo.cu:1' = 'missed'"

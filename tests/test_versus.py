@@ -85,6 +85,7 @@ def test_a_stopped_peer_counts_as_its_limit_and_a_stopped_sweep_has_no_ratio(
     assert list(ratios(ours, theirs)) == ["ratio until 95% are done: 0.25", *expected]
 
 
+@pytest.mark.slow
 def test_both_sides_of_a_pytest_suite_find_its_defect(project):
     tests = 'def test_bad(): cuda("now memcheck.global_write")\ndef test_left_out(): 1 / 0\n'
     project.write("tests/test_a.py", CUDA + tests + "def test_fine(): cuda()")
@@ -94,6 +95,7 @@ def test_both_sides_of_a_pytest_suite_find_its_defect(project):
     assert output.splitlines()[-1].startswith("ratio from start to exit: ")
 
 
+@pytest.mark.slow
 def test_xdist_goes_on_after_a_test_that_reaches_the_limit(project):
     tests = "def test_hangs(): cuda(); time.sleep(600)\ndef test_fine(): cuda()"
     project.write("test_a.py", CUDA + tests)
@@ -109,6 +111,7 @@ def test_a_peer_that_is_stopped_leaves_no_process(project):
     assert not project.processes()
 
 
+@pytest.mark.slow
 def test_the_sides_of_scripts_can_run_apart(project):
     project.write("scripts/bad.py", CUDA + 'cuda("now memcheck.global_write")')
     project.write("scripts/fine.py", CUDA + "cuda()")
@@ -119,6 +122,7 @@ def test_the_sides_of_scripts_can_run_apart(project):
     assert both.splitlines()[-1].startswith("ratio from start to exit: ")
 
 
+@pytest.mark.slow
 def test_both_sides_of_a_build_like_cubs_find_its_defect(project):
     project.gtest({"A.Fine": CLEAN, "A.Bad": OVERRUN}, "source/one")
     wrapped = 'CUDA_VISIBLE_DEVICES=0 exec compute-sanitizer --tool=memcheck "$@"'

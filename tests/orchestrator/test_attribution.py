@@ -9,6 +9,7 @@ from cudasan_batch.orchestrator.judge import tracker
 from standins.bench import CLEAN, OVERRUN, RACE
 from standins.commands import command
 from standins.in_process import NVML, sweep
+from standins.marks import slow
 
 PASSED = ("passed", "clean")
 
@@ -250,7 +251,7 @@ def test_a_test_that_runs_out_of_memory_beside_others_runs_again_with_the_gpu_to
     assert sweep(bench, big, other, procs_per_gpu=2, timeout=60).not_clean == {}
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 6))])
 def test_batches_find_what_isolation_finds(bench, seed):
     rng = random.Random(seed)
     tool, recording = rng.choice([("memcheck", "global_write"), ("initcheck", "uninit_read")])

@@ -9,6 +9,7 @@ from standins.bench import CLEAN, wait_until
 from standins.cluster import autoscaling_cluster
 
 
+@pytest.mark.slow
 def test_a_sweep_grows_from_no_gpu_to_its_limit_and_lets_the_nodes_go(bench):
     # Each worker has an owner number of its own, and no test ends until two have run one.
     gather = "sh touch by.$CUDASAN_OWNER; until [ $(ls by.* | wc -l) -ge 2 ]; do sleep 0.1; done"

@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from cudasan_batch.queries.read import bisections
 from cudasan_batch.queries.store.reader import Store
 from standins.bench import wait_until
@@ -62,6 +64,7 @@ def test_it_finds_the_planted_commit_among_16_and_leaves_the_tree_untouched(benc
         assert f"{commits[11][:12]} Change 12 (Test)" in text
 
 
+@pytest.mark.slow
 def test_it_says_what_it_could_not_settle(bench):
     project = BuiltProject(bench)
     without_test = project.commit(OVERRUNS, tests=["other"])

@@ -83,6 +83,7 @@ def test_a_defect_is_fixed_only_on_the_kind_of_gpu_that_showed_it(repo):
     assert night("NVIDIA L4", GOOD) == FIXED
 
 
+@pytest.mark.slow
 def test_one_quiet_night_does_not_fix_an_intermittent_defect(repo):
     for cases in (BAD, BAD, GOOD, BAD, BAD):
         repo.commit(cases)

@@ -14,6 +14,7 @@ from standins.bench import CLEAN, KILL_WORKER, Bench, wait_until
 from standins.cluster import running_cluster
 from standins.commands import command_on
 from standins.in_process import sweep
+from standins.marks import slow
 from standins.mixed_suite import contents, mixed_suite
 
 pytestmark = pytest.mark.xdist_group("cluster")
@@ -94,6 +95,7 @@ def test_a_test_for_two_gpus_is_not_skipped_because_another_job_holds_them(bench
     ]
 
 
+@pytest.mark.slow
 def test_two_sweeps_share_a_store_and_never_a_gpu(bench, cluster):
     cluster.having([0, 1])
     meet = (
@@ -163,6 +165,7 @@ def test_a_test_that_kills_its_worker_is_named_and_a_lost_gpu_ends_the_run(bench
     assert not bench.test_processes()
 
 
+@pytest.mark.slow
 def test_stopping_and_resuming(bench, cluster):
     cluster.having([0])
     cases = {"A.T": [CLEAN, "sh test -e go || { touch began; sleep 600; }"]}
@@ -203,7 +206,7 @@ def test_a_test_program_that_is_killed_in_mid_sweep_changes_nothing(tmp_path, un
     assert (contents(bench), (bench.path / "struck").exists()) == (undisturbed, True)
 
 
-@pytest.mark.parametrize("victim", ["actor", "driver", "frozen node", "node"])
+@pytest.mark.parametrize("victim", ["actor", slow("driver"), slow("frozen node"), "node"])
 def test_a_fault_in_mid_sweep_changes_nothing(bench, cluster, undisturbed, victim):
     _, victim_node = cluster.having([0], [1])
     bench.write("cudasan.toml", "node_timeout = 6")

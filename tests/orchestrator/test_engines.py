@@ -13,9 +13,10 @@ from cudasan_batch.orchestrator.execute.placement import Engine, Placement, with
 from cudasan_batch.workers.node.worker import Setup
 from standins.bench import CLEAN, FIND_WORKER, KILL_WORKER, OVERRUN, wait_until
 from standins.commands import command_on, rows
+from standins.marks import slow
 
 GPU = "GPU-00-standin"
-both_engines = pytest.mark.parametrize("engine", ["local", "ray"])
+both_engines = pytest.mark.parametrize("engine", ["local", slow("ray")])
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,7 @@ def test_if_ray_cannot_start_the_local_engine_uses_every_gpu_and_the_run_passes(
     assert not bench.processes()
 
 
+@pytest.mark.slow
 def test_a_ray_that_was_asked_for_is_not_replaced_and_resume_takes_another_engine(bench):
     break_ray(bench, "raise ImportError('its library is missing')")
     output = bench.run("submit", bench.gtest({"A.T": CLEAN}), "--engine", "ray", code=3)[0]

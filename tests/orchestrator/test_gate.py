@@ -8,6 +8,7 @@ import pytest
 from standins.bench import CLEAN, OVERRUN, RACE
 from standins.commands import command
 from standins.in_process import sweep
+from standins.marks import slow
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def test_suppressions_pass_the_gate_and_idle_ones_are_named(bench, submit):
     assert "Unused" not in summary(bench)
 
 
-@pytest.mark.parametrize("accepted", ["known", "suppressed", "never"])
+@pytest.mark.parametrize("accepted", [slow("known"), "suppressed", slow("never")])
 @pytest.mark.parametrize(
     ("tool", "steps", "code"),
     [

@@ -13,11 +13,14 @@ from standins.histories.generator import generate
 from standins.histories.graph import Node
 from standins.histories.playing import play, reduced
 from standins.histories.steps import MAIN, NO_LEAK_CHECK, Fact, Flags, Trait
+from standins.marks import slow
+
+SEEDS = [*range(4), *map(slow, range(4, 8))]
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", metafunc.config.getoption("cases") or range(8))
+        metafunc.parametrize("seed", metafunc.config.getoption("cases") or SEEDS)
 
 
 def test_no_history_fools_the_gate_or_keeps_an_honest_run_red(seed):

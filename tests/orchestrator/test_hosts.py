@@ -13,7 +13,7 @@ from standins.hosts import HEAD, running_hosts, why_no_namespaces
 from standins.in_process import sweep
 from standins.mixed_suite import mixed_suite, with_library
 
-pytestmark = pytest.mark.xdist_group("hosts")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hosts")]
 HAS_JOBS = bool(importlib.util.find_spec("aiohttp"))
 #: While the file `armed` exists, the first host waits, and a test on the second stands still.
 PAUSES = (

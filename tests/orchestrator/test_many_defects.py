@@ -1,5 +1,7 @@
 """What a suite full of faults and failures costs, in processes and in names."""
 
+import pytest
+
 from standins.bench import CLEAN, OVERRUN
 from standins.in_process import sweep
 
@@ -8,6 +10,7 @@ def faulting(count):
     return {f"A.T{n}": OVERRUN if n % 10 == 9 else CLEAN for n in range(count)}
 
 
+@pytest.mark.slow
 def test_the_names_passed_grow_linearly_with_the_faults(bench):
     swept = sweep(bench, bench.gtest(faulting(600)), procs_per_gpu=2)
     assert len(swept.not_clean) == 60

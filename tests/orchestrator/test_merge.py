@@ -13,6 +13,7 @@ from cudasan_batch.queries.store.writer import RunWriter
 from standins.bench import CLEAN, DATA, OVERRUN, RACE, Bench
 from standins.commands import command, rows
 from standins.in_process import resume, sweep
+from standins.marks import slow
 from standins.nights import begin, night
 from standins.repository import Repository
 
@@ -191,7 +192,7 @@ def test_a_merge_that_fails_or_is_killed_leaves_no_rows_to_be_doubled(job, tmp_p
     assert [run["status"] for run in rows(tmp_path, "runs")] == ["finished"]
 
 
-@pytest.mark.parametrize("old", ["store-format-1", "interrupted-format-1/stopped"])
+@pytest.mark.parametrize("old", ["store-format-1", slow("interrupted-format-1/stopped")])
 def test_a_store_of_the_first_release_is_merged_whole(tmp_path, old):
     source = shutil.copytree(DATA / old, tmp_path / "old")
     for dead in list(source.glob("runs/*/journal")):

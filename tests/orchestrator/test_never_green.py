@@ -17,6 +17,7 @@ from cudasan_batch.workers.model.note import NoteKind
 from standins.bench import CLEAN
 from standins.commands import command
 from standins.in_process import resume, sweep
+from standins.marks import slow
 from standins.suites import scripted_pytest
 
 RECORDS = {
@@ -41,8 +42,11 @@ KINDS = [
 ENDS_ITS_PROCESS = {"segv": "kill -SEGV $PPID", "exit": "kill -TERM $PPID", "hang": "sleep 600"}
 
 
+SEEDS = [*range(8), *map(slow, range(8, 12))]
+
+
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", metafunc.config.getoption("cases") or range(12))
+    metafunc.parametrize("seed", metafunc.config.getoption("cases") or SEEDS)
 
 
 @dataclass

@@ -15,6 +15,7 @@ from cudasan_batch.queries.store.records import KernelRow
 from cudasan_batch.workers.model.launches import Launched
 from standins.browser import NARROW, column, facts, go, listed, small_page, texts
 from standins.commands import rows
+from standins.marks import slow
 from standins.nights import begin, finding, finish, night, result
 from standins.story import DATA, ISSUE, LOST, MISMATCH, OVERRUNS, TRITON, Story, recorded
 
@@ -32,7 +33,7 @@ def findings(tmp_path_factory):
     return recorded(tmp_path_factory.mktemp("imported"))
 
 
-@pytest.fixture(scope="module", params=[0, 50_000], ids=["history", "50000"])
+@pytest.fixture(scope="module", params=[0, slow(50_000)], ids=["history", "50000"])
 def told(request, tmp_path_factory, findings):
     """The pages are written after the source has changed."""
     story = Story(tmp_path_factory.mktemp("story"), findings, request.param)

@@ -7,6 +7,7 @@ import pytest
 from standins.bench import CLEAN, DATA, OVERRUN, RACE
 from standins.commands import command, rows
 from standins.in_process import resume, sweep
+from standins.marks import slow
 
 SECOND = DATA / "release-6108659"
 LAUNCHED = (DATA / "wild-logs/more/launcher-merge.log").read_text()
@@ -67,7 +68,7 @@ def second_release(bench, store):
     bench.write("tried", "")
 
 
-@pytest.mark.parametrize("store", ["first_release", "both_releases"])
+@pytest.mark.parametrize("store", [slow("first_release"), "both_releases"])
 def test_the_upgrade_makes_nothing_new_or_fixed(bench, request, store):
     request.getfixturevalue(store)
     swept = sweep(bench, project(bench), fail_on="new")
@@ -90,6 +91,7 @@ def test_the_upgrade_makes_nothing_new_or_fixed(bench, request, store):
     assert sorted(set(statuses(bench))) == ["fixed", "new", "persisting"]
 
 
+@pytest.mark.slow
 def test_a_defect_is_not_new_although_the_upgrade_renames_its_test(bench, first_release):
     swept = sweep(bench, project(bench, group="Renamed"), fail_on="new")
     assert (swept.code, set(statuses(bench))) == (0, {"persisting"})

@@ -18,6 +18,7 @@ from cudasan_batch.queries.store.layout import TABLES
 from cudasan_batch.queries.store.reader import Store
 from standins.bench import DATA
 from standins.commands import command, rows
+from standins.marks import slow
 from standins.nights import begin, finish, night, result
 
 OLD = DATA / "store-format-1"
@@ -58,7 +59,7 @@ def test_the_first_columns_keep_their_order_and_types(old_connections):
                 assert str(new).startswith(str(old).removesuffix(")[]"))
 
 
-@pytest.mark.parametrize(("year", "published"), [(2020, True), (2090, False)])
+@pytest.mark.parametrize(("year", "published"), [(2020, True), slow(2090, False)])
 def test_old_and_new_runs_mix_in_either_order(tmp_path, year, published):
     store = tmp_path / "store"
     tuning = {"suite": "s", "tool": "t", "gpu_name": "g", "procs": [2], "speedup": []}

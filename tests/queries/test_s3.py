@@ -18,6 +18,7 @@ from standins.bench import CLEAN, DATA, OVERRUN
 from standins.commands import command, rows
 from standins.gh import GitHub
 from standins.in_process import standing_in, sweep
+from standins.marks import slow
 from standins.nights import night
 from standins.repository import Repository
 from standins.s3 import BUCKET, s3_server
@@ -101,7 +102,7 @@ def test_shards_are_merged_and_a_pull_request_is_gated_against_them(fleet):
         assert b"Invalid" in gzip.decompress(bucket_of(store_directory(fleet.url)).read(log))
 
 
-@pytest.mark.parametrize("file", [b"/logs/", b"results.parquet", b"manifest.json"])
+@pytest.mark.parametrize("file", [slow(b"/logs/"), slow(b"results.parquet"), b"manifest.json"])
 def test_an_upload_that_is_killed_shows_nothing_and_can_be_repeated(fleet, file):
     fleet.bench.gtest(KNOWN)
     run = fleet.sweep(upload=False).run
@@ -166,6 +167,7 @@ def test_a_server_that_stays_away_fails_the_job_and_loses_nothing(fleet, needs_h
     assert (latest["status"], latest["results"], latest["defects"]) == ("finished", 1, 1)
 
 
+@pytest.mark.slow
 def test_many_jobs_write_at_once_and_a_store_of_the_first_release_moves_in(fleet, tmp_path):
     stores = [tmp_path / str(n) for n in range(2)]
     ids = {night(store, {"t": "a"}) for store in stores for _ in range(3)}

@@ -35,6 +35,14 @@ _SANITIZER_SCRIPT = f"""\
 [ "$*" = --help ] && [ ! -e "$STANDIN_STATE/2026.4" ] && exec /bin/cat {shlex.quote(str(_HELP))}
 exec {shlex.join(SANITIZER)} "$@"
 """
+#: These take time to load, and the last collects garbage five times at exit.
+_SLOW_PYTEST_PLUGINS = (
+    "hypothesispytest",
+    "dependency",
+    "rerunfailures",
+    "timeout",
+    "unraisableexception",
+)
 CLEAN = "@cuda"
 OVERRUN = "@cuda now memcheck.global_write"
 RACE = "@cuda now racecheck.race_read_write"
@@ -74,9 +82,7 @@ class Bench:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
         self.env["STANDIN_STATE"] = str(self.state)
         self.env["CUDASAN_LOCK_DIR"] = str(self.state / "locks")  # Every bench has the same GPUs.
-        # These plugins are ours, and take time to load.
-        plugins = ("hypothesispytest", "dependency", "rerunfailures", "timeout")
-        self.env["PYTEST_ADDOPTS"] = " ".join(f"-p no:{name}" for name in plugins)
+        self.env["PYTEST_ADDOPTS"] = " ".join(f"-p no:{name}" for name in _SLOW_PYTEST_PLUGINS)
         if standins:
             self.script(".state/bin/compute-sanitizer", _SANITIZER_SCRIPT)
             self.env.pop("CUDA_VISIBLE_DEVICES", None)

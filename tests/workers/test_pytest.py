@@ -19,6 +19,7 @@ from cudasan_batch.workers.python.hook import cudasan_limits
 from standins import suites
 from standins.bench import DATA
 from standins.in_process import sweep
+from standins.marks import slow
 
 PASSED = ("passed", "clean")
 CUDA = """
@@ -193,7 +194,7 @@ def test_the_limits_of_hypothesis_and_faulthandler_are_lifted():
 
 
 @pytest.mark.parametrize(
-    "addopts", ["-n 2 -x", "-s --continue-on-collection-errors", "--capture=sys -q"]
+    "addopts", ["-n 2 -x", slow("-s --continue-on-collection-errors"), slow("--capture=sys -q")]
 )
 def test_verdicts_do_not_depend_on_the_projects_addopts(bench, addopts):
     swept = sweep(bench, suites.pytest_suite(bench, addopts))
