@@ -4,7 +4,12 @@ import shlex
 from collections.abc import Iterator
 
 from cudasan_batch.orchestrator.judge.gate import outgrown_rules
-from cudasan_batch.queries.history.branches import base_runs, has_main_history, other_jobs
+from cudasan_batch.queries.history.branches import (
+    base_runs,
+    has_main_history,
+    history_up_to,
+    other_jobs,
+)
 from cudasan_batch.queries.store.layout import run_directory
 from cudasan_batch.queries.store.reader import Store
 from cudasan_batch.queries.store.records import RunRow
@@ -53,6 +58,13 @@ def _outgrown_rule_notes(run: RunRow) -> Iterator[str]:
         )
 
 
+def _belong_together(one: RunRow, other: RunRow) -> bool:
+    """Tell whether two runs are jobs of one CI run, or are both shards outside CI."""
+    if one.ci_run or other.ci_run:
+        return one.ci_run == other.ci_run
+    return bool(one.shard and other.shard)
+
+
 def _other_run_notes(store: Store, run: RunRow) -> Iterator[str]:
     if run.missing_suites:
         suites = count(len(run.missing_suites), "suite")
@@ -61,7 +73,7 @@ def _other_run_notes(store: Store, run: RunRow) -> Iterator[str]:
     failed_jobs = [
         f"{job.run_id} (shard {job.shard})" if job.shard else job.run_id
         for job in other_jobs(store, run)
-        if job.exit_code
+        if job.exit_code and _belong_together(job, run)
     ]
     if failed_jobs:
         jobs = count(len(failed_jobs), "other job")
@@ -72,7 +84,7 @@ def _other_run_notes(store: Store, run: RunRow) -> Iterator[str]:
 
 
 def _baseline_notes(store: Store, run: RunRow) -> Iterator[str]:
-    if run.git_dirty and has_main_history(store, run):
+    if run.git_dirty and not history_up_to(store, run):
         cause = "Tracked files differed from the commit"
         if run.untracked_sources:
             cause = f"Git does not track {listed(run.untracked_sources, EXAMPLES_SHOWN)}"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from cudasan_batch.orchestrator.plan.work import SuiteKey, Work
 from cudasan_batch.orchestrator.schedule.queue import SuiteQueue
-from cudasan_batch.queries.history.branches import base_runs, earlier_in_history
+from cudasan_batch.queries.history.branches import base_runs, history_up_to
 from cudasan_batch.queries.history.changes import tests_with_open_kernels
 from cudasan_batch.queries.store.layout import key_of
 from cudasan_batch.queries.store.reader import Store
@@ -34,7 +34,7 @@ def _open_defects(path: Path, run: RunRow) -> OpenDefects:
     base = base_runs(store, run, retries=True)
     histories = [base]
     # The view `defects` follows these runs. They differ from the base after a force push.
-    earlier = earlier_in_history(store, run)
+    earlier = history_up_to(store, run)[:-1]
     if earlier and earlier != base:
         histories.append(earlier)
     if run.baseline and store.has_run(run.baseline):

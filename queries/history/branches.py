@@ -132,44 +132,62 @@ def _main_histories(runs: Sequence[RunRow]) -> MainHistories:
     return {branch: _in_commit_order(by_branch[branch]) for branch in ranked}
 
 
-def histories(runs: Sequence[RunRow]) -> list[list[RunRow]]:
-    """Return a history for each label and main branch.
-
-    All runs of a label that has no run of a main branch are one history.
-    """
+def _by_label(runs: Sequence[RunRow]) -> list[list[RunRow]]:
     by_label: dict[str | None, list[RunRow]] = defaultdict(list)
     for run in without_merged_parts(runs):
         by_label[run.label].append(run)
+    return list(by_label.values())
+
+
+def series(runs: Sequence[RunRow]) -> list[list[RunRow]]:
+    """Return the runs of each label and main branch, or all runs of a label that has none."""
     return [
-        history
-        for with_label in by_label.values()
-        for history in _main_histories(with_label).values() or [with_label]
+        each
+        for with_label in _by_label(runs)
+        for each in _main_histories(with_label).values() or [with_label]
     ]
 
 
-def finished_main_histories(runs: Sequence[RunRow]) -> list[list[RunRow]]:
-    """Return `histories` without unfinished runs, and without labels that no main branch has."""
-    finished = [run for run in runs if is_finished(run)]
-    return [history for history in histories(finished) if _main_histories(history)]
+def _is_import_of_no_branch(run: RunRow) -> bool:
+    return run.source == "import" and not run.git_branch
 
 
-def earlier_in_history(store: Store, run: RunRow) -> list[RunRow]:
-    """Return the runs before this one in its history. A run of a feature branch may be in none.
+def histories(runs: Sequence[RunRow]) -> list[list[RunRow]]:
+    """Return the series of runs that decide whether a defect is open.
 
-    Unlike `base_runs`, these include the runs of commits that a force push has dropped.
+    Once a main branch has been swept under any label, other branches have no say. Imports that
+    name no branch keep their history.
     """
-    earlier = [each for each in store.runs if each.label == run.label and each.run_id < run.run_id]
+    labels = [(with_label, _main_histories(with_label)) for with_label in _by_label(runs)]
+    has_main_branch = any(branch is not None for _, mains in labels for branch in mains)
+    found: list[list[RunRow]] = []
+    for with_label, mains in labels:
+        if mains:
+            found += mains.values()
+        elif not has_main_branch:
+            found.append(with_label)
+        else:
+            found.append([run for run in with_label if _is_import_of_no_branch(run)])
+    return [history for history in found if history]
+
+
+def finished_main_histories(runs: Sequence[RunRow]) -> list[list[RunRow]]:
+    """Return the finished runs of each label and main branch."""
+    finished = [run for run in runs if is_finished(run)]
+    return [each for alike in _by_label(finished) for each in _main_histories(alike).values()]
+
+
+def history_up_to(store: Store, run: RunRow) -> list[RunRow]:
+    """Return a run's history as it was then, ending with that run. It is empty if it was in none.
+
+    Unlike `base_runs`, it includes the runs of commits that a force push has dropped.
+    """
+    earlier = [each for each in store.runs if each.run_id < run.run_id]
     for history in histories([*earlier, run]):
         ids = [each.run_id for each in history]
         if run.run_id in ids:
-            return history[: ids.index(run.run_id)]
+            return history[: ids.index(run.run_id) + 1]
     return []
-
-
-def _was_mistyped(run: RunRow) -> bool:
-    """Tell whether a run's filters or names chose no test. In CI, such a job is still a failure."""
-    has_no_tests = bool(run.notes_of(NoteKind.NO_TESTS))
-    return has_no_tests and bool(run.filter) and not run.ci_run
 
 
 def other_jobs(store: Store, run: RunRow) -> list[RunRow]:
@@ -184,7 +202,6 @@ def other_jobs(store: Store, run: RunRow) -> list[RunRow]:
         if (each.label, each.git_branch) == (run.label, run.git_branch)
         and same_revision(each, run)
         and not (each.git_dirty or run.git_dirty)
-        and not _was_mistyped(each)
     }
     return [each for key, each in jobs.items() if key != job(run)]
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from cudasan_batch.queries.history.branches import (
     base_runs,
-    histories,
     is_whole,
     other_jobs,
+    series,
     without_merged_parts,
 )
 from cudasan_batch.queries.history.checkpoints import states_after
@@ -17,12 +17,12 @@ from cudasan_batch.queries.store.records import RunRow
 from .baseline import Baseline
 
 
-def _outside_histories(store: Store) -> list[list[RunRow]]:
-    """Return each label's runs that are in no history, such as those of pull requests."""
-    in_history = {run.run_id for history in histories(store.runs) for run in history}
+def _other_branches(store: Store) -> list[list[RunRow]]:
+    """Return each label's runs that are in no series, such as those of pull requests."""
+    in_series = {run.run_id for runs in series(store.runs) for run in runs}
     by_label = defaultdict(list)
     for run in without_merged_parts(store.runs):
-        if run.run_id not in in_history:
+        if run.run_id not in in_series:
             by_label[run.label].append(run)
     return list(by_label.values())
 
@@ -31,8 +31,8 @@ def latest_runs(store: Store, keep: int) -> set[str]:
     """Return the latest `keep` runs of each label and main branch, and of its other branches."""
     if not keep:
         return set()
-    series = [*histories(store.runs), *_outside_histories(store)]
-    latest = {run.run_id for runs in series for run in runs[-keep:]}
+    groups = [*series(store.runs), *_other_branches(store)]
+    latest = {run.run_id for runs in groups for run in runs[-keep:]}
     # A damaged run is in no history, and may be readable again once its files are restored.
     newest = sorted([*store.catalog.runs, *store.damaged])[-keep:]
     return latest | (store.damaged.keys() & newest)
@@ -69,11 +69,11 @@ def _last_sightings(store: Store, runs: Sequence[RunRow]) -> set[str]:
 
 def _baselines(store: Store, latest: set[str]) -> Iterator[list[RunRow]]:
     """Yield what the next run of each main branch is compared with, and of each spared branch."""
-    for history in histories(store.runs):
-        yield history
+    for runs in series(store.runs):
+        yield runs
         # Only a finished run makes a defect known, so the last of those to show it is needed too.
-        yield [run for run in history if run.status == "finished"]
-    for runs in _outside_histories(store):
+        yield [run for run in runs if run.status == "finished"]
+    for runs in _other_branches(store):
         for run in runs:
             if run.run_id in latest:
                 yield base_runs(store, run)

@@ -7,11 +7,17 @@ from unittest.mock import patch
 import pytest
 
 from cudasan_batch.orchestrator.api import UsageError
+from cudasan_batch.orchestrator.reports.top_notes import top_notes
 from cudasan_batch.orchestrator.runs import sweep as sweep_module
+from cudasan_batch.queries.history.branches import histories
+from cudasan_batch.queries.read.retention import latest_runs, needed_by_gate
+from cudasan_batch.queries.store.reader import Store
+from cudasan_batch.queries.store.records import RunRow
 from cudasan_batch.queries.store.writer import utc_now
 from standins.bench import CLEAN, OVERRUN
 from standins.commands import command, rows
 from standins.in_process import NVML, sweep
+from standins.nights import night
 from standins.repository import Repository
 
 GOOD = {"A.T": CLEAN}
@@ -71,16 +77,16 @@ def test_only_a_fix_that_is_committed_to_a_main_branch_closes_a_defect(repo):
 
 
 def test_a_defect_is_fixed_only_on_the_kind_of_gpu_that_showed_it(repo):
-    def night(gpu, cases):
+    def swept_on(gpu, cases):
         repo.commit(cases)
         with patch.object(NVML, "nvmlDeviceGetName", return_value=gpu):
             return repo.gate()
 
-    night("NVIDIA L4", BAD)
-    assert night("NVIDIA H100", GOOD) == NOT_CHECKED
+    swept_on("NVIDIA L4", BAD)
+    assert swept_on("NVIDIA H100", GOOD) == NOT_CHECKED
     assert "on NVIDIA L4" in rows(repo.bench.store, "diff")[0]["reason"]
-    assert night("NVIDIA L4", BAD) == KNOWN
-    assert night("NVIDIA L4", GOOD) == FIXED
+    assert swept_on("NVIDIA L4", BAD) == KNOWN
+    assert swept_on("NVIDIA L4", GOOD) == FIXED
 
 
 @pytest.mark.slow
@@ -154,13 +160,25 @@ def test_a_suite_that_was_not_built_is_named_in_every_report(repo):
     assert sweep(bench, settings=f"{strict}removed_suites = ['a_*', 'b_*']\n{glob}").code == 0
 
 
-@pytest.mark.parametrize(("ci_run", "is_a_job"), [(None, False), ("7", True)])
-def test_a_filter_that_chose_no_test_is_a_failed_job_only_in_ci(repo, ci_run, is_a_job):
-    repo.commit({"A.T": CLEAN})
-    with patch("cudasan_batch.orchestrator.runs.sweep.current_ci_run", return_value=ci_run):
-        assert sweep(repo.bench, "suite", filter="Mistyped.*").code == 3
-        assert sweep(repo.bench, "suite").code == 0
-    assert ("other job of this commit" in repo.summary()) == is_a_job
+@pytest.mark.parametrize(
+    ("failed", "passed", "is_said"),
+    [
+        ({}, {}, False),
+        ({"ci_run": "7"}, {"ci_run": "7"}, True),
+        ({"ci_run": "6"}, {"ci_run": "7"}, False),
+        ({"ci_run": "7"}, {}, False),
+        ({"shard": "1/2"}, {"shard": "2/2"}, True),
+        ({"shard": "1/2"}, {}, False),
+    ],
+)
+def test_another_run_is_a_failed_job_only_in_one_ci_run_or_among_shards(
+    tmp_path, failed, passed, is_said
+):
+    night(tmp_path, {"t": "a"}, content="one build", filter="--filter t", **failed)
+    night(tmp_path, {"u": "clean"}, content="one build", **passed)
+    store = Store(tmp_path, pytest.fail)
+    notes = " ".join(top_notes(store, store.runs[-1]))
+    assert ("1 other job of this commit did not pass" in notes) == is_said
 
 
 def test_a_red_and_a_green_shard_in_one_store_do_not_pass(repo):
@@ -203,13 +221,52 @@ def test_without_a_run_of_a_main_branch_every_defect_is_new_and_that_is_said(ben
     assert "every defect counts as new" in repo.summary()
 
 
-def test_a_branch_that_lacks_the_label_of_the_nightly_job_is_told_that_label(repo):
+def test_a_branch_that_lacks_the_nightly_label_is_told_so_and_holds_no_defect_open(repo):
     repo.commit(BAD)
     assert repo.gate(label="nightly") == NEW
     assert "no run of an earlier commit with the label nightly," in repo.summary()
     repo.switch("-b", "one")
     assert repo.gate() == NEW
     assert "give their --label: nightly." in repo.summary()
+    repo.switch("main")
+    repo.commit(GOOD)
+    assert (repo.gate(label="nightly"), repo.defects()) == (FIXED, {KIND: "fixed"})
+
+
+ON_MAIN = {"git_branch": "main", "on_main": True}
+ON_BRANCH = {"git_branch": "develop", "on_main": False}
+UNCOMMITTED = {"git_branch": "main", "on_main": False, "git_dirty": True}
+IMPORTED = {"source": "import"}
+
+
+@pytest.mark.parametrize(
+    ("nightly", "other", "has_history"),
+    [
+        (ON_MAIN, ON_BRANCH, False),
+        (ON_MAIN, UNCOMMITTED, False),
+        (ON_MAIN, IMPORTED | ON_BRANCH, False),
+        ({"git_branch": "master"}, ON_BRANCH, False),
+        (ON_MAIN, ON_MAIN, True),
+        (ON_MAIN, {}, True),
+        (ON_MAIN, IMPORTED, True),
+        (ON_MAIN, IMPORTED | {"on_main": False}, True),
+        (ON_BRANCH, ON_BRANCH, True),
+        ({}, ON_BRANCH, True),
+        (IMPORTED, ON_BRANCH, True),
+    ],
+)
+def test_a_branch_has_a_history_only_in_a_store_without_a_main_branch(nightly, other, has_history):
+    first = RunRow(run_id="1", label="nightly", started_at=utc_now(), **nightly)
+    second = RunRow(run_id="2", started_at=utc_now(), **other)
+    assert histories([first, second]) == ([[first], [second]] if has_history else [[first]])
+
+
+def test_prune_spares_the_last_full_run_of_a_label_that_only_a_branch_has(tmp_path):
+    night(tmp_path, {"t": "clean"}, label="nightly", **ON_MAIN)
+    full = night(tmp_path, {"t": "clean", "u": "clean"}, **ON_BRANCH)
+    night(tmp_path, {"t": "clean"}, filter="--filter t", **ON_BRANCH)
+    store = Store(tmp_path, pytest.fail)
+    assert full in needed_by_gate(store, latest_runs(store, 1))
 
 
 @pytest.mark.parametrize(
