@@ -128,6 +128,20 @@ def test_a_rank_that_never_starts_leaves_the_test_unchecked(bench):
     assert swept.results["A.T"].reason.startswith("1 of 2 ranks started")
 
 
+@pytest.mark.parametrize(
+    ("launcher", "reason"),
+    [
+        ('"$@"; echo no second rank; exit 1', "its launcher failed: no second rank"),
+        ('env -i "$@"', "0 of 1 ranks started: the launcher must pass its environment"),
+    ],
+)
+def test_a_launcher_that_does_not_work_leaves_the_test_unchecked(bench, launcher, reason):
+    bench.script("check", f"echo {CLEAN}")
+    bench.script("launch", launcher)
+    swept = sweep(bench, settings='[[suite]]\npath = "check"\nlauncher = ["./launch"]')
+    assert swept.code == 3 and swept.results["check"].reason.startswith(reason)
+
+
 def test_catch2_is_batched_on_every_rank(mpi, monkeypatch):
     monkeypatch.setattr(ranks, "GRACE_SECONDS", 60)
     catch2_suite(mpi, 3)

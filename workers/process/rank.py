@@ -55,6 +55,8 @@ def _end_with_pipe(pipe: int, has_exited: threading.Event) -> None:
 
 
 def _run(directory: str, command: list[str]) -> None:
+    if GPUS_VARIABLE not in os.environ:
+        sys.exit("the launcher must pass its environment on to each rank")
     path = os.path.join(directory, "_".join([*_rank_and_size(), str(os.getpid())]))
     os.mkfifo(path)
     pipe = os.open(path, os.O_WRONLY)

@@ -119,7 +119,7 @@ class Job:
             self._release_ranks()
         if not was_killed:
             self._on_ended_by_launcher(status)
-        return self._result(status)
+        return self._result(status, was_killed=was_killed)
 
     @property
     def _missing(self) -> int:
@@ -266,12 +266,13 @@ class Job:
         said = self._monitor.secrets.mask(self._launcher_said.decode(errors="replace"))
         return " ".join(said.split())[-_QUOTED_CHARS:] or f"exit status {status}"
 
-    def _result(self, status: int) -> ProcessResult:
+    def _result(self, status: int, *, was_killed: bool) -> ProcessResult:
         monitor = self._monitor
         result = monitor.result
         ranks = sorted(self._ranks.values(), key=lambda rank: rank.number or 0)
         finished = [self._finish(rank) for rank in ranks]
         launcher_hung = result.outside if monitor.stopped else None
+        all_went_well = self._tests_kept is None
         if finished:
             merge_into(result, finished, self._tests_kept)
         if self._missing > 0 and monitor.preempted:
@@ -285,4 +286,9 @@ class Job:
         elif launcher_hung:
             result.ending = Ending.BROKEN
             result.outside = launcher_hung
+        elif status and not was_killed and result.ending is Ending.NORMAL and all_went_well:
+            # It may have failed to start a rank that no other rank knows of.
+            reason = f"its launcher failed: {self._last_words(status)}"
+            result.ending = Ending.BROKEN
+            result.outside = Observation(Outcome.FAILED, reason=reason, unchecked_reason=reason)
         return result
