@@ -97,6 +97,13 @@ def _began_on_idle_gpu(test: str, result: BatchResult) -> bool:
     return all(observed.waited_for_gpu for (_, observed), (later, _) in pairs if later == test)
 
 
+def _is_of_none_that_ran(occurrence: Occurrence, result: BatchResult) -> bool:
+    """Tell whether no test started, or the record is of a test that was not selected."""
+    ran = result.process.tests.keys()
+    names_another = bool(occurrence.suspects) and ran.isdisjoint(occurrence.suspects)
+    return not ran or (names_another and not occurrence.test)
+
+
 def may_be_per_process(occurrence: Occurrence) -> bool:
     """Tell whether it is a leak or an API error outside the tests, as a library's set-up gives."""
     return occurrence.test is None and not occurrence.finding.record.device_stack
@@ -214,10 +221,11 @@ class Search:
         counts = _counts(result)
         of_tests = []
         for occurrence in process.occurrences:
-            if process.tests and not self._comes_in_every_process(_fingerprint(occurrence), counts):
-                of_tests.append(occurrence)
-            else:
+            is_shared = self._comes_in_every_process(_fingerprint(occurrence), counts)
+            if is_shared or _is_of_none_that_ran(occurrence, result):
                 self._give_to_the_batch(occurrence, result)
+            else:
+                of_tests.append(occurrence)
         if result.is_alone:
             yield from self._attribute_alone(of_tests, result)
             return

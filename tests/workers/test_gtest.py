@@ -10,7 +10,7 @@ from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.test import Outcome, Program
 from cudasan_batch.workers.suites.model import Source
 from standins import suites
-from standins.bench import CLEAN, OVERRUN, compiled
+from standins.bench import CLEAN, OVERRUN, RACE, compiled
 from standins.in_process import sweep
 
 PASSED = ("passed", "clean")
@@ -130,6 +130,13 @@ def test_a_case_knows_its_place_among_those_that_its_filter_picks(names, places)
     program = Program("gtest", ("suite",), "/")
     tests = framework("gtest").list_tests(program, lambda _: (0, printed, ""))
     assert [(test.occurrence, test.among) for test in tests] == places
+
+
+def test_a_program_that_ignores_the_selection_gives_no_test_anothers_finding(bench):
+    bench.gtest({"A.Fine": CLEAN, "A.Races": RACE})
+    bench.script("every_test", 'exec ./suite "$@" --gtest_filter="*"')
+    swept = sweep(bench, "every_test", kind="gtest", isolate=True, tools=("racecheck",))
+    assert (swept.code, swept.not_clean) == (1, {"A.Races": FOUND})
 
 
 @pytest.mark.parametrize(

@@ -117,6 +117,8 @@ class OutputMonitor:
         self._flood = FloodLimit(batch.checks)
         self._preceding = {batch.tests[position].name for position in batch.preceding}
         self._not_started = {test.name for test in batch.tests}
+        #: A test that runs although it was not selected, as when `main` sets a filter of its own.
+        self._unselected: str | None = None
         self._has_begun = False
         #: What `progress` has yet to pass on. A pair is a test that has finished.
         self._news: deque[tuple[str, Observation] | Occurrence | WantsTests] = deque()
@@ -194,6 +196,10 @@ class OutputMonitor:
             case Started(test) if test in self._not_started:
                 if not running:  # Otherwise the running test has printed this line itself.
                     self._start_test(test)
+            case Started(test) if not running:
+                self._unselected = test
+            case Ended() if not running:
+                self._unselected = None
             case Ended(test) as ended if running and test in (None, running):
                 self._end_test(running, ended)
             case NativeLimit(seconds) if running:
@@ -341,6 +347,8 @@ class OutputMonitor:
         )
         if is_new:
             self._annotator.annotate(occurrence, body, self.group)
+            if self._unselected and not place:
+                occurrence.suspects = (self._unselected,)
             self.clock.on_new_record()
             is_certain = can_be_announced(occurrence, checks) and not self._follows_fault
             if is_certain and not expected:
