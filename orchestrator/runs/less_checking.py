@@ -46,6 +46,9 @@ def less_checking(
             notes.append(Note(NoteKind.SUITES_GONE, names=sorted(gone)))
     notes += _dropped_tools(run, tally, earlier)
     notes += _lost_tests(compared)
+    without_cuda = compared.suites_without_cuda()
+    if without_cuda:
+        notes.append(Note(NoteKind.SUITES_WITHOUT_CUDA, names=without_cuda))
     notes += _many_skipped(compared)
     notes += _narrower_flags(compared)
     notes += _newly_silenced(run, baseline)

@@ -285,6 +285,24 @@ class ComparedTests:
             examples=EXAMPLES_SHOWN,
         )
 
+    def suites_without_cuda(self) -> list[str]:
+        """Return the suites that called CUDA, and now run the same tests without any call."""
+        return self._reader.values(
+            """WITH idle AS (
+                   SELECT tool, suite FROM checkings GROUP BY ALL
+                   HAVING bool_and(verdict IN ('no-cuda', 'skipped'))
+               ), now AS (
+                   FROM tests JOIN checkings USING (id) SEMI JOIN idle USING (tool, suite)
+               )
+               SELECT DISTINCT suite
+               FROM earlier SEMI JOIN idle USING (tool, suite)
+               LEFT JOIN now USING (tool, suite, test)
+               GROUP BY run_id, tool, suite
+               HAVING count(now.verdict) = count(*)
+                  AND bool_or(now.verdict = 'no-cuda' AND earlier.verdict IN ('clean', 'findings'))
+               ORDER BY suite"""
+        )
+
     def unaccepted_skips(self) -> list[tuple[str, int, int]]:
         """Return for each suite and tool how many tests began to skip, and how many ran."""
         return self._reader.rows(

@@ -48,6 +48,7 @@ CREATE TABLE recording_runs AS FROM positions SEMI JOIN runs_with_coverage USING
 -- there, another tool's will do.
 CREATE TABLE latest_lists AS
 SELECT id, tool_number, unnest(arg_max({position: position, test_key: test_key, complete: complete,
+                                        launched_nothing: complete AND len(kernel_keys) = 0,
                                         of_own_tool: lists.tool = listed.tool},
                                        position + if(lists.tool = listed.tool, 1000000, 0)))
 FROM launch_lists AS lists JOIN listed USING (suite, test) JOIN recording_runs USING (run_id)
@@ -63,7 +64,8 @@ SELECT id, tool_number, position, kernel_keys, counts, shapes
 FROM launch_lists JOIN positions USING (run_id) JOIN latest_lists USING (position, test_key)"""
 
 _LAST_RESULTS = """
-SELECT coalesce(last_results.position, -1) AS position, seconds, checked, used_cuda, had_findings,
+SELECT coalesce(last_results.position, -1) AS position, seconds, checked,
+       used_cuda AND (had_findings OR launched_nothing IS NOT TRUE) AS used_cuda, had_findings,
        ended_process, last_results.test_key IN (FROM open_keys) AS has_open_defect,
        complete AS recorded, latest_lists.position AS record_position,
        of_own_tool AS recorded_under_own_tool
@@ -157,6 +159,7 @@ class LastResults:
     position: list[int]
     seconds: list[float | None]
     checked: list[bool | None]
+    #: Whether its process called CUDA, unless the test is on record as launching no kernel.
     used_cuda: list[bool | None]
     had_findings: list[bool | None]
     ended_process: list[bool | None]

@@ -75,6 +75,15 @@ def test_a_source_file_in_a_new_directory_is_a_change_unless_a_build_made_it(rep
     assert set(reasons(bench, "suite", "other", "--changed")[0]) == ALL
 
 
+@pytest.mark.parametrize(("test", "code"), [("A.Host", 0), ("A.Sorts", 3)])
+def test_a_chosen_test_must_call_cuda_only_if_it_used_to_launch(repository, bench, test, code):
+    repository.git("update-index", "--assume-unchanged", "suite.tests")
+    bench.gtest(CASES | {test: "true"})
+    repository.git("add", bench.write("new_test.cc", f"TEST({test.replace('.', ', ')}) {{}}"))
+    swept = sweep(bench, "suite", changed=True)
+    assert (swept.code, swept.verdicts) == (code, {test: ("passed", "no-cuda")})
+
+
 def test_a_part_says_so_and_closes_no_defect_of_the_tests_left_out(bench):
     repository = Repository(bench)
     repository.git("add", bench.write("kernels.cu", KERNELS))

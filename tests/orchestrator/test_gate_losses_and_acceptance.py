@@ -15,7 +15,13 @@ from cudasan_batch.orchestrator.runs.comparison import History
 from cudasan_batch.orchestrator.runs.conclusion import RunFacts, conclude
 from cudasan_batch.orchestrator.runs.rows import result_row
 from cudasan_batch.queries.store.reader import Store
-from cudasan_batch.queries.store.records import GateRules, KernelRow, LaunchListRow, SuppressionUse
+from cudasan_batch.queries.store.records import (
+    AttemptRow,
+    GateRules,
+    KernelRow,
+    LaunchListRow,
+    SuppressionUse,
+)
 from cudasan_batch.workers.model.attempt import Attempt, Observation, ProcessInfo
 from cudasan_batch.workers.model.test import Outcome
 from standins.bench import CLEAN, DATA, OVERRUN
@@ -125,7 +131,6 @@ def test_tests_that_begin_to_skip_fail_every_night_until_an_override_accepts_tha
             "3 tests began to skip (t1, t2, t3: no NCCL)",
         ),
         (twenty()[1:], 0, "the listing lost 1 test (t0)"),
-        (twenty(result("t1", verdict="no-cuda")), 0, "1 test no longer made a CUDA call (t1)"),
         (
             twenty(result("t1", complete=False, reason="a pool")),
             0,
@@ -141,6 +146,44 @@ def test_each_loss_is_in_the_verdicts_line(tmp_path, results, code, said):
     report = concluded(tmp_path, results)
     assert (report.run.exit_code, report.conditions) == (code, [said] if said else [])
     assert report.headline.endswith(said or PASSED)
+
+
+NO_CUDA = {"verdict": "no-cuda"}
+ALONE = {"tries": [AttemptRow(outcome="passed", alone=True)]}
+STOPPED = ["1 test no longer made a CUDA call (t)"]
+
+
+@pytest.mark.parametrize(
+    ("before", "said"),
+    [
+        (result("t"), []),
+        (result("t", tries=[AttemptRow(outcome="passed", conditions=["launches"])]), []),
+        (result("t", tries=[AttemptRow(outcome="passed", alone=True, used_cuda=False)]), []),
+        (result("t", "timeout"), []),
+        (result("t", "a leak of its batch", complete=False), []),
+        (result("t", **ALONE), STOPPED),
+        (result("t", "a"), STOPPED),
+        (result("t", "a!"), STOPPED),
+    ],
+)
+def test_a_test_stops_calling_cuda_only_if_the_calls_were_its_own(tmp_path, before, said):
+    concluded(tmp_path, [before, result("gpu")])
+    assert concluded(tmp_path, [result("t", **NO_CUDA), result("gpu")]).checked_less == said
+
+
+@pytest.mark.parametrize(
+    ("tests", "run", "said"),
+    [
+        (["host", "gpu"], {}, ["unit no longer made any CUDA call"]),
+        (["host"], {"filter": "--filter host"}, []),
+    ],
+)
+def test_a_suite_stops_calling_cuda_if_all_of_its_earlier_tests_make_no_call(
+    tmp_path, tests, run, said
+):
+    concluded(tmp_path, [result("host"), result("gpu")])
+    report = concluded(tmp_path, [result(test, **NO_CUDA) for test in tests], **run)
+    assert (report.run.exit_code, report.checked_less) == (3, said)
 
 
 def test_a_file_that_skips_as_it_is_imported_skips_its_tests(tmp_path):

@@ -40,6 +40,7 @@ class NoteKind(StrEnum):
     TESTS_GONE = "tests-gone"
     NEWLY_SKIPPED = "newly-skipped"
     NEWLY_WITHOUT_CUDA = "newly-without-cuda"
+    SUITES_WITHOUT_CUDA = "suites-without-cuda"
     NEWLY_INCOMPLETE = "newly-incomplete"
     NEWLY_POOLED = "newly-pooled"
     NARROWER_FLAGS = "narrower-flags"
@@ -146,6 +147,7 @@ _LESS_CHECKING: dict[str, str] = {
     NoteKind.TESTS_GONE: "the listing lost {tests} ({examples})",
     NoteKind.NEWLY_SKIPPED: "{tests} began to skip ({examples}: {detail})",
     NoteKind.NEWLY_WITHOUT_CUDA: "{tests} no longer made a CUDA call ({examples})",
+    NoteKind.SUITES_WITHOUT_CUDA: "{examples} no longer made any CUDA call",
     NoteKind.NEWLY_INCOMPLETE: "{tests} became incomplete ({examples}: {detail})",
     NoteKind.NEWLY_POOLED: "{tests} newly ran with pool allocators on ({examples})",
     NoteKind.NARROWER_FLAGS: "{subject} had narrower flags ({examples})",

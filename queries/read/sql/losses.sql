@@ -1,4 +1,10 @@
-CREATE VIEW earlier AS FROM results JOIN referred USING (run_id, tool);
+-- A test is `clean` even if only another test of its process called CUDA. Only a finding of its
+-- own, or a process of its own, shows that the test itself did.
+CREATE VIEW earlier AS
+SELECT *, (verdict = 'findings' AND (complete OR faulted))
+          OR list_bool_or([each.alone AND each.used_cuda FOR each IN tries IF each.outcome = 'passed'])
+              AS called_cuda_itself
+FROM results JOIN referred USING (run_id, tool);
 
 -- Each result of the baseline whose test is now checked less, or with other flags.
 CREATE TABLE losses AS
@@ -12,7 +18,7 @@ WITH now AS NOT MATERIALIZED (
                 -- What never ran may have been the stand-in for a file that could not be listed.
                 WHEN now.test IS NULL
                     THEN if(same_tests AND earlier.outcome <> 'not-run', 'tests-gone', NULL)
-                WHEN now.verdict = 'no-cuda' AND earlier.verdict <> 'no-cuda'
+                WHEN now.verdict = 'no-cuda' AND earlier.called_cuda_itself
                     THEN 'newly-without-cuda'
                 WHEN now.in_doubt AND earlier.conclusive THEN 'newly-incomplete'
                 WHEN now.pools_kept AND NOT earlier.pools_kept THEN 'newly-pooled'
