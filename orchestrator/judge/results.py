@@ -37,8 +37,6 @@ from .reruns import is_without_sanitizer
 
 #: `Result.expected` has this in place of a rule's name, for an out-of-memory error.
 HANDLED = "a lack of memory that the test handled"
-#: In a flaky test's reason, what follows this is about the try that disagrees.
-ANOTHER_TRY = "another try: "
 #: The least severe comes first.
 BY_SEVERITY = [Verdict.SKIPPED, Verdict.NO_CUDA, Verdict.CLEAN, Verdict.UNCHECKED, Verdict.FINDINGS]
 
@@ -218,7 +216,7 @@ def _disagreement(attempts: Sequence[Attempt], chosen: Attempt, *, faulted: bool
         ended_alike = passed and attempt.missing and attempt.missing == chosen.unchecked_reason
         if observed.outcome in disagreeing and not (both_faulted or ended_alike):
             detail = observed.reason or observed.unchecked_reason
-            return f"{ANOTHER_TRY}{observed.outcome}" + (f" ({detail})" if detail else "")
+            return f"another try: {observed.outcome}" + (f" ({detail})" if detail else "")
     return None
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cudasan_batch.orchestrator.judge.gate import Tally
-from cudasan_batch.orchestrator.judge.results import ANOTHER_TRY
 from cudasan_batch.queries.history import changes
 from cudasan_batch.queries.read.baseline import Baseline, accepted_lines_in, failures_in, last_runs
 from cudasan_batch.queries.store.reader import Store
@@ -14,14 +13,19 @@ from cudasan_batch.workers.model.test import Outcome
 from .less_checking import LessChecking, less_checking
 
 
+def _last_crash(row: ResultRow) -> str | None:
+    """Return the message of a test's last try that crashed."""
+    crashes = [each for each in row.tries or () if each.counts and each.outcome == Outcome.CRASHED]
+    return crashes[-1].message if crashes else None
+
+
 def _way_of_failing(row: ResultRow) -> tuple[object, ...]:
     """Return what two results must share to count as the same failure.
 
-    Only a crash's reason is compared. Others hold values and times, which differ from night to
+    Only a crash's message is compared. Others hold values and times, which differ from night to
     night.
     """
-    own_reason = (row.reason or "").partition(f"; {ANOTHER_TRY}")[0]
-    cause = own_reason if row.outcome == Outcome.CRASHED else None
+    cause = _last_crash(row) if row.outcome == Outcome.CRASHED else None
     return row.test_key, row.outcome, bool(row.faulted), cause
 
 

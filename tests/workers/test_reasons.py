@@ -6,8 +6,9 @@ import pytest
 
 from cudasan_batch.orchestrator.judge.facts import TestFacts as Facts
 from cudasan_batch.orchestrator.judge.order import _most_doubtful_first
+from cudasan_batch.orchestrator.judge.results import settle
 from cudasan_batch.orchestrator.runs.comparison import _way_of_failing
-from cudasan_batch.queries.store.records import ResultRow
+from cudasan_batch.orchestrator.runs.rows import result_row, tries_of
 from cudasan_batch.workers.frameworks import gtest
 from cudasan_batch.workers.frameworks.base import Ended
 from cudasan_batch.workers.frameworks.expectations import CommandOutput
@@ -261,10 +262,15 @@ def test_failures_that_differ_in_their_values_do_not_crowd_out_a_rare_skip():
 
 
 def test_a_crash_is_the_baselines_whatever_its_other_try_said():
-    def way(reason):
-        names = {"tool": "memcheck", "suite": "s", "test": "t", "verdict": "unchecked"}
-        return _way_of_failing(ResultRow(**names, outcome="crashed", complete=False, reason=reason))
+    def way(crash, failure):
+        attempts = [
+            Attempt(Observation(Outcome.CRASHED, reason=crash, unchecked_reason=crash)),
+            Attempt(Observation(Outcome.FAILED, reason=failure, unchecked_reason=failure)),
+        ]
+        row = result_row("memcheck", "s", "t", settle("t", attempts))
+        row.tries = tries_of(attempts)
+        return _way_of_failing(row)
 
-    before = way("the process died: Aborted; another try: failed")
-    assert way("the process died: Aborted; another try: failed (a.cu:7: SIGABRT)") == before
-    assert way("the process died: Bus error; another try: failed") != before
+    before = way("the process died: Aborted", "a.cu:6: SIGABRT")
+    assert way("the process died: Aborted", "a.cu:7: SIGABRT") == before
+    assert way("the process died: Bus error", "a.cu:6: SIGABRT") != before
