@@ -4,7 +4,7 @@
 
 constexpr int kCount = 128;
 
-// `zeroed` is initialised and `raw` is not.
+// `zeroed` is initialized and `raw` is not.
 struct Buffers : testing::Test {
   int* zeroed = nullptr;
   int* raw = nullptr;

@@ -91,7 +91,7 @@ class _Display(logging.Handler):
         lines = [_gpu_line(gpu) for gpu in progress.gpus[:_GPU_LINES]]
         more = len(progress.gpus) - len(lines)
         if more:
-            lines.append(Text(f"and {more} more GPUs", "dim"))
+            lines.append(Text(f"and {count(more, 'more GPU')}", "dim"))
         self.live.update(Group(bar, *lines), refresh=True)
 
 

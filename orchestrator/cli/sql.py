@@ -10,6 +10,7 @@ import typer
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.queries.read.saved_queries import find, read_sql, saved_queries
 from cudasan_batch.queries.store.layout import written_aside
+from cudasan_batch.workers.model.wording import count
 
 from .options import DEFAULT_STORE, Format, OutputFile, OutputFormat, Parameters, StorePath
 from .output import note, open_store, print_rows, tell, write_csv
@@ -79,7 +80,7 @@ def _run_user_sql(
                     write_csv(table.column_names, rows, file)
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror or error}") from None
-    tell(f"Wrote {table.num_rows:,} rows to {output}")
+    tell(f"Wrote {count(table.num_rows, 'row')} to {output}")
 
 
 def sql(

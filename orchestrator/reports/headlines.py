@@ -101,13 +101,13 @@ def operator_name(record: Record) -> str:
 def _uninitialized_read(record: Record) -> str:
     access = record.access
     if uninitialized_use(record):
-        return f"read of an uninitialised tensor by {operator_name(record)}"
+        return f"read of an uninitialized tensor by {operator_name(record)}"
     if not record.device_stack and record.subtype == "host api":
         amount = f" of {count(access.size, 'byte')}" if access.size else ""
-        return f"copy{amount} that reads uninitialised memory"
+        return f"copy{amount} that reads uninitialized memory"
     if access.argument:
-        return f"read of uninitialised memory in {_argument(record)}{_at_element(record)}"
-    return f"{_operation(access)} of uninitialised {_memory(record)}"
+        return f"read of uninitialized memory in {_argument(record)}{_at_element(record)}"
+    return f"{_operation(access)} of uninitialized {_memory(record)}"
 
 
 def _stream_order(record: Record) -> str:

@@ -91,7 +91,22 @@ class Report:
     def outcome(self) -> str:
         """How the run ended, and under which tools."""
         ending = "Running" if self.is_running else _OUTCOMES.get(self.run.exit_code, "Interrupted")
-        return f"{ending} under {', '.join(self.run.tools)}" if self.run.tools else ending
+        tools = self.run.tools or ()
+        named = [tool for tool in tools if tool in self._failing_tools] or tools
+        return f"{ending} under {', '.join(named)}" if named else ending
+
+    @cached_property
+    def _failing_tools(self) -> set[str]:
+        """The tools whose results gave the run its exit code. A problem is of no single tool."""
+        if self.run.exit_code == Exit.FINDINGS:
+            return {tool for defect in self.defects if defect.fails_run for tool in defect.tools}
+        if self.run.exit_code == Exit.UNCHECKED and not self.run.problem_notes:
+            return {row.tool for row in self.to_look_at[Category.UNCHECKED]}
+        if self.run.exit_code == Exit.TEST_FAILED:
+            flaky = self.to_look_at[Category.FLAKY] if self.run.fail_on_flaky else []
+            failed = [*self.to_look_at[Category.FAILED], *filter(is_unexpectedly_flaky, flaky)]
+            return {row.tool for row in failed}
+        return set()
 
     @cached_property
     def _caveats(self) -> list[str]:

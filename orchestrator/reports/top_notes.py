@@ -48,7 +48,7 @@ def _partial_run_notes(run: RunRow) -> Iterator[str]:
 
 def _outgrown_rule_notes(run: RunRow) -> Iterator[str]:
     defects = [
-        f"{each.fingerprint} ({each.shown} lines, {each.accepted} accepted)"
+        f"{each.fingerprint} ({count(each.shown, 'line')}, {each.accepted} accepted)"
         for each in outgrown_rules(run).values()
     ]
     if defects:

@@ -29,6 +29,8 @@ def verdict_counts(counts: Iterable[ResultCount]) -> dict[Verdict, int]:
 def _results_by_verdict(run: RunRow, counts: Sequence[ResultCount]) -> str:
     numbers = verdict_counts(counts)
     parts = {verdict: f"{number:,} {verdict}" for verdict, number in numbers.items()}
+    if Verdict.FINDINGS in numbers:
+        parts[Verdict.FINDINGS] = f"{numbers[Verdict.FINDINGS]:,} with findings"
     unchecked_with_findings = sum(
         each.results for each in counts if each.verdict == Verdict.FINDINGS and not each.checked
     )

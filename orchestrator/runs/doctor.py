@@ -18,6 +18,7 @@ from cudasan_batch.queries.store.layout import check_format, run_directories
 from cudasan_batch.workers.cgroups import usable_cores
 from cudasan_batch.workers.model.errors import GpuError, SanitizerError
 from cudasan_batch.workers.model.gpu import Gpu
+from cudasan_batch.workers.model.wording import count
 from cudasan_batch.workers.node.canary import CANARY_TIMEOUTS, canary_failure, run_canary
 from cudasan_batch.workers.node.gpus import ExclusiveGpu, check_health, visible_gpus
 from cudasan_batch.workers.node.installation import source_digest
@@ -86,7 +87,7 @@ def _check_store(store: Path) -> Check:
         return Check("store", "failed", f"{nearest} is not writable")
     runs = len(run_directories(store))
     free_gb = shutil.disk_usage(nearest).free / 1e9
-    return Check("store", "ok", f"{store}: {runs} runs, {free_gb:,.1f} GB free")
+    return Check("store", "ok", f"{store}: {count(runs, 'run')}, {free_gb:,.1f} GB free")
 
 
 def _check_packages() -> Check:
@@ -98,7 +99,7 @@ def _check_packages() -> Check:
 
 def _check_host() -> Check:
     free_gib = HostMemory().available() / 2**30
-    detail = f"{usable_cores()} usable cores, {free_gib:,.1f} GiB of memory available"
+    detail = f"{count(usable_cores(), 'usable core')}, {free_gib:,.1f} GiB of memory available"
     return Check("host", "ok", detail)
 
 

@@ -14,7 +14,7 @@ from cudasan_batch.orchestrator.settings.schema import Settings
 from cudasan_batch.workers.model.errors import NotALog, Unreadable
 from cudasan_batch.workers.model.note import Note, NoteKind
 from cudasan_batch.workers.model.secrets import Secrets
-from cudasan_batch.workers.model.wording import file_name_as_text
+from cudasan_batch.workers.model.wording import count, file_name_as_text
 from cudasan_batch.workers.process.saved_logs import read_log
 from cudasan_batch.workers.process.sessions import Log
 from cudasan_batch.workers.sanitizer.text import MAX_LINE_CHARS
@@ -80,7 +80,8 @@ class _Reader:
     def add_file(self, path: Path) -> None:
         log = _read(path, self._secrets)
         if log.lines_cut:
-            self._warn(f"{path}: {log.lines_cut} lines were cut at {MAX_LINE_CHARS:,} characters")
+            lines = count(log.lines_cut, "line")
+            self._warn(f"{path}: {lines} had to be cut at {MAX_LINE_CHARS:,} characters")
         self.files.logs.append((name_of(path, sanitizer_only=log.sanitizer_only), log))
 
     def add_directory(self, directory: Path) -> None:

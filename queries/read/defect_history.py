@@ -16,13 +16,13 @@ from .defects import Defect, all_findings, grouped_findings
 _RUNS_CONSULTED = 30
 
 
-def _whole_fingerprint(findings: Reader, prefix: str) -> str:
+def _whole_fingerprint(store: Store, findings: Reader, prefix: str) -> str:
     found: list[str] = findings.values(
         "SELECT DISTINCT fingerprint FROM findings WHERE starts_with(fingerprint, $prefix)",
         prefix=prefix,
     )
     if not found:
-        raise StoreError(f"no fingerprint starts with {prefix!r}")
+        raise StoreError(f"no fingerprint starts with {prefix!r} in the store {store.where()}")
     if len(found) > 1:
         raise StoreError(f"{len(found)} fingerprints start with {prefix!r}")
     return found[0]
@@ -80,7 +80,7 @@ def defect_detail(store: Store, prefix: str) -> Defect:
     If a main branch has shown the defect, the runs of other branches are left out.
     """
     findings = store.only(list(store.catalog.runs), ["findings"])
-    fingerprint = _whole_fingerprint(findings, prefix)
+    fingerprint = _whole_fingerprint(store, findings, prefix)
     on_any_branch = _test_keys_by_run(findings, fingerprint)
     main_runs = {run.run_id for history in histories(store.runs) for run in history}
     on_main = {run_id: keys for run_id, keys in on_any_branch.items() if run_id in main_runs}

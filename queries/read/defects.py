@@ -57,6 +57,7 @@ class Defect:
     occurrences: int = 0
     tests: Sequence[str] = ()
     suites: Sequence[str] = ()
+    tools: Sequence[str] = ()
     lines: Sequence[int] = ()
     #: Whether it is only a leak that comes once in every process, whichever tests that runs.
     is_process_leak: bool = False
@@ -130,6 +131,7 @@ def grouped_findings(store: Store, run_id: str, fingerprint: str | None = None) 
                 SELECT fingerprint, sum(occurrences) AS occurrences,
                        list_sort(list_distinct(list(test))) AS tests,
                        list_sort(list_distinct(list(suite))) AS suites,
+                       list_sort(list_distinct(list(tool))) AS tools,
                        list_sort(list_distinct(list(line))) AS lines,
                        bool_and(suppressed_by IS NOT NULL
                                 OR (test IS NULL AND kind = 'leak' AND severity = 'warning'))

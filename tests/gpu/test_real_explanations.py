@@ -72,7 +72,7 @@ def test_sums():
 """
 
 
-def test_an_uninitialised_tensor_is_placed_at_the_users_lines(real):
+def test_an_uninitialized_tensor_is_placed_at_the_users_lines(real):
     (found,) = explanations(real, UNWRITTEN, "--tool", "initcheck").values()
-    assert found.headline.startswith("read of an uninitialised tensor by PyTorch's `sum")
+    assert found.headline.startswith("read of an uninitialized tensor by PyTorch's `sum")
     assert [site.frame.line for site in found.sites] == [6, 5]

@@ -100,14 +100,14 @@ def test_each_test_of_a_process_has_its_own_access():
         ("memcheck.leak.log", "leak of 1,200 bytes"),
         ("memcheck.trap.log", "Trace/breakpoint trap"),
         ("memcheck.api_error.log", "cudaMalloc failed with cudaErrorMemoryAllocation (error 2)"),
-        ("initcheck.uninit_read.xml", "4-byte read of uninitialised global memory"),
+        ("initcheck.uninit_read.xml", "4-byte read of uninitialized global memory"),
         (
             "initcheck.uninit_memcpy.log",
-            "copy of 128 bytes that reads uninitialised memory",
+            "copy of 128 bytes that reads uninitialized memory",
         ),
         (
             "initcheck.uninit_memcpy.xml",
-            "copy of 128 bytes that reads uninitialised memory",
+            "copy of 128 bytes that reads uninitialized memory",
         ),
         ("initcheck.unused_memory.xml", "a buffer of 1,024 bytes has bytes that are never written"),
         ("racecheck.race_write_write.log", "race between a write and another write"),

@@ -251,7 +251,7 @@ def test_a_stop_ends_the_forked_process_and_its_server(bench):
 def test_a_record_that_the_sanitizer_counted_and_never_printed_keeps_the_run_from_passing(bench):
     swept = sweep(bench, settings=scripts(bench, a=f'{USES_TORCH}; cuda("unprinted")'))
     assert (swept.code, swept.verdicts) == (3, {"a": PASSED})
-    assert "counted 1 records and printed 0" in swept.run.problems[0]
+    assert "counted 1 record and printed 0" in swept.run.problems[0]
 
 
 def test_isolated_tests_and_a_replaced_process_share_one_import(bench):

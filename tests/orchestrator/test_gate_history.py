@@ -300,7 +300,7 @@ def test_checkpoints_neither_hide_nor_undo_a_closure(tmp_path):
 @pytest.mark.parametrize(
     ("fingerprint", "reason", "message"),
     [
-        ("nothing", "why", "no fingerprint starts with 'nothing'"),
+        ("nothing", "why", "no fingerprint starts with 'nothing' in the store /"),
         ("", "why", "the fingerprint is empty"),
         ("a", " ", "--reason is empty"),
         ("b", "why", "is fixed already"),

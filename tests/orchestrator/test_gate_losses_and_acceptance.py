@@ -148,6 +148,21 @@ def test_each_loss_is_in_the_verdicts_line(tmp_path, results, code, said):
     assert report.headline.endswith(said or PASSED)
 
 
+@pytest.mark.parametrize(
+    ("ending", "headline"),
+    [
+        ("clean", "Passed under memcheck, racecheck"),
+        ("a", "Failed: findings under racecheck"),
+        ("timeout", "Failed: not everything was checked under racecheck"),
+        ("failed", "Failed: tests failed under racecheck"),
+    ],
+)
+def test_a_failure_names_only_the_tools_under_which_it_came(tmp_path, ending, headline):
+    results = [result("t"), result("t", ending, tool="racecheck")]
+    findings = [finding("t", "a", tool="racecheck")] if ending == "a" else []
+    assert concluded(tmp_path, results, findings).headline == headline
+
+
 NO_CUDA = {"verdict": "no-cuda"}
 ALONE = {"tries": [AttemptRow(outcome="passed", alone=True)]}
 STOPPED = ["1 test no longer made a CUDA call (t)"]

@@ -74,7 +74,10 @@ def test_markdown(written):
 
 
 def test_unchecked_and_flaky_tests_are_listed_and_counted_alike_everywhere(bench, written):
-    totals = ["7 results: 2 clean, 2 findings, 2 unchecked (1 with findings), 1 skipped", "1 flaky"]
+    totals = [
+        "7 results: 2 clean, 2 with findings, 2 unchecked (1 with findings), 1 skipped",
+        "1 flaky",
+    ]
     summary, markdown = command(bench.store, "summary")[0], written("markdown").read_text()
     for text in (summary, markdown, written("html").read_text()):
         assert all(line in text for line in totals)

@@ -189,10 +189,10 @@ def test_a_wide_access_is_named_at_its_first_bad_element():
     )
 
 
-def test_an_uninitialised_read_is_named_by_the_tensor_that_holds_it():
+def test_an_uninitialized_read_is_named_by_the_tensor_that_holds_it():
     header, at, thread, *_ = record_lines(0, A, "Uninitialized __global__ memory read of size 4")
     assert explained([header, at, thread, f"    Address {A.start + 12:#x}"], USUAL).headline == (
-        "read of uninitialised memory in `values` (float32[1000]), at element 3"
+        "read of uninitialized memory in `values` (float32[1000]), at element 3"
     )
 
 

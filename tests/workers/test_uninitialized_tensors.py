@@ -1,4 +1,4 @@
-"""An uninitialised read inside PyTorch is a defect of the Python line that led to it."""
+"""An uninitialized read inside PyTorch is a defect of the Python line that led to it."""
 
 import pytest
 
@@ -34,7 +34,7 @@ def read(start, *callers, operator="isclose", library="libtorch_cuda.so"):
 def test_it_is_named_and_told_apart_by_the_users_line(start):
     (found,) = findings(read(start, "check in /src/a.py:12", "test_a in /src/test_a.py:3"))
     explanation = explain(found, "/src")
-    assert explanation.headline == "read of an uninitialised tensor by PyTorch's `isclose`"
+    assert explanation.headline == "read of an uninitialized tensor by PyTorch's `isclose`"
     assert explanation.place.startswith("in check at a.py:12")
     (same,) = findings(read(start, "check in /src/a.py:12", "test_b in b.py:3", operator="abs"))
     (other,) = findings(read(start, "verify in /src/a.py:20"))

@@ -65,7 +65,7 @@ class Record:
     access: Access = field(default_factory=Access)
     #: Only a sweep knows it, from the start-up hook.
     launch: KernelLaunch | None = None
-    #: For an uninitialised read, the line of the finding's file that allocated the tensor.
+    #: For an uninitialized read, the line of the finding's file that allocated the tensor.
     allocation_line: int | None = None
     #: Every record of a run with `--vary` has one.
     variation: Variation | None = None

@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from cudasan_batch.workers.model.wording import count
+
 
 class Notice(Enum):
     BANNER = auto()
@@ -79,7 +81,7 @@ class RecordCount:
         self._errors = max(printed - total, 0)
         self._information = 0
         if total > printed:
-            return f"the sanitizer counted {total} records and printed {printed}"
+            return f"the sanitizer counted {count(total, 'record')} and printed {printed}"
         return None
 
 

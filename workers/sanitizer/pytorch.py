@@ -47,7 +47,7 @@ def assert_site(record: Record) -> tuple[str, Frame] | None:
 
 
 def uninitialized_use(record: Record) -> Frame | None:
-    """Return the user's Python line that gave PyTorch a tensor with uninitialised elements."""
+    """Return the user's Python line that gave PyTorch a tensor with uninitialized elements."""
     if record.kind is not Kind.UNINITIALIZED_READ or record.subtype == "shared":
         return None
     return python_caller(record) if is_inside_pytorch(record) else None

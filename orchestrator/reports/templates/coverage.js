@@ -19,7 +19,7 @@ function coverageTable([table, rows]) {
   return element("section", "",
     element("h2", "", `${table.title} `, badge(number(rows.length), "")),
     element("table", "card", element("thead", "", head), body), more,
-    left && element("p", "muted", `${number(left)} more are not in this page: `,
+    left && element("p", "muted", `This page leaves out ${count(left, "row")}: `,
       element("code", "", `cudasan-batch coverage --list ${table.name}`), " prints all."));
 }
 

@@ -1,4 +1,4 @@
--- The tests that launched a kernel in the last whole run with coverage.
+-- The tests that launched a kernel in the last full run with coverage.
 -- $kernel = *
 -- $limit = 100
 SELECT kernel, suite, test, max(count + excluded) AS launches,

@@ -1,4 +1,4 @@
--- The tests that launched no kernel in the last whole run with coverage, the slowest first.
+-- The tests that launched no kernel in the last full run with coverage, the slowest first.
 -- $limit = 100
 SELECT suite, test, round(sum(duration_s), 3) AS seconds
 FROM results JOIN launch_lists USING (run_id, tool, suite, test)

@@ -1,4 +1,4 @@
--- The compiled kernels that no test launched in the last whole run with coverage.
+-- The compiled kernels that no test launched in the last full run with coverage.
 -- $limit = 100
 SELECT kernel, file, line, libraries
 FROM kernel_coverage

@@ -1,5 +1,5 @@
 // The source of kernels.ptx, which `make` in this directory rebuilds.
-// Each kernel is given a buffer of 128 uninitialised integers.
+// Each kernel is given a buffer of 128 uninitialized integers.
 
 extern "C" __global__ void fill(int* out) {
   out[threadIdx.x] = threadIdx.x;
