@@ -12,7 +12,7 @@ from standins.bench import CLEAN, OVERRUN
 from standins.commands import command, command_on
 from standins.in_process import sweep
 from standins.mpi import MPI_IN_PYTHON, with_mpi
-from standins.suites import CUDA_IN_PYTHON, catch2_suite
+from standins.suites import CUDA_IN_PYTHON, catch2_suite, listed
 
 TWO_RANKS = '[[suite]]\npath = "suite"\nlauncher = ["mpiexec", "-n", "2"]\nleak_check = false'
 IN_STEP = [CLEAN, "barrier"]
@@ -57,6 +57,13 @@ def test_every_rank_of_pytest_runs_every_test(mpi, monkeypatch):
     shown, _ = command(mpi.store, "show", swept.findings[0].fingerprint)
     assert re.search(r"ranks:? +1\n", shown)
     command_on(mpi, "verify", swept.findings[0].fingerprint, code=1)
+
+
+def test_a_test_that_only_a_later_rank_collects_is_listed(mpi):
+    tests = "import os\ndef test_a(): pass\nif os.environ['PMI_RANK'] == '1': test_b = test_a"
+    mpi.write("test_a.py", tests)
+    [names] = listed(mpi, f"mpiexec -n 2 {sys.executable} -m pytest test_a.py").values()
+    assert names == ["test_a.py::test_a", "test_a.py::test_b"]
 
 
 def test_ranks_of_pytest_that_a_script_hides_do_not_pass(mpi):

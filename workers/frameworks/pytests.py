@@ -240,6 +240,11 @@ def _collect_into(scratch: Path, program: Program, capture: Capture) -> _Collect
         raise listing_failed(status, output + errors)
     found = json.loads(listing.read_bytes())
     tests = [(path, Test(**fields)) for path, fields in found["tests"]]
+    # A test that only some ranks collect must not go unnoticed.
+    for other_rank in sorted(scratch.glob("*.tests.json")):
+        known = {test.name for _, test in tests}
+        theirs = json.loads(other_rank.read_bytes())["tests"]
+        tests += [(path, Test(**fields)) for path, fields in theirs if fields["name"] not in known]
     # The plugin lists each collection error as a broken test.
     if status == _INTERRUPTED and not any(test.broken for _, test in tests):
         raise listing_failed(status, output + errors)

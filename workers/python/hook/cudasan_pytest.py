@@ -103,7 +103,7 @@ class ListingPlugin(Collector):
 
     def _save(self, name: str, content: bytes) -> None:
         if "CUDASAN_SILENT_RANK" in os.environ:
-            return
+            name = f"{os.getpid()}.{name}"  # The first rank alone has the plain name.
         with open(os.path.join(self._directory, name), "wb") as file:
             file.write(content)
 
