@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings, Treatment
+from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
 from cudasan_batch.orchestrator.settings.schema import Suite
+from cudasan_batch.orchestrator.settings.treatments import Treatment, skip_of, treatments_of
 from cudasan_batch.queries.store.records import TestId
 from cudasan_batch.workers.frameworks.capabilities import Trait
 from cudasan_batch.workers.frameworks.registry import traits
@@ -196,7 +197,9 @@ class Plan:
         """Return why a suite that could not be listed is skipped whole, if it is."""
         if Trait.NAMES_SUITES in traits(group.program.kind):
             return None  # The directory may hold suites of other names.
-        skips = [self._request.skip_of(group.suite, tool) for tool in self._request.tools_of(suite)]
+        skips = [
+            skip_of(self._request, group.suite, tool) for tool in self._request.tools_of(suite)
+        ]
         return skips[0] if skips and all(skips) else None
 
     def _add_group(
@@ -214,7 +217,7 @@ class Plan:
         runnable = self._runnable(suite, whole, tool)
         tests_by_treatment: dict[Treatment, dict[str, Test]] = defaultdict(dict)
         self.size += len(group.tests)
-        treatments = self._request.treatments(suite, group, tool)
+        treatments = treatments_of(self._request, suite, group, tool)
         for test, treatment in zip(group.tests, treatments, strict=True):
             has_result = (tool, group.suite, test.name) in self._done
             not_run = self._why_not_run(suite, group, tool, test, treatment)
@@ -236,7 +239,7 @@ class Plan:
 
     def _runnable(self, suite: Suite, group: Group, tool: str) -> list[Test]:
         variant = group.variants.get(tool)
-        treatments = self._request.treatments(suite, group, tool)
+        treatments = treatments_of(self._request, suite, group, tool)
         return [
             test
             for test, treatment in zip(group.tests, treatments, strict=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 from cudasan_batch.orchestrator.execute.placement import Placement
 from cudasan_batch.orchestrator.schedule.gpus import concurrency_for
 from cudasan_batch.orchestrator.settings.resolved import ResolvedSettings
+from cudasan_batch.orchestrator.settings.treatments import treatments_of
 from cudasan_batch.workers.cgroups import usable_cores
 from cudasan_batch.workers.frameworks.capabilities import Trait
 from cudasan_batch.workers.frameworks.registry import traits
@@ -59,7 +60,7 @@ def batches_like(
     _, suite = settings.suites[found.source]
     tool = settings.tools_of(suite)[0]
     group = Group(found.name, found.program, (Test(""),))
-    treatment = next(settings.treatments(suite, group, tool))
+    treatment = next(treatments_of(settings, suite, group, tool))
     checks = replace(settings.checks_of(suite, group, tool), timeout=treatment.timeout)
     program = found.program.with_variables(settings.env(suite, tool))
 

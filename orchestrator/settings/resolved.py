@@ -1,10 +1,10 @@
-"""Resolves the settings against a request: for the sweep, a suite, a tool and a test."""
+"""Resolves the settings against a request: for the sweep, a suite and a tool."""
 
 import glob
 import os
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from datetime import date
 from pathlib import Path
 from typing import Any, Self
@@ -16,11 +16,10 @@ from cudasan_batch.workers.frameworks.registry import (
     selects_some_tests,
 )
 from cudasan_batch.workers.model.attempt import USUAL, Condition, Conditions
-from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.secrets import Secrets, is_secret
 from cudasan_batch.workers.model.test import Group
 from cudasan_batch.workers.model.variation import Mode, Vary, varied_label
-from cudasan_batch.workers.sanitizer.checks import NATIVE_LIMIT_FACTOR, TOOLS, Checks, Option
+from cudasan_batch.workers.sanitizer.checks import TOOLS, Checks, Option
 from cudasan_batch.workers.sanitizer.flags import parse_options
 from cudasan_batch.workers.suites.model import Collect, Source
 
@@ -34,30 +33,7 @@ from .suite_choice import Shard, choose_suites
 _CHOOSING_KEYS = ("path", "command", "name", "labels", "exclude_labels", "tools")
 
 
-@dataclass(frozen=True)
-class Treatment:
-    """This says how one test is run under one tool."""
-
-    skip: str | None
-    isolate: bool
-    timeout: float
-    #: Whether it holds even for a test that has a longer limit of its own.
-    timeout_is_firm: bool
-    #: The variables that overrides add.
-    env: tuple[tuple[str, str], ...] = ()
-    #: The arguments that overrides add.
-    sanitizer_args: tuple[str, ...] = ()
-    known_failure: str | None = None
-    #: None leaves the number to CTest's properties, to a launcher and to the sweep.
-    gpus: int | None = None
-    #: Whether nothing else may run on its node. None leaves that to its marks and properties.
-    alone: bool | None = None
-    #: It does not run beside another test that has one of these.
-    locks: tuple[str, ...] = ()
-    checks_children: bool = True
-
-
-def _first_set(*values: Any) -> Any:
+def first_set(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
@@ -237,7 +213,7 @@ class ResolvedSettings:
     # The settings of one suite.
 
     def setting(self, suite: Suite, name: str) -> Any:
-        return _first_set(getattr(suite, name), getattr(self.settings, name))
+        return first_set(getattr(suite, name), getattr(self.settings, name))
 
     def tools_of(self, suite: Suite) -> list[str]:
         return [tool for tool in self.tools if suite.tools is None or tool in suite.tools]
@@ -301,8 +277,8 @@ class ResolvedSettings:
         """Return the tables that apply, from the most general to the most specific."""
         return [self.settings, self.settings.for_tool(tool), suite, suite.for_tool(tool)]
 
-    def _most_specific(self, suite: Suite, tool: str, name: str) -> Any:
-        return _first_set(*(getattr(table, name) for table in reversed(self._tables(suite, tool))))
+    def most_specific(self, suite: Suite, tool: str, name: str) -> Any:
+        return first_set(*(getattr(table, name) for table in reversed(self._tables(suite, tool))))
 
     def env(self, suite: Suite, tool: str) -> dict[str, str]:
         """Return what this tool changes in the environment that the suite was listed in."""
@@ -311,7 +287,7 @@ class ResolvedSettings:
         return {**general, **suite.for_tool(tool).env}
 
     def _nvidia_suppressions(self, suite: Suite, tool: str) -> str | None:
-        stated = self._most_specific(suite, tool, "nvidia_suppressions")
+        stated = self.most_specific(suite, tool, "nvidia_suppressions")
         if not stated:
             return None
         path: str = os.path.join(self.file.root, stated)
@@ -341,9 +317,9 @@ class ResolvedSettings:
             tool,
             options=tuple(self._sanitizer_options(suite, tool, overriding)),
             silenced=silencing_rules(self.settings, self.setting(suite, "silence_presets")),
-            max_records=self._most_specific(suite, tool, "max_records") or Checks.max_records,
+            max_records=self.most_specific(suite, tool, "max_records") or Checks.max_records,
             coverage=self.coverage,
-            leak_check=self._most_specific(suite, tool, "leak_check"),
+            leak_check=self.most_specific(suite, tool, "leak_check"),
             keep_pools=bool(self.setting(suite, "keep_pools")),
             library_kernels=bool(self.setting(suite, "library_kernels")),
             autotune=self._autotune(suite),
@@ -367,76 +343,9 @@ class ResolvedSettings:
         every = []
         for _, suite in self.suites:
             for tool in self.tools_of(suite):
-                overriding = [(), *(each.sanitizer_args for each in self._overrides(tool))]
+                overriding = [(), *(each.sanitizer_args for each in self.overrides(tool))]
                 every += [self.checks(suite, tool, args) for args in dict.fromkeys(overriding)]
         return tuple(dict.fromkeys(every))
 
-    # The settings of one test under one tool.
-
-    def _overrides(self, tool: str) -> list[Override]:
+    def overrides(self, tool: str) -> list[Override]:
         return [each for each in self.settings.override if each.tool in ("all", tool)]
-
-    def _overrides_in(self, suite: str, tool: str) -> list[Override]:
-        return [each for each in self._overrides(tool) if matches(suite, each.suite)]
-
-    def skip_of(self, suite: str, tool: str) -> str | None:
-        """Return the reason why a suite is skipped whatever its tests are, if it is."""
-        for override in self._overrides_in(suite, tool):
-            if override.test == "*" and override.skip:
-                return override.skip
-        return None
-
-    def treatments(self, suite: Suite, group: Group, tool: str) -> Iterator[Treatment]:
-        """Yield the treatment of each test in the group."""
-        overrides = self._overrides_in(group.suite, tool)
-        usual = self._treatment(suite, group, tool, overrides=[])
-        for test in group.tests:
-            matching = [each for each in overrides if matches(test.name, each.test)]
-            treatment = self._treatment(suite, group, tool, matching) if matching else usual
-            if test.has_serial_mark or test.locks:
-                alone = _first_set(treatment.alone, test.has_serial_mark or None)
-                treatment = replace(treatment, alone=alone, locks=tuple(test.locks))
-            yield treatment
-
-    def _why_not_varied(self, suite: Suite, group: Group) -> str | None:
-        if self.flags.vary and group.program.kind != "pytest":
-            return "--vary is for pytest's tests"
-        if self.flags.vary and group.program.launcher:
-            return "--vary is for tests without a launcher"
-        if self.flags.vary == Mode.STREAMS and (suite.gpus or group.constraints.gpus) > 1:
-            return "--vary streams is for tests with one GPU"
-        return None
-
-    def _treatment(
-        self, suite: Suite, group: Group, tool: str, overrides: Sequence[Override]
-    ) -> Treatment:
-        isolate = _first_set(
-            *(each.isolate for each in overrides), self._most_specific(suite, tool, "isolate")
-        )
-        stated = _first_set(
-            self.flags.timeout,
-            *(each.timeout for each in overrides),
-            suite.for_tool(tool).timeout,
-            suite.timeout,
-        )
-        general = _first_set(
-            self.settings.for_tool(tool).timeout, self.settings.timeout, Checks.timeout
-        )
-        scaled = NATIVE_LIMIT_FACTOR * (group.timeout or 0)
-        env: dict[str, str] = {}
-        sanitizer_args: list[str] = []
-        for override in reversed(overrides):  # The first override is applied last, so it wins.
-            env |= override.env
-            sanitizer_args += override.sanitizer_args
-        return Treatment(
-            skip=_first_set(*(each.skip for each in overrides), self._why_not_varied(suite, group)),
-            isolate=self.flags.isolate or bool(isolate),
-            timeout=stated or max(general, scaled),
-            timeout_is_firm=bool(stated or self.flags.budget),
-            env=tuple(env.items()),
-            sanitizer_args=tuple(sanitizer_args),
-            known_failure=_first_set(*(each.known_failure for each in overrides)),
-            gpus=_first_set(*(each.gpus for each in overrides), suite.gpus),
-            alone=_first_set(*(each.alone for each in overrides)),
-            checks_children=_first_set(*(each.check_children for each in overrides), True),
-        )
