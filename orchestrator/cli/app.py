@@ -29,7 +29,7 @@ from .upkeep import prune, upload
 
 
 def _point_to_suite_arguments(error: Any) -> None:
-    """An unknown option that is like none of ours, such as `-k`, is probably the suite's."""
+    """Add a hint about `--` to the error for an unknown option that is like none of ours."""
     # Typer does not export the class of this error.
     if type(error).__name__ == "NoSuchOption" and not error.possibilities:
         error.message += "\nPut an option of your tests after --, as in `submit tests -- -k name`."

@@ -77,7 +77,7 @@ def _with_optional_values(arguments: Sequence[str]) -> list[str]:
 
 
 def _request_from(parameters: Mapping[str, Any]) -> "SweepRequest":
-    """Each parameter of `submit` that is named as a field of the request gives that field."""
+    """Build a sweep's request from the parameters of `submit`, which are named as its fields."""
     from cudasan_batch.orchestrator.git import Git
     from cudasan_batch.orchestrator.settings.request import SweepRequest
 

@@ -58,14 +58,14 @@ class CodeOwners:
                     self.rules.append(_Rule(section, pattern, owners))
 
     def of(self, path: str) -> list[str]:
-        """`path` starts at the repository's root. In each section, its last rule counts."""
+        """Return the owners of a path in the repository. In each section, the last match wins."""
         matching = [rule for rule in self.rules if rule.pattern.match_file(path)]
         by_section = {rule.section: rule.owners for rule in matching}
         return list(dict.fromkeys(owner for owners in by_section.values() for owner in owners))
 
 
 def read_codeowners(root: str) -> CodeOwners:
-    """Raises OSError if the file is there and cannot be read."""
+    """Read the repository's CODEOWNERS, if it has one. Raises OSError if it cannot be read."""
     for place in _PLACES:
         path = Path(root, place)
         if path.is_file():

@@ -40,7 +40,7 @@ def _as_words(option: str, value: object) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
-    """These say what a sweep may use. A resumed sweep is given them anew."""
+    """The machines and the time that a sweep may use. A resumed sweep is given them anew."""
 
     address: str | None = None
     gpus: int | None = None
@@ -55,7 +55,7 @@ class Resources:
 
 @dataclass(frozen=True, kw_only=True)
 class SweepRequest(Resources):
-    """These are the flags of `submit`. A field that is left out is taken from the settings.
+    """The flags of `submit`. A field that is left out is taken from the settings.
 
     A new flag needs a field here, and a parameter of the same name in the command `submit`.
     """

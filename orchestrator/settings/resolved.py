@@ -55,7 +55,7 @@ def _stated_keys(suite: Suite) -> dict[str, Any]:
 
 
 def _with_masked_globs(settings: Settings, secrets: Secrets) -> Settings:
-    """The names and findings that reach the driver are masked, so what matches them must be."""
+    """Mask the secrets in the rules' globs, since the names that they must match are masked too."""
     overrides = [
         replace(each, test=secrets.mask(each.test), suite=secrets.mask(each.suite))
         for each in settings.override
@@ -69,7 +69,7 @@ def _with_masked_globs(settings: Settings, secrets: Secrets) -> Settings:
 
 
 class ResolvedSettings:
-    """These are the settings of one sweep, resolved against its flags.
+    """The settings of one sweep, resolved against its flags.
 
     Each setting resolves alone. A flag wins, then the first matching `[[override]]` that has the
     key, then the most specific table. `collect` gives the tests of `pytest --cudasan`.
@@ -312,7 +312,7 @@ class ResolvedSettings:
         return options
 
     def checks(self, suite: Suite, tool: str, overriding: Sequence[str] = ()) -> Checks:
-        """`overriding` holds the sanitizer's arguments from the overrides of some tests."""
+        """Return what a tool checks in a suite. `overriding` has the arguments of overrides."""
         return Checks(
             tool,
             options=tuple(self._sanitizer_options(suite, tool, overriding)),

@@ -27,7 +27,7 @@ FailOn = Literal["any", "new", "never"]
 
 @dataclass(frozen=True)
 class Spelling:
-    """This says how a value may be written, where its type alone does not."""
+    """How a value may be written, where its type alone does not tell."""
 
     description: str
     #: Turns what was written into a value of the type, or into None if it is wrong.
@@ -77,7 +77,7 @@ def _refuse_choice_of_gpus(env: dict[str, str]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Tunables:
-    """These keys can be set for everything, for a tool, for a suite, or for a tool in a suite."""
+    """The keys that can be set for everything, a tool, a suite, or a tool in a suite."""
 
     timeout: Seconds | None = None
     sanitizer_args: tuple[str, ...] = ()
@@ -100,7 +100,7 @@ class ToolTable(Tunables):
 
 @dataclass(frozen=True, kw_only=True)
 class Scope(Tunables):
-    """These keys can be set for everything or for a suite."""
+    """The keys that can be set for everything or for a suite."""
 
     memcheck: ToolTable = field(default_factory=ToolTable)
     racecheck: ToolTable = field(default_factory=ToolTable)
@@ -314,7 +314,7 @@ class Triage:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Scope):
-    """This is the top level of the file."""
+    """The top level of the settings file."""
 
     tools: Tools = ("memcheck",)
     label: str | None = None

@@ -174,7 +174,10 @@ class FixEvidence:
         return self._findings[run_id].get((question.subject.fingerprint, question.subject.test_key))
 
     def _what_hides(self, question: Question, now: CheckedWith) -> list[str]:
-        """The tests of a suite may differ in their checks. Matching those of one is enough."""
+        """Return the ways in which these checks could hide a defect that earlier checks showed.
+
+        The tests of a suite may differ in their checks. Matching those of one test is enough.
+        """
         earlier = self._checks_that_showed_it(question)
         if now in earlier:
             return []

@@ -37,7 +37,7 @@ WHERE tool = $tool AND suite = $suite AND conclusive LIMIT 1"""
 
 
 def has_launches(store: Store, run: RunRow) -> bool:
-    """A run without coverage may still have recorded the launches of some tests."""
+    """Tell whether a run recorded any test's launches, as even one without coverage may have."""
     stored = store.catalog.runs.get(run.run_id)
     return stored is not None and ("launch_lists" in stored.files or "launch_lists" in stored.rows)
 

@@ -9,7 +9,7 @@ from cudasan_batch.workers.model.library_filters import EXCLUSIONS
 
 
 class Narrowing(StrEnum):
-    """Each value fits into a sentence after the word "with"."""
+    """A way of checking less. Each value fits into a sentence after the word "with"."""
 
     LEAKS = "no leak checks"
     PADDING = "less padding"
@@ -127,7 +127,10 @@ def _lost(name: str, now: Flags, then: Flags) -> set[str]:
 
 
 def _chooses_fewer(name: str, now: Flags, then: Flags) -> bool:
-    """Without this option everything is chosen, and each of its values chooses some."""
+    """Tell whether an option now leaves out something that it used to choose.
+
+    Each of its values chooses a part, and without the option everything is chosen.
+    """
     chosen_then = then.every(name)
     return bool(now.every(name)) and not (chosen_then and chosen_then <= now.every(name))
 
@@ -151,7 +154,7 @@ def _limits_launches(now: Flags, then: Flags) -> bool:
 
 
 def _suppresses_more(now: Flags, then: Flags) -> bool:
-    """Only the files' names are compared, since each checkout has them in another directory."""
+    """Tell whether a suppressions file was added, by name alone, since checkouts move."""
 
     def names(flags: Flags) -> set[str]:
         return {path.rpartition("/")[2] for path in flags.every("suppressions")}

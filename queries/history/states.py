@@ -104,7 +104,7 @@ class DefectStates:
         self.clear()
 
     def _use(self, table: str) -> None:
-        """The view `states` shows the present table, so that one can be kept without a copy."""
+        """Point the view `states` at this table, and drop the previous table unless it is kept."""
         self._reader.rows(f"CREATE OR REPLACE VIEW states AS FROM {table}")
         if self._table not in (_NO_STATES, *self._kept):
             self._reader.rows(f"DROP TABLE {self._table}")

@@ -51,7 +51,7 @@ def log_name(fingerprint: str) -> str:
 
 
 def save(store: Store, bisection: Bisection, log: str) -> None:
-    """A search that failed leaves its log, and takes no earlier answer away."""
+    """Store a search's log, and its answer if it has one. A failed search keeps the old answer."""
     store.files.write(log_name(bisection.fingerprint), log.encode(errors="replace"))
     if bisection.suspects:
         text = json.dumps(bisection, default=to_plain)

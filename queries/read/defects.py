@@ -248,7 +248,7 @@ def _findings_of(store: Store, defects: Sequence[Defect], sql: str) -> dict[str,
 
 
 def _without_its_record(defect: Defect) -> FindingRow:
-    """A checkpoint still knows a defect after the run that last saw it has been damaged."""
+    """Build a bare finding for a defect whose last run is damaged, from what a checkpoint has."""
     return FindingRow(
         tool=defect.tool,
         suite="",

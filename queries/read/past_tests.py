@@ -153,7 +153,7 @@ class ListedTests(NamedTuple):
 
 @dataclass(frozen=True)
 class LastResults:
-    """Each list has a value for every test, by id. A test that has never run has None."""
+    """How each test went when it last ran, in lists by its id. One that never ran has None."""
 
     #: The position of the last run that had the test, or -1.
     position: list[int]
@@ -219,7 +219,7 @@ class PastTests:
         listed: Sequence[ListedTests],
         open_keys: Iterable[int],
     ) -> None:
-        """`runs` are oldest first. `open_keys` are the keys of the tests with an open defect."""
+        """Read `runs`, which are oldest first. The tests in `open_keys` have an open defect."""
         self._suites = sorted({each.suite for each in listed})
         #: The runs that were read, by position.
         self.runs = _runs_to_read(store, runs, listed)

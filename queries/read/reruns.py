@@ -74,7 +74,7 @@ def _test_histories(store: Store, defect: Defect) -> list[_TestHistory]:
 
 
 def tests_of_defect(store: Store, defect: Defect) -> DefectTests:
-    """The last run may have left tests out, so earlier runs add those that are not fixed yet."""
+    """Return the tests that showed a defect in its last run, and earlier ones not yet cleared."""
     histories = _test_histories(store, defect)
     unfixed = [each for each in histories if each.is_open]
     run_ids = [each.run_id for each in unfixed]

@@ -53,7 +53,7 @@ def open_views(
 
 
 def _numbered_if_repeated(names: Sequence[str]) -> Iterator[str]:
-    """A join can give two columns one name, and a row could hold only one of them."""
+    """Give each repeated column name a number, since a row holds one value for each name."""
     seen: Counter[str] = Counter()
     for name in names:
         yield f"{name}_{seen[name]}" if seen[name] else name

@@ -36,7 +36,7 @@ def closures_in(files: Files) -> list[Closure]:
 
 
 def reason_for(files: Files, closure: Closure) -> str:
-    """A closure whose file is damaged still holds."""
+    """Return why a defect was closed, or that its file cannot be read. It is closed either way."""
     try:
         return str(json.loads(files.read(closure.file_name) or b"")["reason"])
     except (ValueError, KeyError, TypeError):

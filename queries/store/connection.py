@@ -116,7 +116,7 @@ def open_trusted(runs: Sequence[StoredRun], tables: Sequence[str]) -> duckdb.Duc
 
 @cache
 def _shared_instance(process_id: int) -> duckdb.DuckDBPyConnection:
-    """A forked process lacks its parent's threads, so it needs an instance of its own."""
+    """Return this process's DuckDB instance. A fork lacks its parent's threads, so gets its own."""
     connection = _new_connection()
     connection.execute("SET enable_external_file_cache = false")  # It would only grow.
     return connection

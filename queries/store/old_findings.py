@@ -94,7 +94,7 @@ class _ParsedRecord:
 
 
 def _is_masked(row: Row) -> bool:
-    """A fingerprint of version 2 covers names whose secrets were masked only afterwards."""
+    """Tell whether a stack had a secret masked after its fingerprint of version 2 was computed."""
     names = (
         frame[part] or ""
         for frame in [*(row["device_stack"] or ()), *(row["host_stack"] or ())]

@@ -91,7 +91,7 @@ def _problem(sentence: str, run: Row) -> Note:
 
 
 def _unsharded_filter(run: Row) -> str | None:
-    """The shard's flag came last in a filter."""
+    """Return an old run's filter without the shard's flag, which came last."""
     text: str = run.get("filter") or ""
     if run.get("shard"):
         text = text.removesuffix(f"--shard {run['shard']}").rstrip()
@@ -152,7 +152,7 @@ def _split_env(words: list[str]) -> tuple[list[str], dict[str, str], list[str]]:
 
 
 def _test_file(directory: str, arguments: Sequence[str]) -> str | None:
-    """A command for one test of pytest ends with that test's node id."""
+    """Return the file of the pytest node id with which a command ends, if it ends with one."""
     file, separator, _ = arguments[-1].partition("::")
     if not (separator and file.endswith(".py")):
         return None

@@ -41,7 +41,7 @@ class Reader:
             return columns, [dict(zip(columns, row, strict=True)) for row in cursor.fetchall()]
 
     def records(self, record_type: type[T], sql: str, **parameters: object) -> list[T]:
-        """The query's columns must be exactly the record's fields."""
+        """Return a query's rows as records. Its columns must be exactly the record's fields."""
         columns, rows = self.table(sql, **parameters)
         kind: type = record_type
         if differing := columns_of(kind).keys() ^ set(columns):
@@ -58,7 +58,7 @@ class Store:
     """The runs that exist when it is opened. A store that does not exist is empty."""
 
     def __init__(self, path: Path, warn: Callable[[str], None], refresh: bool = True) -> None:
-        """Without `refresh`, a bucket is taken to hold what it held when it was last opened."""
+        """Open a store. Without `refresh`, a bucket is read as it was when last opened."""
         self.path = path.absolute()
         self.bucket = bucket_of(self.path)
         self.files: Files = self.bucket or Directory(self.path)

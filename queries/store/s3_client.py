@@ -92,7 +92,7 @@ def _with_scheme(address: str, usual: str) -> str:
 
 
 def _proxy_options(address: str, variable: str) -> dict[str, object]:
-    """An error does not quote the address, which may hold a password."""
+    """Parse a proxy's address. The error does not quote it, since it may hold a password."""
     with contextlib.suppress(ValueError):
         proxy = urlsplit(_with_scheme(address, "http"))
         if proxy.scheme in _USUAL_PORTS and proxy.hostname:

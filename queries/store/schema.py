@@ -36,7 +36,7 @@ SCHEMAS = {
 
 
 def parquet_options(name: str) -> dict[str, Any]:
-    """Only columns whose values repeat get a dictionary."""
+    """Return how to write a table as Parquet. Only columns whose values repeat get a dictionary."""
     distinct = ("test_key", "duration_s", "solo_s")
     repeating = [column for column in SCHEMAS[name].names if column not in distinct]
     repeating += [f"{each}.list.element" for each in ("kernel_keys", "counts", "shapes", "suites")]
