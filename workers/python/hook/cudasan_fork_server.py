@@ -109,7 +109,9 @@ def _tell_of_cuda_at_exit(output: Output) -> None:
 
 def _new_main_module() -> types.ModuleType:
     main = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):  # Later releases work annotations out on demand.
+        vars(main).update(__annotations__={})
     server = sys.modules["__main__"]
     # multiprocessing has given the main module a second name.
     sys.modules.update({name: main for name, module in sys.modules.items() if module is server})
