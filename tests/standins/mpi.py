@@ -16,10 +16,13 @@ shift 2
 exec {_LAUNCHER} -n "$count" sh -c '"$@"; status=$?; sleep 0.03 & exit $status' sh "$@"
 """
 
+#: Like scripted_gtest.cc, it unlinks MPICH's shared memory as soon as every rank has that open.
 MPI_IN_PYTHON = """
-import atexit, ctypes, os
+import atexit, contextlib, ctypes, os, re
 _mpi = ctypes.CDLL(os.environ["STANDIN_MPI"], ctypes.RTLD_GLOBAL)
 _mpi.MPI_Init(None, None)
+for _file in re.findall(r"/dev/shm/mpich_\\w+", open("/proc/self/maps").read()):
+    with contextlib.suppress(FileNotFoundError): os.unlink(_file)
 atexit.register(_mpi.MPI_Finalize)
 """
 

@@ -28,6 +28,14 @@ static void call_mpi(const char* name, Arguments... arguments) {
   if (mpi) reinterpret_cast<int (*)(Arguments...)>(dlsym(mpi, name))(arguments...);
 }
 
+// A killed rank would leave these files behind. Their names come from the launcher's process id,
+// so a later job could find one, and would then fail to start.
+static void unlink_shared_memory() {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string word; maps >> word;)
+    if (word.rfind("/dev/shm/mpich_", 0) == 0) unlink(word.c_str());
+}
+
 static void follow(const Steps& steps) {
   for (std::string step : steps) {
     if (step.rfind("rank ", 0) == 0) {
@@ -79,6 +87,7 @@ int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
   if (getenv("STANDIN_MPI")) mpi = dlopen(getenv("STANDIN_MPI"), RTLD_NOW | RTLD_GLOBAL);
   call_mpi("MPI_Init", &argc, &argv);
+  if (mpi) unlink_shared_memory();
   call_mpi("MPI_Comm_rank", WORLD, &rank);
   const int status = RUN_ALL_TESTS();
   call_mpi("MPI_Finalize");
