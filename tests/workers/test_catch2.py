@@ -106,3 +106,18 @@ def test_a_listing_that_is_cut_short_is_an_error(bench):
     bench.script("wrapper", './catch3 "$@" | head -n 14')
     [listing] = suites.listings(bench, Source(root=str(bench.path), path="wrapper", kind="catch2"))
     assert "cut short" in listing.groups[0].tests[0].broken
+
+
+@pytest.mark.parametrize(
+    ("given", "options"),
+    [
+        (["one", "--reporter junit", "--out one.xml"], []),
+        (["--order:rand", "one", "--rng-seed 7"], ["--rng-seed 7"]),
+        (["--own-switch", "[gpu]"], ["--own-switch"]),
+        (["-si", "~[slow]"], ["-si"]),
+        (["--own-switch", "--device", "1", "one"], ["--own-switch", "--device", "1"]),
+        (["one", "-c", "[a section]"], ["-c", "[a section]"]),
+    ],
+)
+def test_options_are_told_from_the_words_that_choose_tests(given, options):
+    assert framework("catch2").undo_repeat(["suite", *given]) == ("suite", *options)

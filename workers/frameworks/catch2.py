@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,7 +38,7 @@ _HIDING_OPTIONS = {
     "--shard-index",
 }
 
-#: Every other option takes a value.
+#: Every other option takes a value, unless the program has added it.
 _SWITCHES = {
     *("-a", "--abort"),
     *("-b", "--break"),
@@ -50,6 +50,11 @@ _SWITCHES = {
     "--benchmark-no-analysis",
     _ALLOW_NO_TESTS,
 }
+
+#: Any of these may join an option to its value. catch_discover_tests uses a space.
+_BEFORE_VALUE = re.compile(r"[ :=]")
+#: Only these options take a value that may look like tags.
+_NAMING_OPTIONS = ("-c", "--section", "-n", "--name")
 
 _LISTED_V2 = re.compile(r'^(?:"(#.*)"|(.*))\t@.*$', re.MULTILINE)
 _LISTED_V3 = re.compile(r"<TestCase>\s*<Name>(.*?)</Name>(.*?)</TestCase>", re.DOTALL)
@@ -131,20 +136,28 @@ class Catch2(Framework):
 def _parse(argv: Sequence[str]) -> _Arguments:
     """Sort the words after the program's name, and drop the options that would hide tests."""
     parsed = _Arguments(options=[], specifications=[])
-    rest = iter(argv[1:])
-    for word in rest:
+    rest = deque(argv[1:])
+    while rest:
+        word = rest.popleft()
         if not word.startswith("-"):
             parsed.specifications.append(word)
             continue
-        name = word.partition("=")[0]
+        name = _BEFORE_VALUE.split(word)[0]
         option = [word]
-        if name not in _SWITCHES and "=" not in word:
-            option.append(next(rest, ""))
+        if name == word and rest and _is_value_of(name, rest[0]):
+            option.append(rest.popleft())
         if name in _INPUT_FILE_OPTIONS:
             parsed.specifications.extend(option)
         elif name not in _HIDING_OPTIONS:
             parsed.options.extend(option)
     return parsed
+
+
+def _is_value_of(option: str, word: str) -> bool:
+    """Tell whether a word belongs to the option before it, which may be a switch of `main`."""
+    if option in _SWITCHES or word.startswith("-"):
+        return False
+    return option in _NAMING_OPTIONS or not word.startswith(("[", "~["))
 
 
 def _called_with(program: Program, *arguments: str) -> Program:
