@@ -148,3 +148,36 @@ def test_disabled_cases_run_however_the_suite_asks_for_them(flags, variable, run
     program = Program("gtest", argv, "/", {"GTEST_ALSO_RUN_DISABLED_TESTS": variable})
     [test] = framework("gtest").list_tests(program, lambda _: (0, "A.\n  DISABLED_B\n", ""))
     assert test.is_disabled != runs
+
+
+def test_a_flag_file_may_ask_for_the_disabled_cases(bench):
+    bench.gtest({"A.DISABLED_B": CLEAN})
+    bench.write("flags", "--gtest_also_run_disabled_tests\n")
+    [group] = suites.groups(bench, "./suite --gtest_flagfile=flags")
+    assert [test.skip for test in group.tests] == [None]
+
+
+def test_the_shell_does_not_make_a_batch_run_cases_that_are_stored_as_disabled(bench):
+    bench.env["GTEST_ALSO_RUN_DISABLED_TESTS"] = "1"
+    bench.gtest({**{f"A.T{n}": CLEAN for n in range(200)}, "A.DISABLED_T": "fail"})
+    [group] = suites.groups(bench, "./suite")
+    enabled = [test for test in group.tests if not test.skip]
+    assert suites.run_natively(bench, group.program, enabled)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "expected"),
+    [
+        ("--gtest_flagfile=../flags", "A=1", ["A.One", "A.Two"]),
+        ("--gtest_flagfile=../flags --gtest_filter=*.One", "A=1", ["A.One", "Slow.One"]),
+        ("", "GTEST_FILTER=A.Two", ["A.Two"]),
+        ("--gtest_filter=A.One", "GTEST_FILTER=A.Two", ["A.One"]),
+    ],
+)
+def test_a_ctest_entry_has_the_cases_of_its_last_filter(bench, arguments, variables, expected):
+    bench.gtest(dict.fromkeys(["A.One", "A.Two", "Slow.One"], CLEAN))
+    bench.write("flags", "--gtest_filter=-Slow.*\n")
+    entry = f"add_test(a ../suite {arguments})\n"
+    properties = f"set_tests_properties(a PROPERTIES ENVIRONMENT {variables})"
+    bench.write("build/CTestTestfile.cmake", entry + properties)
+    assert suites.listed(bench, "build") == {"suite": expected}

@@ -1,10 +1,11 @@
 """GoogleTest."""
 
+import contextlib
 import json
 import re
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -30,6 +31,7 @@ from .base import (
 from .reasons import may_be_quoted
 
 _FILTER = "--gtest_filter="
+_FILTER_VARIABLE = "GTEST_FILTER"
 _FLAG_FILE = "--gtest_flagfile="
 _RUN_DISABLED = "--gtest_also_run_disabled_tests"
 _RUN_DISABLED_VARIABLE = "GTEST_ALSO_RUN_DISABLED_TESTS"
@@ -58,7 +60,7 @@ _HIDING_FLAGS = (
 _SHARD = ("GTEST_SHARD_INDEX", "GTEST_TOTAL_SHARDS")
 _HIDING_VARIABLES = (
     *(flag.removeprefix("--").upper() for flag in _HIDING_FLAGS),
-    "GTEST_FILTER",
+    _FILTER_VARIABLE,
     *_SHARD,
     "TESTBRIDGE_TEST_ONLY",
     "TESTBRIDGE_TEST_RUNNER_FAIL_FAST",
@@ -133,13 +135,14 @@ class GoogleTest(Framework):
 
     def split_entry(self, program: Program, cases_of: CasesOf) -> tuple[Program, list[Test]]:
         filters = [word for word in program.argv if word.startswith(_FILTER)]
-        pattern = filters[-1].removeprefix(_FILTER) if filters else "*"
+        pattern = filters[-1].removeprefix(_FILTER) if filters else program.env.get(_FILTER_VARIABLE)
         # With XML_OUTPUT_DIR, each entry names a report file of its own, which is never written.
         shared = (word for word in program.argv if not word.startswith("--gtest_output="))
         # The entries of one program's shards become one group, which has each test once.
-        variables = {name: value for name, value in program.env.items() if name not in _SHARD}
+        selecting = (_FILTER_VARIABLE, *_SHARD)
+        variables = {name: value for name, value in program.env.items() if name not in selecting}
         whole = replace(program, argv=_without_filters(tuple(shared)), env=variables)
-        return whole, _in_shard(_matching(cases_of(whole), pattern), program)
+        return whole, _in_shard(_chosen_by(pattern, whole, cases_of), program)
 
     def body_of(self, test: Test) -> str | None:
         # The full form of a name is PREFIX/SUITE/TYPE_NUMBER.CASE/PARAMETER.
@@ -212,9 +215,20 @@ class Reader:
         self._messages[outcome] = self._open
 
 
+def _flags_of(program: Program) -> Iterator[str]:
+    """Yield a program's words, with the lines of each flag file in its place."""
+    for word in program.argv:
+        if not word.startswith(_FLAG_FILE):
+            yield word
+            continue
+        file = Path(program.cwd, word.removeprefix(_FLAG_FILE))
+        with contextlib.suppress(OSError):  # The listing then fails, in GoogleTest's own words.
+            yield from file.read_text(errors="replace").splitlines()
+
+
 def _runs_disabled_tests(program: Program) -> bool:
     """The last flag wins over the variable. GoogleTest takes most values for true."""
-    for word in reversed(program.argv):
+    for word in reversed(list(_flags_of(program))):
         flag, _, value = word.partition("=")
         if flag == _RUN_DISABLED:
             return not value.startswith(("0", "f", "F"))
@@ -223,6 +237,8 @@ def _runs_disabled_tests(program: Program) -> bool:
 
 def _without_hiding(program: Program) -> Program:
     kept = tuple(word for word in program.argv if word.partition("=")[0] not in _HIDING_FLAGS)
+    if _RUN_DISABLED_VARIABLE not in program.env:  # The listing does not know of the shell's.
+        program = program.without_variables([_RUN_DISABLED_VARIABLE])
     return replace(program, argv=kept).without_variables(_HIDING_VARIABLES)
 
 
@@ -276,6 +292,17 @@ def _names_in_text(output: str) -> list[str]:
             heading = _LISTED_SUITE.fullmatch(line)
             suite = heading[1] if heading else None
     return names
+
+
+def _chosen_by(pattern: str | None, whole: Program, cases_of: CasesOf) -> list[Test]:
+    """Return the tests that a program runs with this filter, or with none."""
+    by_default = cases_of(whole)
+    if pattern is None:
+        return [test for tests in by_default.values() for test in tests]
+    if pattern in by_default:
+        return list(by_default[pattern])
+    # The filter replaces any that `main` or a flag file sets, and so may pick further tests.
+    return _matching(cases_of(whole.with_arguments(f"{_FILTER}*")), pattern)
 
 
 def _matching(cases: Mapping[str, Sequence[Test]], pattern: str) -> list[Test]:
