@@ -80,3 +80,10 @@ def test_a_name_may_follow_an_interpreters_code(bench):
     bench.write("names", "one\n")
     command = """command = ['sh', '-c', 'echo @cuda; test "$1" = one', 'sh', '{case}']"""
     assert sweep(bench, settings=f"[[suite]]\nlist_command = ['cat', 'names']\n{command}").code == 0
+
+
+def test_a_name_that_cannot_be_given_back_to_the_runner_is_unchecked(bench):
+    (bench.path / "names").write_bytes(b"one\ncaf\xe9\n")
+    bench.script("runner", "echo @cuda")
+    swept = sweep(bench, settings=SUITE)
+    assert swept.code == 3 and "is not UTF-8" in swept.results["(listing)"].reason

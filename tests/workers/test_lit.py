@@ -2,6 +2,8 @@
 
 import subprocess
 
+import pytest
+
 from cudasan_batch.workers.frameworks.registry import framework
 from standins import projects, suites
 from standins.in_process import sweep
@@ -53,3 +55,12 @@ def test_a_broken_configuration_is_unchecked_with_its_cause(bench):
     bench.write("checks/lit.cfg.py", "lit_config.fatal('no site configuration')")
     swept = sweep(bench, "checks")
     assert swept.code == 3 and "no site configuration" in swept.results["(listing)"].reason
+
+
+def test_a_test_that_lit_excludes_is_skipped(bench):
+    projects.lit_suite(bench, {"a": "XFAIL: *\nRUN: false"})
+    if b"--exclude-xfail" not in subprocess.check_output(["lit", "--help"], env=bench.env):
+        pytest.skip("this release of lit excludes no test once it has begun")
+    (group,) = suites.groups(bench, "lit checks --exclude-xfail")
+    status, (_, ended) = suites.run_natively(bench, group.program, group.tests)
+    assert (status, ended.outcome) == (0, "skipped")

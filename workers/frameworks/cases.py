@@ -97,6 +97,8 @@ def _name_in(line: str, runner: Runner) -> str:
         raise Unlistable(
             f"a line of its listing fits neither list_pattern nor list_ignore: {line[:200]!r}"
         )
+    if "\N{REPLACEMENT CHARACTER}" in name:  # The runner would get a name that it does not have.
+        raise Unlistable(f"a name in its listing is not UTF-8: {name[:200]!r}")
     return name
 
 

@@ -30,7 +30,13 @@ _ALWAYS_PASSED = (
     cudasan_report.REPORT_VARIABLE,
     cudasan_report.TEST_VARIABLE,
 )
-_ENDINGS = {"PASS": "passed", "FLAKYPASS": "flaky", "XFAIL": "xfailed", "UNSUPPORTED": "marked"}
+_SKIPS = ("UNSUPPORTED", "EXCLUDED", "SKIPPED")
+_ENDINGS = {
+    "PASS": "passed",
+    "FLAKYPASS": "flaky",
+    "XFAIL": "xfailed",
+    **dict.fromkeys(_SKIPS, "marked"),
+}
 
 
 def _announce(event: str, test: str, reason: str = "") -> None:
@@ -41,7 +47,7 @@ def _reason(result: Any) -> str:
     """Return what lit itself says about a result. The worker finds the error of a failed test."""
     if result.code.name == "XPASS":
         return "it passed, although it is marked XFAIL"
-    if result.code.name == "UNSUPPORTED":
+    if result.code.name in _SKIPS:
         return result.output or ""
     return ""
 
