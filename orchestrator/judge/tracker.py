@@ -56,6 +56,13 @@ _NO_ENDING = (Outcome.CRASHED, Outcome.TIMEOUT, Outcome.NOT_RUN)
 _SHARED = "outside the tests of a process that it shared, and not again"
 
 
+def _satisfies_a_fixture(attempt: Attempt) -> bool:
+    """As in CTest, a setup may skip by its own choice. One that the sweep skipped has not run."""
+    outcome = attempt.observed.outcome
+    chose_to_skip = outcome is Outcome.SKIPPED and attempt.process is not NO_PROCESS
+    return outcome is Outcome.PASSED or chose_to_skip
+
+
 @dataclass
 class _OpenCrash:
     attempt: Attempt
@@ -446,5 +453,4 @@ class Tracker:
         self._crashes.on_decided(test, facts)
         self.queue.undecided -= 1
         if self.queue.passed:
-            outcomes = (each.observed.outcome for each in facts.attempts if each.counts)
-            self.queue.passed = Outcome.PASSED in outcomes
+            self.queue.passed = any(map(_satisfies_a_fixture, facts.counted))

@@ -148,7 +148,7 @@ class SuiteQueue:
         #: Suites with findings go first, and then those with the longest tests.
         self.rank = not history.had_findings, -max(self._weights.values()), -self.weight
         self.undecided = len(work.tests)
-        #: Whether every test that is decided has passed.
+        #: Whether every test that is decided has passed, or has chosen to skip.
         self.passed = True
         #: The conditions that every further process gets.
         self.conditions = work.checks.conditions

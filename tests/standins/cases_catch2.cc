@@ -8,6 +8,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <iostream>
 #include <stdexcept>
 #include <string>
 
@@ -55,6 +56,17 @@ static const bool odd_ones_registered = [] {
   add(more, "TWIN", "[odd]");
   add(more, "*win", "[odd]");
 #endif
+  return true;
+}();
+
+static const bool talking_ones_registered = [] {
+  if (!getenv("TALKING_CASES")) return false;
+  const auto add = [](void (*body)(), const char* name) {
+    Catch::AutoReg(Catch::makeTestInvoker(body), CATCH_INTERNAL_LINEINFO, "", {name, "[talks]"});
+  };
+  add([] { std::cout << "skip <sm_90"; }, "prints");
+  add([] { WARN("skip <sm_90"); }, "warns");
+  add([] { SECTION("skip <sm_90") { std::cout << "done"; } }, "runs");
   return true;
 }();
 

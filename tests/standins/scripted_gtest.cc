@@ -1,6 +1,6 @@
 // A real GoogleTest program whose cases come from the file PROGRAM.tests, one to a line:
 //   Suite.Case<TAB>step<TAB>step...
-// A step is fail, skip, segv, exit, hang, "sleep MS", "sh COMMAND" (fails if that does),
+// A step is fail, skip, segv, exit, "exit CODE", hang, "sleep MS", "sh COMMAND" (fails if that does),
 // "atexit segv", or a cue for the stand-in sanitizer. A case named Suite.SetUp is not registered:
 // its steps run when that suite is set up. "skip REASON" gives a reason. skip-unprepared and
 // fail-unprepared end the case unless the step prepare has run in its process.
@@ -52,6 +52,7 @@ static void follow(const Steps& steps) {
     else if (step == "fail-unprepared") { ASSERT_TRUE(prepared); }
     else if (step == "segv") raise(SIGSEGV);
     else if (step == "exit") exit(0);
+    else if (step.rfind("exit ", 0) == 0) exit(std::stoi(step.substr(5)));
     else if (step == "hang") pause();
     else if (step == "atexit segv") atexit([] { raise(SIGSEGV); });
     else if (step.rfind("sleep ", 0) == 0) usleep(1000 * std::stoi(step.substr(6)));

@@ -3,12 +3,13 @@
 import html
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 from cudasan_batch.workers.frameworks.base import Started
 from cudasan_batch.workers.frameworks.registry import framework
-from cudasan_batch.workers.model.test import Outcome
+from cudasan_batch.workers.model.test import Expectation, Outcome
 from cudasan_batch.workers.suites.model import Source
 from standins import suites
 from standins.in_process import sweep
@@ -121,3 +122,13 @@ def test_a_listing_that_is_cut_short_is_an_error(bench):
 )
 def test_options_are_told_from_the_words_that_choose_tests(given, options):
     assert framework("catch2").undo_repeat(["suite", *given]) == ("suite", *options)
+
+
+@pytest.mark.parametrize("major", [2, 3])
+def test_a_skip_pattern_sees_what_a_case_says_and_not_the_reporters_markup(bench, major):
+    bench.env["TALKING_CASES"] = "1"
+    suites.catch2_suite(bench, major)
+    [group] = suites.groups(bench, f"./catch{major} [talks]")
+    program = replace(group.program, expectation=Expectation(skip_patterns=("skip <",)))
+    events = suites.run_natively(bench, program, group.tests)[1]
+    assert [ended.outcome for ended in events[1::2]] == ["skipped", "skipped", "passed"]

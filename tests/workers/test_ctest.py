@@ -12,6 +12,7 @@ from cudasan_batch.workers.frameworks.base import Ended
 from cudasan_batch.workers.frameworks.registry import framework
 from cudasan_batch.workers.model.test import Expectation, Outcome, Program
 from cudasan_batch.workers.model.test import Test as Case
+from cudasan_batch.workers.suites.model import Source
 from standins import suites
 from standins.bench import CLEAN
 from standins.in_process import sweep
@@ -213,3 +214,59 @@ def test_a_disabled_entry_does_not_hide_one_that_runs_the_same_case(bench):
         set_tests_properties(off PROPERTIES DISABLED ON)
     """
     assert sweep(bench, suites.ctest_directory(bench, entries)).verdicts == {"A.One": PASSED}
+
+
+def test_required_files_are_looked_for_once_the_fixtures_have_run(bench):
+    entries = """
+        cue(lacks true REQUIRED_FILES absent)
+        cue(makes "touch made && exit 77" FIXTURES_SETUP data SKIP_RETURN_CODE 77)
+        cue(has true REQUIRED_FILES made FIXTURES_REQUIRED data)
+    """
+    swept = sweep(bench, suites.ctest_directory(bench, entries))
+    assert swept.verdicts == {
+        "lacks": ("not-run", "unchecked"),
+        "makes": ("skipped", "skipped"),
+        "has": PASSED,
+    }
+    assert "build/absent" in swept.results["lacks"].reason
+
+
+def test_a_case_in_a_batch_skips_as_its_entry_says(bench):
+    cases = {
+        "A.Says": [CLEAN, "too old a GPU"],
+        "A.Exits": [CLEAN, "exit 77"],
+        "A.Fails": [CLEAN, "too old a GPU", "fail"],
+        "A.Runs": CLEAN,
+    }
+    bench.gtest(cases)
+    properties = 'SKIP_RETURN_CODE 77 SKIP_REGULAR_EXPRESSION "too old"'
+    entry = f"add_test(a ../suite)\nset_tests_properties(a PROPERTIES {properties})"
+    bench.write("build/CTestTestfile.cmake", entry)
+    swept = sweep(bench, "build")
+    assert swept.batches[0] == [*cases]
+    assert swept.not_clean == {
+        "A.Says": ("skipped", "skipped"),
+        "A.Exits": ("skipped", "skipped"),
+        "A.Fails": ("failed", "clean"),
+    }
+
+
+def test_properties_start_from_the_suites_variables_and_directory(bench):
+    entries = """
+        cue(good true ENVIRONMENT_MODIFICATION V=path_list_prepend:new WORKING_DIRECTORY inner)
+        cue(bad true ENVIRONMENT_MODIFICATION V=prepend:new)
+    """
+    build = suites.ctest_directory(bench, entries)
+    good, bad = suites.groups(bench, Source(root=str(bench.path), path=build, env={"V": "ours"}))
+    assert (good.program.env, good.program.cwd) == ({"V": "new:ours"}, f"{bench.path}/build/inner")
+    assert bad.tests[0].broken == "its ENVIRONMENT_MODIFICATION of V is not valid"
+
+
+def test_a_skip_pattern_does_not_hide_a_crash():
+    assert judged(Expectation(skip_patterns=("skip",)), ["skip"], 139).outcome is Outcome.CRASHED
+
+
+def test_a_pattern_does_not_see_the_drivers_log():
+    logged = "[11:46:23.305][1403][CUDA][E] Returning 1 (CUDA_ERROR_INVALID_VALUE) from cuMemAlloc"
+    expected = Expectation(pass_patterns=("^all fine\n$",), fail_patterns=("ERROR",))
+    assert judged(expected, [logged, f"all {logged}", "fine"]).outcome is Outcome.PASSED

@@ -12,7 +12,8 @@ from cudasan_batch.workers.model.test import Program, Test, numbered
 from cudasan_batch.workers.python.programs import binary_holds
 
 from .base import Capture, CasesOf, EventReader, Framework, listing_failed, with_unique_names
-from .catch2_events import Reader
+from .catch2_events import Reader, without_markup
+from .expectations import with_skip_patterns
 
 #: By major version. A static link holds the help text, and a shared one imports the symbol.
 _SIGNATURES = {
@@ -106,7 +107,8 @@ class Catch2(Framework):
         return _called_with(program, *selection, *options, *_IN_DECLARED_ORDER, "-r", "xml")
 
     def event_reader(self, program: Program, tests: Sequence[Test]) -> EventReader:
-        return with_unique_names(Reader(), tests)
+        read = with_skip_patterns(Reader(), program.expectation, without_markup)
+        return with_unique_names(read, tests)
 
     def repeat(self, program: Program, test: Test) -> list[str]:
         name = test.own_name

@@ -11,6 +11,9 @@ from .reasons import may_be_quoted
 
 _START = re.compile(r'<TestCase name="([^"]*)"')
 _END = re.compile(r'<OverallResult success="(?P<success>true|false)"(?: skips="(?P<skips>\d+)")?')
+#: What a test has written to `std::cout` and `std::cerr` follows, inside the element for its end.
+_END_WITH_OUTPUT = re.compile(r"<OverallResult [^<>]*(?<!/)>")
+_END_OF_OUTPUT = "</OverallResult>"
 _MAY_FAIL = re.compile(r'tags="[^"]*\[!(?:mayfail|shouldfail)\]', re.IGNORECASE)
 
 #: The start of an element that tells of a failure or a skip.
@@ -21,6 +24,10 @@ _ATTRIBUTE = re.compile(r'(\w+)="([^"]*)"')
 _EXPANSION_THAT_THREW = re.compile(r"<Expanded>[^<]*</Expanded>(?=\s*<Exception )")
 _TAG = re.compile(r"<[^<>]*>")
 _MAX_MESSAGE_LINES = 30
+
+
+def without_markup(xml: str) -> str:
+    return html.unescape(_TAG.sub("", xml))
 
 
 class _Message:
@@ -45,7 +52,7 @@ class _Message:
         xml = _EXPANSION_THAT_THREW.sub("threw:", xml)
         xml = xml.replace("<Original>", f"{macro}(").replace("</Original>", ")")
         xml = xml.replace("<Expanded>", "with expansion:")
-        words = html.unescape(_TAG.sub("", xml)).strip()
+        words = without_markup(xml).strip()
         if self._element == "Skip":
             return words
         file = base_name(html.unescape(self._attributes.get("filename", "")))
@@ -59,6 +66,7 @@ class Reader:
         self._may_fail = False
         self._messages: dict[Outcome, _Message] = {}
         self._latest: _Message | None = None
+        self._outcome = Outcome.UNKNOWN
 
     def __call__(self, line: str) -> TestEvent | None:
         if start := _START.search(line):
@@ -67,7 +75,10 @@ class Reader:
             self._latest = None
             return Started(html.unescape(start[1]))
         if end := _END.search(line):
-            return self._ended(_outcome_of(end))
+            self._outcome = _outcome_of(end)
+            return None if _END_WITH_OUTPUT.search(line) else self._ended(self._outcome)
+        if _END_OF_OUTPUT in line:
+            return self._ended(self._outcome)
         if self._latest and self._latest.is_open:
             self._latest.add(line)
         elif element := _MESSAGE.search(line):

@@ -16,12 +16,14 @@ from .base import Capture, Framework, ListRequest, Target, may_be_named, suite_n
 from .capabilities import NamesEntrySuites, SplitsEntries, Trait, traits_of
 from .ctest_entries import Entry, read_entries
 from .ctest_wrappers import Detect
-from .expectations import compile_regex
 from .parts import ListingParts
 
 _FrameworkOf = Callable[[str], Framework]
 
 _REPEAT = ("ctest", "-V", "-R")
+
+#: gtest_discover_tests and catch_discover_tests state these. The tests' events say the same.
+_FRAMEWORKS_OWN_SKIPS = (Expectation(skip_patterns=(r"\[  SKIPPED \]",)), Expectation(skip_code=4))
 
 
 class CTest(Framework):
@@ -79,7 +81,9 @@ class _TestBinaries:
     def selected_by(self, entry: Entry) -> Group:
         """Return the tests that an entry selects, with its program less that selection."""
         framework = self._framework_of(entry.program.kind)
-        program = replace(entry.program, expectation=Expectation())
+        program = entry.program
+        if program.expectation in _FRAMEWORKS_OWN_SKIPS:
+            program = replace(program, expectation=Expectation())
         if isinstance(framework, SplitsEntries):
             program, tests = framework.split_entry(program, self._cases_of)
         else:
@@ -187,22 +191,14 @@ def _stem(suite: str) -> str:
     return suite.partition("[")[0]
 
 
-def _check_command(program: Program) -> None:
-    if not program.argv:
-        raise Unlistable("CTest cannot find its executable")
-    for pattern in program.expectation.patterns:
-        try:
-            compile_regex(pattern)
-        except re.error as error:
-            message = f"its regular expression {pattern!r} is not valid: {error.msg}"
-            raise Unlistable(message) from None
-
-
 def _tests_of(entry: Entry, directory_suite: str, binaries: _TestBinaries) -> Group:
     """Return an entry's tests. If they cannot be listed, one broken test stands for them."""
     try:
+        if not entry.program.argv:
+            raise Unlistable("CTest cannot find its executable")
+        if entry.broken:
+            raise Unlistable(entry.broken)
         if entry.is_plain_command:
-            _check_command(entry.program)
             return Group(directory_suite, entry.program, (Test(entry.name),))
         group = binaries.selected_by(entry)
     except Unlistable as error:

@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from cudasan_batch.workers.model.test import Constraints, Expectation, Program, with_fixtures
@@ -13,6 +15,7 @@ from cudasan_batch.workers.model.test import Constraints, Expectation, Program, 
 from .base import LISTING_THREADS, ListRequest, listing_failed
 from .command import COMMAND
 from .ctest_wrappers import Detect, Unwrapper, without_sanitizer
+from .expectations import compile_regex
 
 #: RAPIDS has a fixture that describes one node's GPUs, for CTest to share them out.
 _RESOURCE_SPEC_FIXTURE = "resource_spec"
@@ -40,6 +43,8 @@ class Entry:
     is_disabled: bool
     #: Why the sweep has no use for it.
     skip: str | None = None
+    #: Why CTest would refuse to run it.
+    broken: str | None = None
     timeout: float | None
     constraints: Constraints
     #: Whether its properties change the environment.
@@ -89,22 +94,41 @@ def _entry_from(test: _Json, request: ListRequest, detect: Detect) -> Entry:
     constraints = _constraints(properties)
     argv = tuple(test.get("command", ()))
     can_be_split = argv and not must_run_whole(expectation, constraints)
+    cwd = os.path.join(suite.cwd, properties.get("WORKING_DIRECTORY", suite.cwd))
+    required = properties.get("REQUIRED_FILES", ())
     program = Program(
         kind=detect(argv) if can_be_split else COMMAND,
         argv=argv,
-        cwd=properties.get("WORKING_DIRECTORY", suite.cwd),
-        env={**suite.env, **_variables(properties, request.environment)},
+        cwd=cwd,
+        env={**suite.env, **_variables(properties, suite.environment(request.environment))},
         expectation=expectation,
+        # A fixture may yet make them.
+        awaited_files=tuple(each for each in required if not os.path.exists(Path(cwd, each))),
     )
     return Entry(
         name=test["name"],
         program=program,
         labels=tuple(properties.get("LABELS", ())),
         is_disabled=bool(properties.get("DISABLED")),
+        broken=_mistake_in(properties, expectation),
         timeout=properties.get("TIMEOUT") or None,
         constraints=constraints,
         has_variables=program.env != suite.env,
     )
+
+
+def _mistake_in(properties: _Json, expected: Expectation) -> str | None:
+    for modification in properties.get("ENVIRONMENT_MODIFICATION", ()):
+        name, _, rest = modification.partition("=")
+        operation, has_value, _ = rest.partition(":")
+        if not has_value or operation not in ("set", "unset", "reset", *_JOINS):
+            return f"its ENVIRONMENT_MODIFICATION of {name} is not valid"
+    for pattern in expected.patterns:
+        try:
+            compile_regex(pattern)
+        except re.error as error:
+            return f"its regular expression {pattern!r} is not valid: {error.msg}"
+    return None
 
 
 def _expectation(properties: _Json) -> Expectation:

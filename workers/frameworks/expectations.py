@@ -1,21 +1,26 @@
-"""Judges a plain command by its exit status and its output, as CTest would."""
+"""Judges a test by its exit status and its output, as CTest would."""
 
 import mmap
 import re
 import signal
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cudasan_batch.workers.model.test import Expectation, Outcome
 
-from .base import Ended
-from .reasons import ErrorLine
+from .base import Ended, EventReader, TestEvent
+from .reasons import DRIVER_LOG, ErrorLine, may_be_quoted
 
 #: A token is an escaped character, a set in brackets, or one character.
 _TOKEN = re.compile(rb"\\.|\[\^?+\]?+[^\]]*\]|.", re.DOTALL)
 _REPEATS = (b"*", b"+", b"?")
 _SAME_IN_PYTHON = (b"^", b".", b"(", b")", b"|", *_REPEATS)
+
+#: The time and the thread that begin a line of the driver's log.
+_DRIVER_STAMPS = re.compile(r"\[[\d:.]+\]\[\d+\]$")
+
+_SKIP_PATTERN = "its output matches SKIP_REGULAR_EXPRESSION"
 
 #: A shell's exit status is this plus N when its command died of signal N.
 _SIGNAL_BASE = 128
@@ -57,6 +62,35 @@ def _with_line(how: str, line: str) -> str:
     return f"{how}: {line}" if line else how
 
 
+def with_skip_patterns(
+    read: EventReader, expected: Expectation, text_of: Callable[[str], str] = str
+) -> EventReader:
+    """Skip each test of a batch that passes, but has printed a line that says it skipped.
+
+    `text_of` takes the framework's own markup from a line.
+    """
+    patterns = [compile_regex(pattern) for pattern in expected.skip_patterns]
+    if not patterns:
+        return read
+    reason = None
+
+    def read_and_skip(line: str) -> TestEvent | None:
+        nonlocal reason
+        event = read(line)
+        if event is None:
+            text = text_of(line).strip()
+            is_match = any(pattern.search(text.encode(errors="replace")) for pattern in patterns)
+            if is_match and may_be_quoted(line):
+                reason = _with_line(_SKIP_PATTERN, text)
+            return None
+        if reason and isinstance(event, Ended) and event.outcome is Outcome.PASSED:
+            event = Ended(event.test, Outcome.SKIPPED, reason)
+        reason = None
+        return event
+
+    return read_and_skip
+
+
 class CommandOutput:
     """Keeps as much of a command's output as it takes to judge the command."""
 
@@ -70,21 +104,25 @@ class CommandOutput:
 
     def add(self, line: str) -> None:
         self._error.add(line)
-        if self._file:
-            self._file.write(f"{line}\n".encode(errors="replace"))
+        if not self._file:
+            return
+        # The driver's log is on because of the sweep. It may cut into a line of the command's.
+        own, *logged = DRIVER_LOG.split(line, maxsplit=1)
+        text = _DRIVER_STAMPS.sub("", own) if logged else f"{own}\n"
+        self._file.write(text.encode(errors="replace"))
 
     def judge(self, status: int) -> Ended:
         """Decide the outcome, given the exit status as a shell reports it."""
         expected = self._expected
         if status == expected.skip_code:
             return self._skipped(f"exited with its SKIP_RETURN_CODE {status}")
-        if self._matches(expected.skip_patterns):
-            return self._skipped("its output matches SKIP_REGULAR_EXPRESSION")
         signal_number = status - _SIGNAL_BASE
         if 0 < signal_number < signal.SIGRTMIN:
             return Ended(None, Outcome.CRASHED, f"died of {signal.strsignal(signal_number)}")
         if status in _NOT_STARTED:
             return Ended(None, Outcome.CRASHED, f"could not be started: {self._error.last}")
+        if self._matches(expected.skip_patterns):
+            return self._skipped(_SKIP_PATTERN)
         failure = self._failure(status)
         if failure and not expected.will_fail:
             return Ended(None, Outcome.FAILED, _with_line(failure, self._error.text))

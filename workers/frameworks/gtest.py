@@ -28,6 +28,7 @@ from .base import (
     listing_failed,
     with_unique_names,
 )
+from .expectations import with_skip_patterns
 from .reasons import may_be_quoted
 
 _FILTER = "--gtest_filter="
@@ -120,7 +121,7 @@ class GoogleTest(Framework):
         return plain.with_arguments(selection).with_variables(_shard_variables(tests[0]))
 
     def event_reader(self, program: Program, tests: Sequence[Test]) -> EventReader:
-        return with_unique_names(Reader(), tests)
+        return with_unique_names(with_skip_patterns(Reader(), program.expectation), tests)
 
     def repeat(self, program: Program, test: Test) -> list[str]:
         argv = [*_without_filters(program.argv), _filter_for([test])]
@@ -135,7 +136,9 @@ class GoogleTest(Framework):
 
     def split_entry(self, program: Program, cases_of: CasesOf) -> tuple[Program, list[Test]]:
         filters = [word for word in program.argv if word.startswith(_FILTER)]
-        pattern = filters[-1].removeprefix(_FILTER) if filters else program.env.get(_FILTER_VARIABLE)
+        pattern = (
+            filters[-1].removeprefix(_FILTER) if filters else program.env.get(_FILTER_VARIABLE)
+        )
         # With XML_OUTPUT_DIR, each entry names a report file of its own, which is never written.
         shared = (word for word in program.argv if not word.startswith("--gtest_output="))
         # The entries of one program's shards become one group, which has each test once.

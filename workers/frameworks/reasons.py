@@ -11,8 +11,9 @@ _REASON_CHARS = 400
 #: A longer line is data. It may also be a piece of a line, which could begin inside a secret.
 _MAX_LINE_CHARS = 8_000
 
-#: The sanitizer's separators and the driver's log share a pipe with the test's output.
-_NOT_THE_TESTS = re.compile(r"^=+(?:cudasan=+)?\s*$|\[CUDA\]\[[EW]\]")
+#: The driver's log and the sanitizer's separators share a pipe with the test's output.
+DRIVER_LOG = re.compile(r"\[CUDA\]\[[EW]\]")
+_NOT_THE_TESTS = re.compile(rf"^=+(?:cudasan=+)?\s*$|{DRIVER_LOG.pattern}")
 
 _TRACEBACK = "Traceback (most recent call last):"
 _ASSERTION = re.compile(r"\bassert(?:ion)?\b|check failed|what\(\):", re.IGNORECASE)

@@ -93,7 +93,7 @@ def numbered(tests: Sequence[Test]) -> list[Test]:
 
 @dataclass(frozen=True)
 class Expectation:
-    """The properties by which CTest judges a plain command."""
+    """The properties by which CTest judges a program."""
 
     will_fail: bool = False
     skip_code: int | None = None
@@ -132,6 +132,8 @@ class Program:
     source: int | None = field(default=None, compare=False, repr=False)
     #: The words that start `argv` once for each rank, such as `mpiexec -n 2`.
     launcher: tuple[str, ...] = ()
+    #: The files without which it must not start, and which were not there when it was listed.
+    awaited_files: tuple[str, ...] = ()
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """Return the inherited variables, with this program's changes to them."""

@@ -507,7 +507,22 @@ class OutputMonitor:
         result.hit_hazard_cap = Notice.HAZARD_CAP in self._session.notices
         return result
 
+    def _exited_to_skip(self, status: int) -> bool:
+        """Tell whether the status is CTest's SKIP_RETURN_CODE, and a test has skipped.
+
+        That code ends the running test as skipped.
+        """
+        skip_code = self._batch.program.expectation.skip_code
+        if status != skip_code or fatal_signal(self._session, status) is not None:
+            return False
+        if running := self.parser.place:
+            reason = f"exited with its SKIP_RETURN_CODE {status}"
+            self._end_test(running, Ended(None, Outcome.SKIPPED, reason))
+        return any(each.outcome is Outcome.SKIPPED for each in self.result.tests.values())
+
     def _judge_exit(self, status: int) -> None:
+        if self._exited_to_skip(status):
+            status = 0
         running = self.parser.place
         if not self._checks.is_sanitized:
             self._session.notices.add(Notice.SUMMARY)  # No last line is to be expected.

@@ -196,6 +196,8 @@ def run_batch(
     output = _Output(batch, monitor, restore)
     with contextlib.ExitStack() as stack:
         try:
+            for file in batch.program.awaited_files:
+                Path(batch.program.cwd, file).stat()
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cudasan-")))
             libraries = ProcessLibraries(batch.program, checks, sanitizer, inherited, scratch)
 
