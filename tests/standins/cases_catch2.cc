@@ -49,6 +49,8 @@ static const bool odd_ones_registered = [] {
   add(more, "may fail, and passes", "[odd][!mayfail]");
   add(stops, "may fail, and fails", "[odd][!mayfail]");
   add(stops, "should fail", "[odd][!shouldfail]");
+  add(more, "sum - float", "[odd]");
+  add(more, "sum - float*", "[odd]");
 #ifndef VERSION_2  // It refuses to run a program with two cases of one name.
   add(stops, "twin", "[.]");
   add(more, "twin", "[odd][first]");

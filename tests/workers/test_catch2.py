@@ -41,6 +41,7 @@ def test_odd_names_each_have_their_result_and_the_right_one_is_blamed(bench, maj
     bench.env["ODD_CASES"] = "1"
     suites.catch2_suite(bench, major)
     passing = ["may fail, and passes", "may fail, and fails", "should fail"]
+    passing += ["sum - float", "sum - float*"]
     twins = {"twin #2": PASSED, "twin #3": FOUND, "TWIN": PASSED, "*win": PASSED}
     assert sweep(bench, f"./catch{major} [odd]~[.] -v normal").verdicts == {
         "exclude:plain": FOUND,

@@ -98,7 +98,7 @@ class Catch2(Framework):
         selection = arguments.specifications
         if not program.needs_no_selection(tests):
             file = scratch / "tests"
-            lines = [f"{_quote(test.own_name)}\n" for test in tests]
+            lines = [f"{_quote(self._pattern_for(test))}\n" for test in tests]
             file.write_text("".join(lines), encoding="utf-8")
             selection = ["-f", str(file), *_shard_options(tests[0])]
         options = arguments.options
@@ -106,12 +106,20 @@ class Catch2(Framework):
             options = [*options, _ALLOW_NO_TESTS]  # Without it, v3 fails when every test skips.
         return _called_with(program, *selection, *options, *_IN_DECLARED_ORDER, "-r", "xml")
 
+    def _pattern_for(self, test: Test) -> str:
+        """Return the name by which to ask for a test. A `*` at either end is a wildcard.
+
+        v2 has no shards to pick among the matches. A second `*` makes the first one literal, so
+        that `sum - float*` does not bring in `sum - float`.
+        """
+        return re.sub(r"^\*|\*$", "**", test.own_name) if self._major == 2 else test.own_name
+
     def event_reader(self, program: Program, tests: Sequence[Test]) -> EventReader:
         read = with_skip_patterns(Reader(), program.expectation, without_markup)
         return with_unique_names(read, tests)
 
     def repeat(self, program: Program, test: Test) -> list[str]:
-        name = test.own_name
+        name = self._pattern_for(test)
         selection = [_quote(name) if name.startswith(("exclude:", "-")) else _escape(name)]
         if test.among > 1:
             selection += [*_shard_options(test), *_IN_DECLARED_ORDER]
