@@ -15,6 +15,11 @@ from cudasan_batch.queries.store.layout import TABLES
 from cudasan_batch.queries.store.reader import Store, user_errors
 from cudasan_batch.queries.store.sql_values import add_table
 
+#: A released column keeps its place, so the columns of later releases come last.
+_DEFECTS = """
+CREATE OR REPLACE TABLE defects AS
+SELECT * EXCLUDE (closed_reason, owner), closed_reason, owner FROM defects
+"""
 _MAIN_RUNS = "CREATE TABLE main_runs AS FROM runs WHERE run_id IN (SELECT unnest($ids::VARCHAR[]))"
 
 
@@ -47,6 +52,7 @@ def open_views(
         for row in rows
     ]
     add_table(connection, "defects", _PublishedDefect, defects)
+    connection.execute(_DEFECTS)
     main_runs = [run.run_id for history in histories(store.runs) for run in history]
     connection.execute(_MAIN_RUNS, {"ids": main_runs})
     return connection

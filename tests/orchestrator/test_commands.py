@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -250,6 +251,8 @@ RELEASED_KEYS = {
     " device_stack host_stack raw log command root tests runs first_seen first_run first_commit"
     " last_seen last_run last_commit introduced_in gpus driver_versions sanitizer_versions"
     " suppression",
+    "sql 'FROM defects'": "fingerprint status tool kind severity function kernel file line tests"
+    " first_seen last_seen first_run last_run fixed_run fixed_at fixed_in seen_rate fingerprint_v1",
 }
 
 
@@ -257,5 +260,5 @@ RELEASED_KEYS = {
 def test_released_keys_keep_their_order(tmp_path, name):
     night(tmp_path, {"t": "a"})
     keys = RELEASED_KEYS[name].split()
-    assert list(rows(tmp_path, *name.split())[0])[: len(keys)] == keys
-    assert command(tmp_path, *name.split(), "--format", "csv")[0].startswith(",".join(keys))
+    assert list(rows(tmp_path, *shlex.split(name))[0])[: len(keys)] == keys
+    assert command(tmp_path, *shlex.split(name), "--format", "csv")[0].startswith(",".join(keys))
