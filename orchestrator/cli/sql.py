@@ -74,7 +74,8 @@ def _run_user_sql(
     try:
         with written_aside(output) as aside:
             if output.suffix == ".parquet":
-                pyarrow.parquet.write_table(table, aside)
+                with open(aside, "wb") as parquet:  # Arrow itself opens only names in UTF-8.
+                    pyarrow.parquet.write_table(table, parquet)
             else:
                 with open(aside, "w", encoding="utf-8", newline="") as file:
                     write_csv(table.column_names, rows, file)

@@ -8,6 +8,7 @@ from cudasan_batch.queries.history.branches import base_runs, same_revision
 from cudasan_batch.queries.store import journal
 from cudasan_batch.queries.store.connection import sql_file
 from cudasan_batch.queries.store.layout import LAUNCH_TABLES, run_directory
+from cudasan_batch.queries.store.conversion import as_stored
 from cudasan_batch.queries.store.reader import Reader, Store
 from cudasan_batch.queries.store.records import ResultRow, RunRow
 from cudasan_batch.queries.store.sql_values import add_table
@@ -139,8 +140,7 @@ def _last_pass(runs: Sequence[RunRow], run: RunRow) -> RunRow:
 
 
 def _utf8(value: object) -> object:
-    """Spell a text as the store does, even if it is a name that was not valid UTF-8."""
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+    return as_stored(value) if isinstance(value, str) else value
 
 
 def _add_columns(reader: Reader, name: str, **columns: tuple[str, Iterable[object]]) -> None:

@@ -60,6 +60,11 @@ def from_plain(record_type: type[T], row: Mapping[str, Any]) -> T:
     )
 
 
+def as_stored(text: str) -> str:
+    """Spell a text as the store does, with `?` for each byte of a name that was not UTF-8."""
+    return text.encode(errors="replace").decode()
+
+
 def to_plain(value: Any) -> Any:
     """Convert a time, or one level of a record. It is the `default` for `json.dumps`."""
     if isinstance(value, datetime):

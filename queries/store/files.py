@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from .aws_settings import AwsSettings
+from .conversion import as_stored
 from .errors import StoreError, WriteError
 from .layout import written_aside
 from .location import default_store
@@ -171,6 +172,14 @@ def store_directory(stated: str | os.PathLike[str] | None, start: Path | None = 
     `stated` is a directory, which may be relative to `start`, or s3://BUCKET/PREFIX. With None, it
     is the default store of `start`.
     """
+    directory = _local_directory(stated, start)
+    path = str(directory.absolute())
+    if as_stored(path) != path:
+        raise StoreError(f"DuckDB cannot read a store at {path}, since that path is not UTF-8")
+    return directory
+
+
+def _local_directory(stated: str | os.PathLike[str] | None, start: Path | None) -> Path:
     if stated is None:
         return default_store((start or Path()).absolute())
     text = os.fspath(stated)

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 
 import duckdb
 
+from cudasan_batch.workers.model.secrets import map_texts
+
 from . import old_runs, transfer
 from .catalog import Catalog
 from .connection import VIEWS, open_shared, show_runs
-from .conversion import columns_of, from_plain
+from .conversion import as_stored, columns_of, from_plain
 from .errors import StoreError
 from .files import Directory, Files, bucket_of
 from .layout import FIRST_TABLES, Row
@@ -32,11 +34,11 @@ class Reader:
 
     def rows(self, sql: str, **parameters: object) -> list[tuple[Any, ...]]:
         with user_errors():
-            return self.connection.execute(sql, parameters).fetchall()
+            return self.connection.execute(sql, map_texts(parameters, as_stored)).fetchall()
 
     def table(self, sql: str, **parameters: object) -> tuple[list[str], list[Row]]:
         with user_errors():
-            cursor = self.connection.execute(sql, parameters)
+            cursor = self.connection.execute(sql, map_texts(parameters, as_stored))
             columns = [column[0] for column in cursor.description]
             return columns, [dict(zip(columns, row, strict=True)) for row in cursor.fetchall()]
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, get_args, get_origin
 
-from .conversion import columns_of, to_plain
+from .conversion import as_stored, columns_of, to_plain
 from .records import Float32
 
 if TYPE_CHECKING:
@@ -34,7 +34,8 @@ def sql_type(kind: Any) -> str:
 def json_scan(record_type: type, rows: Sequence[object]) -> str:
     """Return SQL that holds these rows. Unlike an Arrow table, it needs no slow import."""
     shape = json.dumps([sql_type(record_type)])
-    parsed = f"from_json({sql_literal(json.dumps(rows, default=to_plain))}, {sql_literal(shape)})"
+    text = as_stored(json.dumps(rows, ensure_ascii=False, default=to_plain))
+    parsed = f"from_json({sql_literal(text)}, {sql_literal(shape)})"
     return f"(SELECT unnest(row) FROM (SELECT unnest({parsed}) AS row))"
 
 

@@ -4,6 +4,7 @@ import ast
 import csv
 import gzip
 import io
+import os
 import re
 import shlex
 import subprocess
@@ -37,6 +38,7 @@ def bench(bench, monkeypatch):
 
 
 RECORDINGS = DATA / "recordings" / "2025.3"
+NOT_UTF_8 = os.fsdecode("café".encode("latin-1"))
 
 
 def test_sql_works_on_an_empty_store_and_explains_mistakes(bench):
@@ -108,6 +110,21 @@ def test_hostile_names_stay_text_in_every_format(bench):
     assert output["table"].splitlines()[2] == r"""=1+1|<b>\x1b[2J [red]'""" + '"'
     assert "=1+1|<b>\\x1b[2J\n[red]'\"" in bench.run("summary")[0]
     assert bench.json("summary")[0]["tests"] == ["=1+1|<b>\x1b[2J\n[red]'\""]
+
+
+def test_bytes_that_are_not_utf_8_break_no_later_command(bench):
+    night(bench.store, {"t": "a"}, git_branch=NOT_UTF_8)
+    assert len(bench.json("query", "trend", "-p", f"branch={NOT_UTF_8}")) == 1
+    bench.run("close", "a", "--reason", NOT_UTF_8)
+    bench.run("sql", "SELECT closed_reason FROM defects", "-o", f"{NOT_UTF_8}.parquet")
+    with open(f"{NOT_UTF_8}.parquet", "rb") as file:
+        assert pyarrow.parquet.read_table(file).to_pylist() == [{"closed_reason": "caf?"}]
+
+
+def test_a_store_whose_path_is_not_utf_8_is_refused_before_it_is_made(tmp_path):
+    _, errors = command(tmp_path / NOT_UTF_8, "import", RECORDINGS / "memcheck.clean.log", code=2)
+    assert "that path is not UTF-8" in errors
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_show_and_diff(bench):
