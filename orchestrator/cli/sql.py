@@ -1,7 +1,7 @@
 """The commands that run SQL over a store: `sql` and `query`."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,13 +9,15 @@ import typer
 
 from cudasan_batch.orchestrator.errors import UsageError
 from cudasan_batch.queries.read.saved_queries import find, read_sql, saved_queries
-from cudasan_batch.queries.store.layout import written_aside
+from cudasan_batch.queries.store.layout import Row, written_aside
 from cudasan_batch.workers.model.wording import count
 
 from .options import DEFAULT_STORE, Format, OutputFile, OutputFormat, Parameters, StorePath
 from .output import note, open_store, print_rows, tell, write_csv
 
 if TYPE_CHECKING:
+    import pyarrow
+
     from cudasan_batch.queries.history.changes import DefectRow
     from cudasan_batch.queries.read.user_sql import FindOwners
     from cudasan_batch.queries.store.reader import Store
@@ -54,6 +56,14 @@ def _standard_input() -> str:
         raise UsageError("standard input is not UTF-8 text") from None
 
 
+def _rows_of(table: "pyarrow.Table") -> Iterator[Row]:
+    try:
+        for batch in table.to_batches(10_000):
+            yield from batch.to_pylist()
+    except (OverflowError, ValueError) as error:  # Python has no infinite time, for example.
+        raise UsageError(f"a value cannot be printed, so cast it to VARCHAR: {error}") from None
+
+
 def _run_user_sql(
     store: Path, statement: str, parameters: dict[str, str], output: Path | None, format: Format
 ) -> None:
@@ -67,7 +77,7 @@ def _run_user_sql(
     if output and output.resolve().is_relative_to(store.resolve()):
         raise UsageError("--output must lie outside the store")
     table = run_sql(open_store(store), statement, parameters, _owners_for(statement))
-    rows = (row for batch in table.to_batches(10_000) for row in batch.to_pylist())
+    rows = _rows_of(table)
     if not output:
         print_rows(table.column_names, rows, format)
         return

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from cudasan_batch.queries.history.branches import base_runs, same_revision
 from cudasan_batch.queries.store import journal
 from cudasan_batch.queries.store.connection import sql_file
-from cudasan_batch.queries.store.layout import LAUNCH_TABLES, run_directory
 from cudasan_batch.queries.store.conversion import as_stored
+from cudasan_batch.queries.store.layout import LAUNCH_TABLES, run_directory
 from cudasan_batch.queries.store.reader import Reader, Store
 from cudasan_batch.queries.store.records import ResultRow, RunRow
 from cudasan_batch.queries.store.sql_values import add_table

@@ -1,6 +1,7 @@
 """Opens every view of every run, for SQL that the product did not write."""
 
-from collections import Counter
+import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ CREATE OR REPLACE TABLE defects AS
 SELECT * EXCLUDE (closed_reason, owner), closed_reason, owner FROM defects
 """
 _MAIN_RUNS = "CREATE TABLE main_runs AS FROM runs WHERE run_id IN (SELECT unnest($ids::VARCHAR[]))"
+
+_INTERNAL_TYPES = re.compile(r"\b(INTERVAL|BIT|BIGNUM|UNION|VARIANT)\b")
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,23 @@ def open_views(
 
 def _numbered_if_repeated(names: Sequence[str]) -> Iterator[str]:
     """Give each repeated column name a number, since a row holds one value for each name."""
-    seen: Counter[str] = Counter()
-    for name in names:
-        yield f"{name}_{seen[name]}" if seen[name] else name
-        seen[name] += 1
+    taken = set(names)
+    for position, name in enumerate(names):
+        if name not in names[:position]:
+            yield name
+            continue
+        numbered = (f"{name}_{number}" for number in itertools.count(1))
+        free = next(each for each in numbered if each not in taken)
+        taken.add(free)
+        yield free
+
+
+def _with_plain_types(relation: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
+    """Have DuckDB spell as text the columns that Arrow would give in an internal form."""
+    casts = ["::VARCHAR" if _INTERNAL_TYPES.search(str(kind)) else "" for kind in relation.types]
+    if not any(casts):
+        return relation
+    return relation.project(", ".join(f"#{n}{cast}" for n, cast in enumerate(casts, start=1)))
 
 
 def run_sql(
@@ -77,5 +93,5 @@ def run_sql(
         relation = connection.sql(statement, params=dict(parameters) or None)
         if relation is None:
             raise StoreError("there is no SQL query to answer")
-        table = relation.to_arrow_table()
-    return table.rename_columns(list(_numbered_if_repeated(table.column_names)))
+        table = _with_plain_types(relation).to_arrow_table()
+    return table.rename_columns(list(_numbered_if_repeated(relation.columns)))

@@ -79,6 +79,22 @@ def test_sql_takes_files_standard_input_and_parameters_and_writes_files(bench):
     assert (bench.path / "rows.csv").read_text() == "test,verdict\nit's,findings\n"
 
 
+@pytest.mark.parametrize(
+    ("columns", "row"),
+    [
+        ("1 AS a, 2 AS a, 3 AS a_1", {"a": 1, "a_2": 2, "a_1": 3}),
+        ("1 AS a, INTERVAL 90 SECONDS AS a", {"a": 1, "a_1": "00:01:30"}),
+    ],
+)
+def test_sql_gives_every_column_in_a_form_that_can_be_read(tmp_path, columns, row):
+    assert rows(tmp_path, "sql", f"SELECT {columns}") == [row]
+
+
+def test_sql_explains_a_value_that_it_cannot_print(tmp_path):
+    _, errors = command(tmp_path, "sql", "SELECT 'infinity'::TIMESTAMP", code=2)
+    assert "cast it to VARCHAR" in errors
+
+
 def test_sql_that_is_not_utf_8_is_refused_on_standard_input_too(tmp_path, monkeypatch):
     latin_1 = io.BytesIO("SELECT 'café'".encode("latin-1"))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(latin_1))
