@@ -1,6 +1,7 @@
 """Which runs a store holds, and whether each can be read."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -121,7 +122,7 @@ def _read_unpublished(run: Path, columns: set[str]) -> StoredRun | None:
 
 def _read_run(run: Path, columns: set[str]) -> StoredRun:
     # A run that is published just now loses its journal, so the manifest is tried last.
-    unpublished = None if (run / MANIFEST).exists() else _read_unpublished(run, columns)
+    unpublished = None if os.path.exists(run / MANIFEST) else _read_unpublished(run, columns)
     return unpublished or _read_published(run, columns)
 
 

@@ -96,8 +96,14 @@ def run_directory(store: Path, run_id: str) -> Path:
 
 def run_directories(store: Path) -> list[Path]:
     """Return the runs' directories, oldest first: an id starts with its time."""
-    directories = (path for path in (store / "runs").glob("[0-9]*") if path.is_dir())
-    return sorted(directories, key=lambda path: path.name)  # Whole paths are slow to compare.
+    try:
+        with os.scandir(store / "runs") as entries:
+            names = [each.name for each in entries if each.name[0].isdecimal() and each.is_dir()]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise StoreError(f"cannot list the runs of the store {store}: {error.strerror}") from None
+    return [run_directory(store, name) for name in sorted(names)]
 
 
 def time_in(run_id: str) -> datetime:

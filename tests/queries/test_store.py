@@ -97,6 +97,28 @@ def test_a_damaged_file_is_named_and_other_runs_answer(tmp_path, name, damage):
         store.run("latest")
 
 
+def test_a_store_whose_runs_cannot_be_listed_is_not_empty(tmp_path):
+    (tmp_path / "runs").touch()  # Permissions would not stop root.
+    with pytest.raises(StoreError, match="cannot list the runs"):
+        connect(tmp_path)
+
+
+def test_another_users_private_run_is_named_and_other_runs_answer(tmp_path, monkeypatch):
+    good, private = night(tmp_path, {"t": "a"}), night(tmp_path, {"t": "a"})
+    (tmp_path / "runs" / private / "manifest.json").unlink()
+    stat = os.stat
+
+    def refusing(path, **options):
+        if f"{private}/" in str(path):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", refusing)
+    store = Store(tmp_path, (warnings := []).append)
+    assert [run.run_id for run in store.runs] == [good]
+    assert f"run {private} is left out" in warnings[0]
+
+
 def test_a_live_run_is_told_from_a_dead_one_and_a_torn_entry_costs_only_itself(tmp_path):
     def state():
         return (
