@@ -30,6 +30,12 @@ def capture(bench, monkeypatch):
         yield processes.capture
 
 
+def test_a_suites_name_is_text_even_if_its_files_name_is_not_utf_8(bench, capture):
+    program = bench.script(os.fsdecode(b"caf\xe9"), "true")
+    (listing,) = list_suites(sources(bench, str(program)), bench.env, capture)
+    assert [group.suite for group in listing.groups] == ["caf\ufffd"]
+
+
 def test_a_listing_does_not_wait_for_a_slower_one(bench, capture):
     for name in ("slow", "quick"):
         bench.gtest({"A.One": CLEAN}, name)

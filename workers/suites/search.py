@@ -36,6 +36,7 @@ from cudasan_batch.workers.frameworks.script_files import (
 from cudasan_batch.workers.frameworks.scripts import SCRIPT
 from cudasan_batch.workers.model.errors import NotFound
 from cudasan_batch.workers.model.test import Program
+from cudasan_batch.workers.model.wording import file_name_as_text
 
 from .model import Candidate, FoundBy, Source
 from .overlaps import by_precedence
@@ -77,6 +78,7 @@ def _distinct_names(suites: Sequence[Candidate]) -> list[str]:
         for index, above in enumerate(directories):
             if uses[names[index]] > 1 and depth < len(above):
                 names[index] = f"{above[depth].name}/{names[index]}"
+    names = [file_name_as_text(name) for name in names]
     for name, count in Counter(names).items():
         if count > 1:
             raise NotFound(f"two suites are both {Path(name).name}: name them in cudasan.toml")
