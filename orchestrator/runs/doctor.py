@@ -80,12 +80,12 @@ def _check_canaries(gpu: Gpu, sanitizer: Sanitizer) -> Iterator[Check]:
 def _check_store(store: Path) -> Check:
     try:
         check_format(store)
+        runs = len(run_directories(store))
     except StoreError as error:
         return Check("store", "failed", str(error))
     nearest = next(path for path in (store, *store.absolute().parents) if path.exists())
     if not os.access(nearest, os.W_OK):
         return Check("store", "failed", f"{nearest} is not writable")
-    runs = len(run_directories(store))
     free_gb = shutil.disk_usage(nearest).free / 1e9
     return Check("store", "ok", f"{store}: {count(runs, 'run')}, {free_gb:,.1f} GB free")
 
