@@ -34,6 +34,7 @@ def test_each_case_gets_its_own_verdict_in_one_batch(bench, major):
     swept = sweep(bench, suites.catch2_suite(bench, major))
     assert swept.verdicts == suites.CATCH2_VERDICTS
     assert len(swept.batches[0]) == 6
+    assert [row.test for row in swept.rows if row.flaky] == []
 
 
 @pytest.mark.parametrize("major", [2, 3])

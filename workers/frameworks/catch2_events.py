@@ -14,12 +14,12 @@ _END = re.compile(r'<OverallResult success="(?P<success>true|false)"(?: skips="(
 #: What a test has written to `std::cout` and `std::cerr` follows, inside the element for its end.
 _END_WITH_OUTPUT = re.compile(r"<OverallResult [^<>]*(?<!/)>")
 _END_OF_OUTPUT = "</OverallResult>"
+#: Catch2 goes on to report the case's end, but the signal then kills the process in that case.
+_FATAL_SIGNAL = "<FatalErrorCondition "
 _MAY_FAIL = re.compile(r'tags="[^"]*\[!(?:mayfail|shouldfail)\]', re.IGNORECASE)
 
 #: The start of an element that tells of a failure or a skip.
-_MESSAGE = re.compile(
-    r'<(Expression(?= success="false")|Failure|Exception|FatalErrorCondition|Skip) [^<>]*>'
-)
+_MESSAGE = re.compile(r'<(Expression(?= success="false")|Failure|Exception|Skip) [^<>]*>')
 _ATTRIBUTE = re.compile(r'(\w+)="([^"]*)"')
 _EXPANSION_THAT_THREW = re.compile(r"<Expanded>[^<]*</Expanded>(?=\s*<Exception )")
 _TAG = re.compile(r"<[^<>]*>")
@@ -64,6 +64,7 @@ class Reader:
 
     def __init__(self) -> None:
         self._may_fail = False
+        self._is_dying = False
         self._messages: dict[Outcome, _Message] = {}
         self._latest: _Message | None = None
         self._outcome = Outcome.UNKNOWN
@@ -71,9 +72,13 @@ class Reader:
     def __call__(self, line: str) -> TestEvent | None:
         if start := _START.search(line):
             self._may_fail = bool(_MAY_FAIL.search(line))
+            self._is_dying = False
             self._messages = {}
             self._latest = None
             return Started(html.unescape(start[1]))
+        self._is_dying = self._is_dying or _FATAL_SIGNAL in line
+        if self._is_dying:
+            return None
         if end := _END.search(line):
             self._outcome = _outcome_of(end)
             return None if _END_WITH_OUTPUT.search(line) else self._ended(self._outcome)
