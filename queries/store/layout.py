@@ -90,6 +90,11 @@ def check_format(store: Path) -> None:
         )
 
 
+def is_run_id(name: str) -> bool:
+    """Tell a run from a directory of the user's, which `prune` would remove as a damaged run."""
+    return bool(_RUN_ID.fullmatch(name))
+
+
 def run_directory(store: Path, run_id: str) -> Path:
     return store / "runs" / run_id
 
@@ -98,7 +103,7 @@ def run_directories(store: Path) -> list[Path]:
     """Return the runs' directories, oldest first: an id starts with its time."""
     try:
         with os.scandir(store / "runs") as entries:
-            names = [each.name for each in entries if each.name[0].isdecimal() and each.is_dir()]
+            names = [each.name for each in entries if is_run_id(each.name) and each.is_dir()]
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -112,9 +117,8 @@ def time_in(run_id: str) -> datetime:
 
 def new_run_id(store: Path, started: datetime) -> str:
     """Make an id that sorts after all in the store, even one from a clock that was ahead."""
-    ids = (run.name for run in run_directories(store) if _RUN_ID.fullmatch(run.name))
-    if last := max(ids, default=None):
-        started = max(started, time_in(last) + _ID_TICK)
+    if runs := run_directories(store):
+        started = max(started, time_in(runs[-1].name) + _ID_TICK)
     return f"{started:%Y%m%d-%H%M%S}-{started.microsecond >> 4:04x}{secrets.token_hex(2)}"
 
 

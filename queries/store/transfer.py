@@ -15,7 +15,16 @@ from typing import TypeVar
 
 from .errors import WriteError
 from .files import Bucket, Directory
-from .layout import CONVERTED, FORMAT, JOURNAL, LOGS, MANIFEST, check_format, run_directories
+from .layout import (
+    CONVERTED,
+    FORMAT,
+    JOURNAL,
+    LOGS,
+    MANIFEST,
+    check_format,
+    is_run_id,
+    run_directories,
+)
 
 T = TypeVar("T")
 
@@ -79,7 +88,7 @@ def refresh(bucket: Bucket, store: Path) -> None:
     """Give the local directory the manifest of every run in the bucket."""
     local = Directory(store)
     stamps = {f"runs/{run.name}": _local_stamp(run) for run in run_directories(store)}
-    listed = {name for name in bucket.names("runs") if name.removeprefix("runs/")[:1].isdecimal()}
+    listed = {name for name in bucket.names("runs") if is_run_id(name.removeprefix("runs/"))}
     stated_format = bucket.read("format")
     if not stated_format:
         bucket.check_exists()

@@ -213,6 +213,13 @@ def test_prune_shows_before_it_removes(bench):
     bench.run("prune", "--runs", "--yes", code=2)
 
 
+@pytest.mark.parametrize("flags", [[], ["--runs"]])
+def test_prune_leaves_a_directory_that_is_no_run(bench, flags):
+    own = bench.write(".cudasan/runs/2020-01-01_training/logs/loss.txt", "0.1")
+    bench.run("prune", "--keep", 0, "--yes", *flags)
+    assert own.exists()
+
+
 def test_commands_that_need_no_ray_do_not_import_it(bench):
     bench.script("check", "")
     commands = [
