@@ -85,12 +85,19 @@ def test_what_lies_beside_a_script_decides_what_its_directory_is(bench, beside, 
 
 
 @pytest.mark.parametrize(
-    ("ending", "kind"), [("", "pytest"), ("if __name__ == '__main__': benchmark()", "script")]
+    ("files", "found"),
+    [
+        ({"a.py": f"{CALLS}{TEST}"}, ["a.py: pytest"]),
+        ({"a.py": f"{TEST}if __name__ == '__main__': benchmark()"}, ["kernels: script"]),
+        ({"a.py": f"{CALLS}{TEST}", "b.py": CALLS}, ["kernels: script", "a.py: pytest"]),
+        ({"helper.py": TEST, "b.py": CALLS}, ["kernels: script"]),
+    ],
 )
-def test_a_file_that_only_pytest_can_run_is_not_taken_for_a_script(bench, ending, kind):
-    bench.write("kernels/check_a.py", f"{CALLS}{TEST}{ending}")
-    [found] = find([Source(root=str(bench.path), path="kernels")], bench.env)
-    assert found.program.kind == kind
+def test_pytest_gets_each_script_that_never_calls_its_tests_and_no_other(bench, files, found):
+    for name, text in files.items():
+        bench.write(f"kernels/{name}", text)
+    candidates = find([Source(root=str(bench.path), path="kernels")], bench.env)
+    assert [f"{each.name}: {each.program.kind}" for each in candidates] == found
 
 
 def test_each_script_runs_as_a_command_with_the_arguments_and_verify_repeats_them(bench):

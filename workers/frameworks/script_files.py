@@ -64,13 +64,12 @@ def _has_uncalled_test(module: ast.Module) -> bool:
     return any(name.startswith("test") for name in functions.keys() - called)
 
 
-def has_file_for_pytest(directory: Path) -> bool:
-    """Tell whether a file in a directory has tests, and no `__main__` block that may call them."""
-    modules = filter(None, map(parsed, directory.glob("*.py")))
-    return any(
-        _has_uncalled_test(module) and not any(map(_is_main_guard, module.body))
-        for module in modules
-    )
+def needs_pytest(script: Path) -> bool:
+    """Tell whether a script has uncalled tests, and no `__main__` block that may call them."""
+    module = parsed(script)
+    if module is None or any(map(_is_main_guard, module.body)):
+        return False
+    return _has_uncalled_test(module)
 
 
 def _is_script(file: Path) -> bool:

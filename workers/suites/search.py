@@ -29,8 +29,8 @@ from cudasan_batch.workers.frameworks.registry import (
     traits,
 )
 from cudasan_batch.workers.frameworks.script_files import (
-    has_file_for_pytest,
     may_be_a_suite,
+    needs_pytest,
     scripts_in,
 )
 from cudasan_batch.workers.frameworks.scripts import SCRIPT
@@ -218,9 +218,17 @@ class _Finder:
         if not stated:
             found += self._opened(directory, _claiming(directory, sharing))
         if not (found or stated) and _is_suite_of_scripts(directory, at_top):
-            # As a script, a file for pytest would pass without running its tests.
-            return self._opened(directory, [PYTEST if has_file_for_pytest(directory) else SCRIPT])
+            return self._from_scripts(directory)
         return found or [self._from_program(str(file)) for file in at_top]
+
+    def _from_scripts(self, directory: Path) -> list[Candidate]:
+        """A script that would pass without calling its tests is a suite for pytest as well."""
+        scripts = list(scripts_in(directory))
+        for_pytest = list(filter(needs_pytest, scripts))
+        found = [] if for_pytest == scripts else self._opened(directory, [SCRIPT])
+        for file in for_pytest:
+            found += self._opened(file, [PYTEST])
+        return found
 
     def _from_node_id(self, file: Path, node: str) -> list[Candidate]:
         stated = [self._source.kind] if self._source.kind else []
