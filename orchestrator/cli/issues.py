@@ -12,7 +12,7 @@ from cudasan_batch.workers.model.secrets import Secrets
 from cudasan_batch.workers.model.wording import count
 
 from .options import DEFAULT_STORE, Format, OutputFormat, StorePath
-from .output import open_store, print_rows, tell
+from .output import note, open_store, print_rows, tell
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -32,11 +32,11 @@ def _tell_what_is_left_out(store: "Store") -> None:
     )
 
     if not finished_main_histories(store.runs):
-        tell("note: the store has no finished run of a main branch, and no other run counts")
+        note("the store has no finished run of a main branch, and no other run counts")
         return
     for *_, latest in histories(store.runs):
         if not is_finished(latest):
-            tell(f"note: run {latest.run_id} is unfinished, so it opens and closes no issue")
+            note(f"run {latest.run_id} is unfinished, so it opens and closes no issue")
 
 
 def _changed(store: "Store", label: str, limit: int, *, dry_run: bool) -> "Iterator[Row]":
@@ -45,8 +45,8 @@ def _changed(store: "Store", label: str, limit: int, *, dry_run: bool) -> "Itera
 
     listed = github.labelled_issues(label)
     plan = changes.plan(store, listed, label, limit)
-    for note in plan.notes:
-        tell(f"note: {note}")
+    for sentence in plan.notes:
+        note(sentence)
     if plan.changes and not (listed or dry_run):
         github.ensure_label(label)
     for change in plan.changes:
@@ -58,7 +58,7 @@ def _changed(store: "Store", label: str, limit: int, *, dry_run: bool) -> "Itera
             "title": change.title or None,
         }
     if plan.postponed:
-        tell(f"note: --limit {limit} leaves {count(plan.postponed, 'issue')} to a later call")
+        note(f"--limit {limit} leaves {count(plan.postponed, 'issue')} to a later call")
 
 
 def issues(

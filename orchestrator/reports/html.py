@@ -67,7 +67,7 @@ def _most_severe_first(report: Report) -> list[BriefResult]:
     group_ranks = {row.id: rank for rank, group in enumerate(groups) for row in group.rows}
 
     def order(row: BriefResult) -> tuple[int, int]:
-        """First what went wrong, then findings, then tests that never ran, then the rest."""
+        """Put what went wrong first, then findings, then tests that never ran, then the rest."""
         group_rank = group_ranks.get(row.id)
         if group_rank is not None and row.outcome != Outcome.NOT_RUN:
             return 0, group_rank

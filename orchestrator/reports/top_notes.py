@@ -92,8 +92,9 @@ def _baseline_notes(store: Store, run: RunRow) -> Iterator[str]:
     fails_on_new = run.gate is not None and run.gate.fail_on == "new"
     if not (fails_on_new and run.failing) or run.baseline or base_runs(store, run):
         return
+    lacks_history = not has_main_history(store, run)
     base = run.against or "an earlier commit"
-    if run.on_main is False and not run.against and not has_main_history(store, run):
+    if run.on_main is False and not run.against and lacks_history:
         base = f"a main branch (main_branches has {', '.join(run.main_branches or ())})"
     other_labels = sorted({each.label for each in store.runs if each.label} - {run.label})
     if run.label:
@@ -101,7 +102,7 @@ def _baseline_notes(store: Store, run: RunRow) -> Iterator[str]:
     elif other_labels:
         base += " without a label"
     yield f"The store has no run of {base}, so every defect counts as new."
-    if other_labels and not has_main_history(store, run):
+    if other_labels and lacks_history:
         labels = listed(other_labels, _NAMES_IN_A_NOTE)
         yield f"To compare with other runs, give their --label: {labels}."
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from cudasan_batch.workers.frameworks.pytests import PYTEST
 from cudasan_batch.workers.model.names import matches
 from cudasan_batch.workers.model.test import Group
 from cudasan_batch.workers.model.variation import Mode
@@ -63,7 +64,7 @@ def treatments_of(
 
 
 def _why_not_varied(resolved: ResolvedSettings, suite: Suite, group: Group) -> str | None:
-    if resolved.flags.vary and group.program.kind != "pytest":
+    if resolved.flags.vary and group.program.kind != PYTEST:
         return "--vary is for pytest's tests"
     if resolved.flags.vary and group.program.launcher:
         return "--vary is for tests without a launcher"
