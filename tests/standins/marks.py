@@ -1,8 +1,8 @@
-"""Marks for single cases of a parametrised test."""
+"""Marks single cases of a parametrised test."""
 
 import pytest
 
 
 def slow(*values):
-    """A further case of a costly test, which only `tests/run -m slow` runs."""
+    """Return a case of a costly test that only `tests/run -m slow` runs."""
     return pytest.param(*values, marks=pytest.mark.slow)
